@@ -1,0 +1,30 @@
+"""DFlash speculative decoding on TensorRT. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dflash_trt.api import build_engines, export_bundle, load
+    from dflash_trt.errors import BusyError, DFlashError
+    from dflash_trt.runtime.engine import Engine, Stream
+    from dflash_trt.runtime.options import Options
+    from dflash_trt.runtime.request import Result, Update
+
+__version__ = "0.1.0"
+__all__ = ["BusyError", "DFlashError", "Engine", "Options", "Result", "Stream", "Update", "build_engines", "export_bundle", "load"]
+
+_HOMES = {
+    "api": ("build_engines", "export_bundle", "load"),
+    "errors": ("BusyError", "DFlashError"),
+    "runtime.engine": ("Engine", "Stream"),
+    "runtime.options": ("Options",),
+    "runtime.request": ("Result", "Update"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports wait for first use, so that the command line starts without torch."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,110 @@
+"""Export, build and load. Each imports only its own stage, so a deployed runtime loads no exporter."""
+
+import dataclasses
+from pathlib import Path
+
+from dflash_trt.bundle.engine_sets import ENGINES
+from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
+from dflash_trt.bundle.manifest import QUANTIZATIONS, Bundle, file_records, is_bundle
+from dflash_trt.errors import DFlashError
+from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
+from dflash_trt.models.settings import DTYPES
+from dflash_trt.progress import log
+from dflash_trt.runtime.backends.choice import find_gpu
+from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
+from dflash_trt.runtime.loading import Models
+
+
+def export_bundle(
+    model: str | Path,
+    draft: str | Path,
+    output: str | Path,
+    *,
+    dtype: str | None = None,
+    block_size: int | None = None,
+    quantize: str | None = None,
+    draft_vocab: int | None = None,
+    revision: str | None = None,
+    draft_revision: str | None = None,
+) -> Path:
+    """Write a target and its drafter, each a folder or a hub id, as a bundle, and give its folder.
+
+    `dtype` defaults to bfloat16 with a GPU that has it, float16 with an older one, and float32 with none.
+    An earlier bundle at `output` is replaced only once the new one is whole and checked.
+    """
+    from dflash_trt.export.pair import Pair
+    from dflash_trt.export.writer import bundle_size, write_files
+    from dflash_trt.verify.checks import check_export
+    from dflash_trt.verify.expected import write_expected
+
+    gpu = find_gpu()
+    dtype = dtype or ("float32" if not gpu else "bfloat16" if gpu.sm >= 80 else "float16")
+    _require_choice("dtype", dtype, DTYPES)
+    _require_choice("quantize", quantize or QUANTIZATIONS[0], QUANTIZATIONS)
+    output = Path(output).expanduser()
+    require_replaceable(output, is_bundle(output), "a bundle")
+    pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab)
+    manifest = pair.manifest(dtype, quantize)
+    require_space(output, bundle_size(manifest), "the bundle")
+
+    with staged_folder(output) as folder:
+        write_files(folder, pair, manifest)
+        log.info("Recording reference results and checking the graphs.")
+        write_expected(Bundle(folder, manifest), pair.tokenizer)
+        dataclasses.replace(manifest, files=file_records(folder)).write(folder)
+        check_export(Bundle.open(folder), pair.tokenizer)
+        carry_over(output, folder, ours=[ENGINES, "draft_head.onnx", "draft_head.weights"])
+    return output
+
+
+def build_engines(
+    bundle: str | Path,
+    *,
+    sm: int | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    kv_inject: str | None = None,
+    target_backend: str = "tensorrt",
+    model: str | Path | None = None,
+) -> Path:
+    """Build TensorRT engines inside a bundle, verify them if their GPU is here, and give their folder.
+
+    `sm` names another GPU's compute capability, such as 89. `model` is the target's checkpoint, for a
+    TensorRT-LLM build on a machine where the bundle's recorded source is not to be found.
+    """
+    from dflash_trt.engines.build import build_engine_set
+    from dflash_trt.verify.checks import check_engines
+
+    _require_choice("kv_inject", kv_inject or "native", ("plugin", "native"))
+    _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
+    opened, gpu = Bundle.open(bundle), find_gpu()
+    limits = Limits.resolve(opened.manifest, max_model_len, DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs)
+    with build_engine_set(opened, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend, model) as engines:
+        if gpu and gpu.sm == engines.record.sm:
+            check_engines(opened, engines, gpu.device)
+        else:
+            log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")
+    return opened.folder / ENGINES / engines.record.folder_name
+
+
+def load(
+    bundle: str | Path,
+    *,
+    backend: str = "auto",
+    speculation: str = "auto",
+    verify_rows: int | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    max_queued: int = DEFAULT_QUEUE,
+    prefix_caching: bool = True,
+    threads: int | None = None,
+    cuda_graphs: bool = True,
+) -> Engine:
+    """Load a bundle for generating. The arguments are the command line's flags."""
+    models = Models.open(Bundle.open(bundle), backend, max_model_len, max_num_seqs, threads, cuda_graphs)
+    return models.start(speculation, verify_rows, prefix_caching=prefix_caching, max_queued=max_queued)
+
+
+def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise DFlashError(f"`{name}` is {value!r}. Choose from {', '.join(choices)}.")

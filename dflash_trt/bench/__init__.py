@@ -1,0 +1,1 @@
+"""Measuring speed and acceptance against other implementations."""

@@ -1,0 +1,82 @@
+"""A terse way to write ONNX nodes, for the exporter and for the rewrites at build time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+OPSET = 24
+DOMAIN, KV_INJECT = "dflash", "KvInject"
+INT64, FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
+END = 2**31 - 1  # a slice's end that means "all"
+_HEADS_FIRST = (0, 2, 1, 3)
+_COMPARISONS = ("Less", "Greater", "GreaterOrEqual")
+
+
+class Builder:
+    """Collects nodes, tracking their dtypes. Asking for the same node twice gives the first one."""
+
+    def __init__(self) -> None:
+        self.nodes: list[ir.Node] = []
+        self._made: dict[object, ir.Value] = {}
+
+    def node(self, kind: str, inputs: Sequence[ir.Value], outputs: int, domain: str = "", **attributes: Any) -> list[ir.Value]:
+        node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=outputs)
+        self.nodes.append(node)
+        for output in node.outputs:
+            if inputs and inputs[0].dtype is not None:
+                output.dtype = inputs[0].dtype
+        return list(node.outputs)
+
+    def op(self, kind: str, *inputs: ir.Value, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
+        """One output, which has the first input's dtype unless it is stated or a comparison's."""
+        key = (kind, tuple(map(id, inputs)), repr(attributes))
+        if key not in self._made:
+            self._made[key] = self.node(kind, inputs, 1, **attributes)[0]
+            if stated := ir.DataType.BOOL if kind in _COMPARISONS else dtype:
+                self._made[key].dtype = stated
+        return self._made[key]
+
+    def constant(self, value: Any, dtype: ir.DataType | None = INT64) -> ir.Value:
+        assert dtype is not None
+        key = (repr(value), dtype)
+        if key not in self._made:
+            self._made[key] = self.node("Constant", [], 1, value=ir.tensor(np.array(value, dtype.numpy())))[0]
+            self._made[key].dtype = dtype
+        return self._made[key]
+
+    def cast(self, x: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        assert dtype is not None
+        return x if x.dtype == dtype else self.op("Cast", x, dtype=dtype, to=int(dtype))
+
+    def reshape(self, x: ir.Value, *shape: int) -> ir.Value:
+        """A size of 0 keeps that axis as it is."""
+        return self.op("Reshape", x, self.constant(list(shape)))
+
+    def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
+        return self.op("Unsqueeze", x, self.constant(list(axes)))
+
+    def slice(self, x: ir.Value, axis: int, start: int, end: int | ir.Value) -> ir.Value:
+        ends = self.constant([end]) if isinstance(end, int) else end
+        return self.op("Slice", x, self.constant([start]), ends, self.constant([axis]))
+
+    def split(self, x: ir.Value, sizes: Sequence[int]) -> list[ir.Value]:
+        return self.node("Split", [x, self.constant(list(sizes))], len(sizes), axis=-1)
+
+    def size(self, x: ir.Value, axis: int) -> ir.Value:
+        """The length of one axis, as a vector of one element."""
+        return self.slice(self.op("Shape", x, dtype=INT64), 0, axis, axis + 1)
+
+    def count_up(self, x: ir.Value, axis: int) -> ir.Value:
+        """0, 1, ... along one axis of x."""
+        limit = self.op("Squeeze", self.size(x, axis), self.constant([0]))
+        return self.op("Range", self.constant(0), limit, self.constant(1))
+
+    def swap_heads(self, x: ir.Value) -> ir.Value:
+        """[B, S, heads, d] <-> [B, heads, S, d]. Twice is nothing."""
+        producer = x.producer()
+        if producer and producer.op_type == "Transpose" and tuple(producer.attributes["perm"].value) == _HEADS_FIRST:
+            assert producer.inputs[0] is not None
+            return producer.inputs[0]
+        return self.op("Transpose", x, perm=_HEADS_FIRST)

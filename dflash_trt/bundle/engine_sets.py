@@ -1,0 +1,106 @@
+"""A bundle's engines: one folder for each device and build, with a record of what it was built for."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Bundle, FileRecord
+from dflash_trt.errors import DFlashError
+from dflash_trt.fields import from_json
+from dflash_trt.files import inside, read_json_object, write_json
+
+ENGINES, RECORD = "engines", "record.json"
+FULL, RTX = "tensorrt", "tensorrt_rtx"
+TRTLLM_FOLDER = "trtllm"
+
+
+def installed_flavours() -> list[str]:
+    return [name for name in (FULL, RTX) if find_spec(name)]
+
+
+def import_tensorrt(flavour: str | None = None) -> Any:
+    """Full TensorRT if it is installed, else TensorRT-RTX."""
+    flavours = [flavour] if flavour else installed_flavours()
+    if not flavours:
+        raise DFlashError('TensorRT is not installed. In the checkout, run `pip install ".[tensorrt]"` or `".[rtx]"`.')
+    try:
+        return import_module(flavours[0])
+    except (ImportError, OSError) as error:
+        raise DFlashError(f"{flavours[0]} does not load ({error}). Install it again; see `dflash-trt doctor`.") from None
+
+
+@dataclass(frozen=True)
+class EngineRecord:
+    flavour: str
+    version: str
+    sm: int
+    target_backend: str
+    kv_inject: str
+    limits: Limits
+    graph_hashes: dict[str, str]
+    files: dict[str, FileRecord]
+    format_version: int = 1
+
+    @property
+    def folder_name(self) -> str:
+        kind = f"{self.flavour}-{self.version}-sm{self.sm}"
+        return f"{kind}-{self.target_backend}-{self.limits.max_model_len}x{self.limits.max_num_seqs}"
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD, asdict(self))
+
+
+@dataclass(frozen=True)
+class EngineSet:
+    folder: Path
+    record: EngineRecord
+
+    def path(self, name: str) -> Path:
+        return inside(self.folder, name, self.folder / RECORD)
+
+    def faults(self, bundle: Bundle, versions: dict[str, str], sm: int, length: int, slots: int) -> list[str]:
+        """Why these engines cannot serve here, given each installed flavour's version."""
+        record, faults = self.record, []
+        if versions.get(record.flavour) != record.version:
+            here = ", ".join(f"{name} {version}" for name, version in versions.items())
+            faults.append(f"built with {record.flavour} {record.version}, and this is {here}")
+        if record.sm != sm:
+            faults.append(f"built for sm {record.sm}, and this GPU is sm {sm}")
+        if record.graph_hashes != {graph: bundle.graph_hash(graph) for graph in bundle.manifest.graphs}:
+            faults.append("built from other graphs than the bundle's")
+        if record.limits.max_model_len < length or record.limits.max_num_seqs < slots:
+            faults.append(f"built for {record.limits.max_num_seqs} sequences of {record.limits.max_model_len} tokens")
+        for name, file in record.files.items():
+            if not self.path(name).is_file() or self.path(name).stat().st_size != file.size:
+                faults.append(f"{name} is missing or cut off")
+        return faults
+
+
+def engine_sets(bundle: Bundle) -> list[EngineSet]:
+    """The newest first."""
+    paths = sorted(bundle.folder.glob(f"{ENGINES}/[!.]*/{RECORD}"), key=lambda p: p.stat().st_mtime, reverse=True)
+    try:
+        return [EngineSet(p.parent, from_json(EngineRecord, read_json_object(p), str(p))) for p in paths]
+    except DFlashError as error:
+        raise DFlashError(f"{error} Delete that folder and run `dflash-trt build` again.") from None
+
+
+def find_engines(bundle: Bundle, target_backend: str, sm: int, length: int | None, slots: int | None) -> EngineSet:
+    """The newest engines that fit this machine, or an error with the command that builds them."""
+    import_tensorrt()
+    versions = {flavour: import_tensorrt(flavour).__version__ for flavour in installed_flavours()}
+    reasons = []
+    for engines in engine_sets(bundle):
+        if engines.record.target_backend == target_backend:
+            if not (faults := engines.faults(bundle, versions, sm, length or 0, slots or 0)):
+                return engines
+            reasons.append(f"{engines.folder.name}: {'; '.join(faults)}")
+    flags = {"--max-model-len": length, "--max-num-seqs": slots, "--target-backend": target_backend}
+    words = [f"{flag} {value}" for flag, value in flags.items() if value not in (None, "tensorrt")]
+    command = " ".join(["dflash-trt build", shlex.quote(str(bundle.folder)), *words])
+    found = f" that fit ({' | '.join(reasons)})" if reasons else ""
+    raise DFlashError(f"{bundle.folder} has no {target_backend} engines{found}. Run `{command}`.")

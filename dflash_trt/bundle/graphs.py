@@ -1,0 +1,79 @@
+"""Reading a bundle's ONNX graphs and the weights that they point to."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from dflash_trt.bundle import quantization
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.errors import DFlashError
+
+ONNX_TYPES = {
+    torch.float32: ir.DataType.FLOAT,
+    torch.float16: ir.DataType.FLOAT16,
+    torch.bfloat16: ir.DataType.BFLOAT16,
+    torch.float8_e4m3fn: ir.DataType.FLOAT8E4M3FN,
+    torch.int8: ir.DataType.INT8,
+    torch.int64: ir.DataType.INT64,
+    torch.bool: ir.DataType.BOOL,
+}
+_TORCH_TYPES = {int(onnx_type): dtype for dtype, onnx_type in ONNX_TYPES.items()}
+CODES, SCALE = ".codes", ".scale"
+
+
+def is_matrix(name: str, rank: int) -> bool:
+    """Such a weight is stored as [inputs, outputs], the transpose of torch's layout."""
+    return rank == 2 and name.endswith(".weight")
+
+
+def read_graph(bundle: Bundle, graph: str) -> onnx.ModelProto:
+    """Parse a graph without its weights, and refuse it if it would read any file but its own weights."""
+    path, own = bundle.path(f"{graph}.onnx"), bundle.path(f"{graph}.weights")
+    try:
+        model = onnx.load(path, load_external_data=False)
+    except DecodeError:
+        raise DFlashError(f"{path} is damaged. Copy the bundle again, or export it anew.") from None
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [attribute for function in model.functions for attribute in function.attribute_proto]
+    kinds = onnx.AttributeProto
+    # Subgraphs and sparse tensors could name files too, and no export writes them.
+    foreign = model.graph.sparse_initializer or any(
+        a.type not in (kinds.INT, kinds.INTS, kinds.FLOAT, kinds.STRING, kinds.TENSOR) for a in attributes
+    )
+    tensors = [*model.graph.initializer, *(attribute.t for attribute in attributes)]
+    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    if foreign or locations - {own.name}:
+        raise DFlashError(f"{path} refers to data outside {own.name}, which is not followed. Export the bundle anew.")
+    return model
+
+
+class StoredWeights:
+    """A graph's weights by the torch definition's names, mapped from disk and dequantised on request."""
+
+    def __init__(self, bundle: Bundle, graph: str) -> None:
+        self._tensors = {tensor.name: tensor for tensor in read_graph(bundle, graph).graph.initializer}
+        self._path: Path = bundle.path(f"{graph}.weights")
+
+    def __call__(self, name: str) -> Tensor:
+        if name + CODES in self._tensors:
+            return quantization.dequantize(self._read(name + CODES), self._read(name + SCALE)).T
+        tensor = self._read(name)
+        return tensor.T if is_matrix(name, tensor.dim()) else tensor
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise DFlashError(f"{self._path} lacks `{name}`, which the manifest implies. Export the bundle anew.")
+        tensor = self._tensors[name]
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        mapped = np.memmap(self._path, np.uint8, "c", int(place["offset"]), (int(place["length"]),))
+        data = torch.from_numpy(mapped)
+        if tensor.data_type == ir.DataType.INT4:
+            return quantization.unpack_int4(data)[: math.prod(tensor.dims)].view(*tensor.dims)
+        return data.view(_TORCH_TYPES[tensor.data_type]).view(*tensor.dims)

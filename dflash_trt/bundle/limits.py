@@ -1,0 +1,43 @@
+"""The sizes that engines are built for and that the runtime keeps within."""
+
+from dataclasses import dataclass
+
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.errors import DFlashError
+
+PREFILL_ROWS = 256  # a chunk of a prompt
+DECODE_ROWS = 32  # the largest tree, and the most taps that wait for the drafter
+MIN_SPAN = 32
+MAX_SLOTS = 256
+DEFAULT_LENGTH, DEFAULT_SERVING_SLOTS = 4096, 8
+# A last round can overshoot the limit by a block, and an idle slot then still takes the widest write.
+SPARE_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+
+    @classmethod
+    def resolve(cls, manifest: Manifest, max_model_len: int | None, max_num_seqs: int) -> "Limits":
+        positions = manifest.target.max_positions
+        length = min(DEFAULT_LENGTH, positions) if max_model_len is None else max_model_len
+        if not 2 <= length <= positions:
+            raise DFlashError(f"--max-model-len is {length}. This target takes from 2 to {positions}.")
+        if not 1 <= max_num_seqs <= MAX_SLOTS:
+            raise DFlashError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
+        return cls(length, max_num_seqs)
+
+    @property
+    def cache_rows(self) -> int:
+        """A multiple of 64, which keeps every slot's address aligned as TensorRT needs."""
+        return -(-self.max_model_len // 64) * 64 + SPARE_ROWS
+
+    def largest(self, depth: int) -> dict[str, int]:
+        """The most that each symbolic size reaches while decoding, for a drafter of that depth."""
+        rows = max(DECODE_ROWS, depth + 1)
+        return {"B": self.max_num_seqs, "S": rows, "N": self.max_num_seqs * rows, "W": self.cache_rows, "C": self.cache_rows}
+
+    def largest_prefill(self, depth: int) -> dict[str, int]:
+        return self.largest(depth) | {"B": 1, "S": PREFILL_ROWS}

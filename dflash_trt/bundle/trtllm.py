@@ -1,0 +1,36 @@
+"""What building and running a TensorRT-LLM target agree on."""
+
+import sys
+from contextlib import redirect_stdout
+from importlib import import_module, metadata
+from typing import Any
+
+from dflash_trt.errors import DFlashError
+
+RELEASE = "1.2.1"
+TAPS_OUTPUT = "dflash_taps"
+
+
+def trtllm_obstacle() -> str | None:
+    """Judged from the package's metadata, since importing it starts MPI and needs a GPU."""
+    remedy = 'in an environment of its own, run `pip install ".[trtllm]"` in the checkout'
+    try:
+        version = metadata.version("tensorrt_llm")
+    except metadata.PackageNotFoundError:
+        return f"TensorRT-LLM is not installed: {remedy}"
+    if version.partition("+")[0] != RELEASE:
+        return (
+            f"TensorRT-LLM is {version}, and {RELEASE} is needed, since it is the last stable release with "
+            f"the engine backend and its engines' inputs differ between releases: {remedy}"
+        )
+    return None
+
+
+def import_trtllm(module: str = "") -> Any:
+    if obstacle := trtllm_obstacle():
+        raise DFlashError(f"{obstacle}.")
+    try:
+        with redirect_stdout(sys.stderr):  # its banner would spoil `generate --json`
+            return import_module(f"tensorrt_llm.{module}" if module else "tensorrt_llm")
+    except (ImportError, OSError) as error:
+        raise DFlashError(f"TensorRT-LLM does not load ({error}). Check its CUDA and MPI libraries.") from None

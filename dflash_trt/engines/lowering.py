@@ -1,0 +1,48 @@
+"""Spelling out, in basic operators, those that TensorRT parses only from 10.15."""
+
+import onnx_ir as ir
+from onnx_ir import Value
+
+from dflash_trt.bundle.builder import FLOAT, Builder
+from dflash_trt.models.settings import StackSettings
+
+_MASKED = -1e30
+
+
+def _rms_normalization(g: Builder, node: ir.Node, stack: StackSettings, x: Value, weight: Value) -> Value:
+    mean = g.op("ReduceMean", g.op("Mul", x, x), g.constant([-1]), keepdims=1)
+    size = g.op("Sqrt", g.op("Add", mean, g.constant(node.attributes["epsilon"].value, FLOAT)))
+    return g.op("Mul", g.op("Div", x, size), weight)
+
+
+def _rotary_embedding(g: Builder, node: ir.Node, stack: StackSettings, x: Value, cos: Value, sin: Value) -> Value:
+    first, second = g.split(x, [stack.head_size // 2] * 2)
+    cos, sin = g.unsqueeze(cos, 1), g.unsqueeze(sin, 1)
+    left = g.op("Sub", g.op("Mul", first, cos), g.op("Mul", second, sin))
+    return g.op("Concat", left, g.op("Add", g.op("Mul", second, cos), g.op("Mul", first, sin)), axis=-1)
+
+
+def _attention(g: Builder, node: ir.Node, stack: StackSettings, query: Value, key: Value, value: Value, mask: Value) -> Value:
+    # Heads that share keys get an axis of their own, over which the keys broadcast.
+    query = g.op("Mul", query, g.constant(stack.head_size**-0.5, query.dtype))
+    query = g.reshape(query, 0, stack.kv_heads, stack.heads // stack.kv_heads, -1, stack.head_size)
+    scores = g.op("MatMul", query, g.unsqueeze(g.op("Transpose", key, perm=(0, 1, 3, 2)), 2))
+    scores = g.op("Where", g.unsqueeze(mask, 1), g.cast(scores, FLOAT), g.constant(_MASKED, FLOAT), dtype=FLOAT)
+    weights = g.cast(g.op("Softmax", scores, axis=-1), query.dtype)
+    return g.reshape(g.op("MatMul", weights, g.unsqueeze(value, 2)), 0, stack.heads, -1, stack.head_size)
+
+
+def lower(graph: ir.Graph, stack: StackSettings, dtype: ir.DataType) -> None:
+    """KvInject stays: only the plugin can write a cache in place on those releases."""
+    for node in list(graph):
+        g, inputs = Builder(), [value for value in node.inputs if value is not None]
+        if node.op_type == "RMSNormalization":
+            result = _rms_normalization(g, node, stack, *inputs)
+        elif node.op_type == "RotaryEmbedding":
+            result = _rotary_embedding(g, node, stack, *inputs)
+        elif node.op_type == "Attention":
+            inputs[0].dtype = dtype
+            result = _attention(g, node, stack, *inputs)
+        else:
+            continue
+        ir.convenience.replace_nodes_and_values(graph, node, [node], g.nodes, node.outputs, [result])

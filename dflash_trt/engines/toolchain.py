@@ -1,0 +1,140 @@
+"""One TensorRT, driven through Polygraphy: parse a graph, check the network, build the engine."""
+
+import os
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from dflash_trt.bundle.engine_sets import RTX, import_tensorrt
+from dflash_trt.engines.prepare import Profile
+from dflash_trt.errors import DFlashError
+from dflash_trt.progress import log
+
+OLDEST, FIRST_WITH_NEW_OPERATORS = (10, 3), (10, 15)
+
+
+class Toolchain:
+    def __init__(self, flavour: str | None = None) -> None:
+        self.trt = import_tensorrt(flavour)
+        self.flavour, self.version = self.trt.__name__, self.trt.__version__
+        self.is_rtx = self.flavour == RTX
+        release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        if not self.is_rtx and release < OLDEST:
+            raise DFlashError(f"TensorRT {self.version} cannot update a cache in place. Install 10.3 or later.")
+        self.needs_lowering = not self.is_rtx and release < FIRST_WITH_NEW_OPERATORS
+        self._messages: list[str] = []
+        self._logger = _collecting_logger(self.trt, self._messages)
+
+    def offline_targets(self) -> list[int]:
+        """The compute capabilities that can be built for without their GPU."""
+        names = self.trt.ComputeCapability.__members__ if self.is_rtx else ()
+        return sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name))
+
+    def build(self, path: Path, profiles: list[Profile], plugins: int, sm: int, timing_cache: Path, bar: Any) -> Any:
+        """The serialised engine of the ONNX file at `path`, which must parse to that many plugin layers."""
+        backend = self._polygraphy()
+        self._messages.clear()
+        with self._explaining_failure():
+            parsed = backend.network_from_onnx_path(str(path), strongly_typed=True)
+            builder, network, _ = parsed
+            if plugins and (found := sum(layer.type.name == "PLUGIN_V3" for layer in network)) != plugins:
+                raise DFlashError(f"TensorRT made {found} plugin layers for {plugins} KvInject nodes. Use --kv-inject native.")
+            # TensorRT-RTX times nothing while building, so it has no use for the cache.
+            cache = None if self.is_rtx else str(timing_cache)
+            with _progress_monitor(self.trt, bar) as monitor:
+                options = {
+                    "profiles": [_profile(backend, profile) for profile in profiles],
+                    "load_timing_cache": cache if timing_cache.exists() else None,
+                    "progress_monitor": monitor,
+                }
+                if self.is_rtx:
+                    create = import_module("polygraphy.backend.tensorrt_rtx").CreateConfigRTX
+                    config = create(compute_capabilities=[divmod(sm, 10)], **options)(builder, network)
+                else:
+                    config = backend.CreateConfig(**options)(builder, network)
+                if plugins and (aliasing := getattr(self.trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)) is not None:
+                    config.set_preview_feature(aliasing, True)
+                engine = backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
+        # The only sign that the parser has dropped part of an operator is this warning.
+        if unused := [message for message in self._messages if "unused input" in message.lower()]:
+            raise DFlashError(f"The engine would ignore an input and compute the wrong thing ({unused[0]}). Use another TensorRT.")
+        return engine
+
+    def _polygraphy(self) -> Any:
+        os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(self.is_rtx))  # read once, on import
+        try:
+            backend = import_module("polygraphy.backend.trt")
+        except ImportError:
+            raise DFlashError("Building engines needs Polygraphy. Run `pip install polygraphy`.") from None
+        if import_module("polygraphy.config").USE_TENSORRT_RTX != self.is_rtx:
+            raise DFlashError(f"Polygraphy is in use with another TensorRT than {self.flavour}. Build in a new process.")
+        backend.util.TRT_LOGGER = self._logger
+        return backend
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        logger = import_module("polygraphy.logger").G_LOGGER
+        try:
+            with logger.verbosity(logger.CRITICAL + 1):  # it prints to standard output
+                yield
+        except import_module("polygraphy.exception").PolygraphyException as error:
+            reasons = " ".join([*self._messages[-2:], str(error)])
+            raise DFlashError(
+                f"{self.flavour} {self.version} cannot build this graph: {reasons:.700} "
+                "If memory ran out, lower --max-model-len or --max-num-seqs; otherwise try another dtype or TensorRT."
+            ) from None
+
+
+def _profile(backend: Any, shapes: Profile) -> Any:
+    profile = backend.Profile()
+    for name, (smallest, usual, largest) in shapes.items():
+        profile.add(name, smallest, usual, largest)
+    return profile
+
+
+def _collecting_logger(trt: Any, messages: list[str]) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                messages.append(message)
+                log.debug("TensorRT: %s", message)
+
+    return Logger()
+
+
+@contextmanager
+def _progress_monitor(trt: Any, bar: Any) -> Iterator[Any]:
+    """Shows the builder's phases. An exception cannot cross the builder, so Ctrl-C asks it to stop."""
+    interrupted = threading.Event()
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            bar.set_postfix_str(name[:40], refresh=False)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            bar.update(0)
+            return not interrupted.is_set()
+
+        def phase_finish(self, name: str) -> None:
+            bar.update(0)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    usual = signal.signal(signal.SIGINT, lambda *_: interrupted.set()) if on_main_thread else None
+    try:
+        yield Monitor()
+    finally:
+        if on_main_thread:
+            signal.signal(signal.SIGINT, usual)
+        if interrupted.is_set():
+            raise KeyboardInterrupt

@@ -1,0 +1,17 @@
+"""Errors that the user can put right. Any other exception is a bug and keeps its traceback."""
+
+
+class DFlashError(Exception):
+    """A mistake in the input or the set-up. The message names the cause and the remedy."""
+
+
+class RequestError(DFlashError):
+    """One request cannot be served. `field` names the setting at fault, if one is."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class BusyError(DFlashError):
+    """The request is fine, but the queue is full or the engine is closing."""

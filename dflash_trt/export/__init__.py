@@ -1,0 +1,1 @@
+"""From the torch definition to ONNX graphs in a bundle."""

@@ -1,0 +1,94 @@
+"""A target and its drafter, checked against each other, with everything that a bundle is made of."""
+
+import dataclasses
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.manifest import Manifest, Source
+from dflash_trt.errors import DFlashError
+from dflash_trt.models.checkpoint import Checkpoint
+from dflash_trt.models.config import drafter_settings, target_settings
+from dflash_trt.models.settings import check_pair
+from dflash_trt.models.weights import EMBEDDING, HEAD, DrafterWeights, ReadWeight, TargetWeights
+
+SHORTLIST_SIZE = 12288
+
+
+class Pair:
+    """Everything that the configs can settle is settled before any weights are fetched."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        draft: str | Path,
+        revision: str | None = None,
+        draft_revision: str | None = None,
+        block_size: int | None = None,
+        draft_vocab: int | None = None,
+    ) -> None:
+        self.model, self.draft = Checkpoint(model, revision), Checkpoint(draft, draft_revision)
+        self.target, trained = target_settings(self.model.config), drafter_settings(self.draft.config)
+        check_pair(self.target, trained)
+        if block_size is not None and not 2 <= block_size <= trained.block_size:
+            raise DFlashError(
+                f"--block-size is {block_size}. Give 2 to {trained.block_size}, the size this drafter was trained with."
+            )
+        if draft_vocab is not None and draft_vocab != 0 and draft_vocab < 256:
+            raise DFlashError(f"--draft-vocab is {draft_vocab}. Give at least 256, or 0 for the whole vocabulary.")
+        self.drafter = dataclasses.replace(trained, block_size=block_size or trained.block_size)
+        self.tokenizer = self.model.tokenizer(self.target.vocab_size)
+        self.stop_token_ids = self.model.stop_token_ids(self.tokenizer)
+        self.drafter_weights = DrafterWeights(self.draft, self.drafter)
+        self.target_weights = TargetWeights(self.model, self.target)
+        self._draft_vocab = draft_vocab
+
+    @cached_property
+    def draft_vocabulary(self) -> Tensor | None:
+        """The token for each row of the drafter's head. None if it uses the target's head whole."""
+        if (reduced := self.drafter_weights.head_vocabulary()) is not None:
+            return reduced
+        everything = self.target.vocab_size
+        common = self.draft.shortlist(everything)
+        size = self._draft_vocab if self._draft_vocab is not None else common and SHORTLIST_SIZE
+        if size and size < everything:
+            # Tokenizers number their merges by frequency, so low ids are the next best guess.
+            special = [token for token in self.tokenizer.backend.added_tokens_decoder if token < everything]
+            ranked = dict.fromkeys([*self.stop_token_ids, *(common or special), *range(size)])
+            return torch.tensor(sorted(list(ranked)[:size]))
+        own = self.drafter_weights.own(HEAD)
+        return None if own is None or _same(own, self.target_weights.head()) else torch.arange(everything)
+
+    def manifest(self, dtype: str, quantization: str | None = None) -> Manifest:
+        """The manifest of this pair's bundle, with no files yet."""
+        sources = [Source(c.source if c.on_hub else str(c.folder.resolve()), c.revision) for c in (self.model, self.draft)]
+        vocab_size = None if self.draft_vocabulary is None else len(self.draft_vocabulary)
+        return Manifest(dtype, quantization, self.target, self.drafter, sources[0], sources[1], self.stop_token_ids, vocab_size, {})
+
+    def readers(self) -> dict[str, ReadWeight]:
+        """For each graph, the source of its weights."""
+        readers: dict[str, ReadWeight] = {
+            "target": self.target_weights,
+            "head": lambda _: self.target_weights.head(),
+            "drafter": self.drafter_weights,
+        }
+        return readers | ({} if self.draft_vocabulary is None else {"draft_head": lambda _: self._draft_head()})
+
+    def tables(self) -> dict[str, Tensor]:
+        """The tensors that the round itself looks things up in."""
+        tables = {"embedding": self.target_weights.embedding(), **self.drafter_weights.selector()}
+        own = self.drafter_weights.own(EMBEDDING)
+        if own is not None and not _same(own, tables["embedding"]):
+            tables["draft_embedding"] = own
+        return tables | ({} if self.draft_vocabulary is None else {"draft_vocabulary": self.draft_vocabulary})
+
+    def _draft_head(self) -> Tensor:
+        own = self.drafter_weights.own(HEAD)
+        head = self.target_weights.head() if own is None else own
+        return head[self.draft_vocabulary] if len(head) == self.target.vocab_size else head
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return all(torch.equal(x.float(), y.float()) for x, y in zip(a.split(4096), b.split(4096), strict=True))

@@ -1,0 +1,49 @@
+"""Writing a pair's graphs, tables and tokenizer into a folder."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from dflash_trt.bundle.graph_io import signatures
+from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Manifest
+from dflash_trt.bundle.modules import graph_module, weight_counts
+from dflash_trt.errors import DFlashError
+from dflash_trt.export.pair import Pair
+from dflash_trt.export.trace import check_graph, write_graph
+from dflash_trt.export.weights_file import WeightsFile, converted
+from dflash_trt.progress import progress_bar
+
+_QUANTIZED_BYTES = {"int8": 1.05, "fp8": 1.05, "int4": 0.6}
+
+
+def bundle_size(manifest: Manifest) -> int:
+    """About how many bytes the bundle will take."""
+    itemsize: int = getattr(torch, manifest.dtype).itemsize
+    table = manifest.target.vocab_size * manifest.target.hidden_size * itemsize
+    return table + int(sum(weight_counts(manifest).values()) * _QUANTIZED_BYTES.get(manifest.quantization or "", itemsize))
+
+
+def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
+    dtype, readers = getattr(torch, manifest.dtype), pair.readers()
+    with progress_bar("Exporting", sum(weight_counts(manifest).values()), unit=" weights", unit_scale=True) as bar:
+        for graph, signature in signatures(manifest).items():
+            path = folder / f"{graph}.onnx"
+            with path.with_suffix(".weights").open("wb") as file:
+                weights = WeightsFile(file, readers[graph], dtype, manifest.quantization, bar.update)
+                write_graph(path, graph_module(manifest, graph, dtype), signature, weights, dtype)
+            check_graph(path)
+
+    tables = {name: converted(name, t, dtype) if t.is_floating_point() else t for name, t in pair.tables().items()}
+    try:
+        save_file(tables, folder / TABLES)
+    except SafetensorError as error:
+        raise DFlashError(f"Cannot write {TABLES} ({error}). Is the disk full?") from None
+    shutil.copymode(folder / "head.onnx", folder / TABLES)  # the library writes for the owner only
+
+    pair.tokenizer.backend.save_pretrained(folder / TOKENIZER)
+    for name in ("config.json", "generation_config.json"):  # Dynamo's frontend reads these
+        if (pair.model.folder / name).is_file():
+            shutil.copyfile(pair.model.folder / name, folder / TOKENIZER / name)

@@ -1,0 +1,190 @@
+"""Reading files as people save them, and writing so that nothing is left half-written."""
+
+import codecs
+import errno
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from dflash_trt.errors import DFlashError
+
+MAX_SETTINGS_BYTES = 16 << 20
+MAX_NESTING = 32
+LFS_POINTER = b"version https://git-lfs"
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32 text, without its byte-order mark and with plain newlines."""
+    if data.startswith(LFS_POINTER):
+        raise lfs_pointer_error(name)
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:  # UTF-16 without a mark, starting with an ASCII character
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DFlashError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    text = text.removesuffix("\x1a").rstrip("\0")  # what DOS tools and fixed-size writers append
+    if "\0" in text:
+        raise DFlashError(f"{name} is not a text file. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def lfs_pointer_error(name: object) -> DFlashError:
+    return DFlashError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+
+
+def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = b"" if (large := path.stat().st_size > max_bytes) else file.read(max_bytes + 1)
+    except OSError as error:
+        raise DFlashError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if large or len(data) > max_bytes:
+        raise DFlashError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
+    return decode_text(data, path)
+
+
+def parse_json(text: str | bytes, name: object) -> Any:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column" if "\n" in error.doc else "column"
+        raise DFlashError(f"{name}: not valid JSON ({error.msg}: {where} {error.colno}).") from None
+    except RecursionError:
+        raise DFlashError(f"{name}: JSON nested more than {MAX_NESTING} deep.") from None
+    except ValueError as error:
+        raise DFlashError(f"{name}: not valid JSON ({str(error)[:80]}).") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        groups = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
+        if not (level := [child for group in groups for child in group]):
+            return value
+    raise DFlashError(f"{name}: JSON nested more than {MAX_NESTING} deep.")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = parse_json(read_text(path), path)
+    if not isinstance(value, dict):
+        raise DFlashError(f"{path} must hold a JSON object. Restore it from its source.")
+    return value
+
+
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
+    with staged_file(path) as temporary:
+        temporary.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def fingerprint(*values: object) -> str:
+    """A short, stable name for a combination of settings."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def inside(folder: Path, name: object, named_by: object, *, follow_links: bool = False) -> Path:
+    """The file that `named_by` calls `name`, provided that it lies in `folder`."""
+    if isinstance(name, str) and 0 < len(name) < 256 and not set(name) & set("\\:\0"):
+        relative = PurePosixPath(name)
+        plain = name.isprintable() and not relative.is_absolute() and ".." not in relative.parts
+        if plain and (follow_links or (folder / name).resolve().is_relative_to(folder.resolve())):
+            return folder / name
+    raise DFlashError(
+        f"{named_by} names {name!r:.80}, which is not a path inside {folder}. Get a clean copy of it."
+    )
+
+
+def cache_folder() -> Path:
+    """Where measurements and the demo's bundle are kept between runs."""
+    if chosen := os.environ.get("DFLASH_TRT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash-trt"
+
+
+def require_space(folder: Path, needed: int, purpose: str, remedy: str = "choose another disk") -> None:
+    existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise DFlashError(
+            f"Not enough disk space for {purpose}: {needed / 1e9:.2f} GB needed in {folder}, "
+            f"{free / 1e9:.2f} GB free. Free some space or {remedy}."
+        )
+
+
+def require_replaceable(folder: Path, is_ours: bool, kind: str) -> None:
+    """Refuse an output folder unless it is new, empty or our own earlier output."""
+    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise DFlashError(f"{folder} holds something that is not {kind}. Choose a new or empty folder.")
+
+
+def carry_over(old: Path, new: Path, ours: Collection[str]) -> None:
+    """Copy what the user added to an output folder into the one that replaces it."""
+    for path in old.iterdir() if old.exists() else ():
+        if path.name in ours or (new / path.name).exists():
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, new / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, new / path.name, follow_symlinks=False)
+
+
+@contextmanager
+def _explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DFlashError(f"The disk filled up while writing {path}. Free some space.") from None
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+            raise DFlashError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        raise
+
+
+@contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary sibling, which becomes `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with _explaining_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty temporary sibling, which replaces `folder` if the block succeeds."""
+    folder = folder.resolve()
+    with _explaining_write_errors(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        stage = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", suffix=".partial", dir=folder.parent))
+        new, old = stage / "new", stage / "old"
+        try:
+            new.mkdir()
+            yield new
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+            shutil.rmtree(stage, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Settings, checkpoint loading and the one torch definition of target and drafter."""

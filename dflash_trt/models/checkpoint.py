@@ -1,0 +1,151 @@
+"""A checkpoint's files, from a folder or the Hugging Face Hub. None of its Python is ever run."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from dflash_trt.errors import DFlashError
+from dflash_trt.fields import Fields
+from dflash_trt.files import LFS_POINTER, inside, lfs_pointer_error, read_json_object
+from dflash_trt.tokenizer import Tokenizer
+
+INDEX = "model.safetensors.index.json"
+SHORTLIST = "shortlist.json"
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Checkpoint:
+    """Opening one reads only config.json, so that a refusal comes before any large download."""
+
+    def __init__(self, source: str | Path, revision: str | None = None) -> None:
+        self.source = str(source)
+        path = Path(source).expanduser()
+        self.on_hub = isinstance(source, str) and not path.exists() and bool(_HUB_ID.fullmatch(source))
+        self.revision = None
+        if self.on_hub:
+            from huggingface_hub import hf_hub_download
+
+            with self._explaining_hub_errors():
+                path = Path(hf_hub_download(self.source, "config.json", revision=revision))
+            self.revision = path.parent.name  # the commit, which pins every later download
+        elif not path.exists():
+            raise DFlashError(f"{source} does not exist. Give a checkpoint's folder, or a hub id like Qwen/Qwen3-8B.")
+        elif revision:
+            raise DFlashError(f"{source} is a folder, and only a hub id has revisions. Leave the revision out.")
+        elif path.is_file() and path.suffix != ".json":
+            raise DFlashError(f"{source} is a file. Give the folder with config.json and the safetensors weights.")
+        self.config_path = path if path.is_file() else path / "config.json"
+        self.folder = self.config_path.parent
+        self.config = Fields(read_json_object(self.config_path), self.source)
+
+    @property
+    def name(self) -> str:
+        """What to call the model in things that are shared: no local path beyond the last part."""
+        return self.source if self.on_hub else self.folder.resolve().name
+
+    def tokenizer(self, vocab_size: int) -> Tokenizer:
+        self._download(_TEXT_FILES)
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise DFlashError(f"{self.source} has no tokenizer. Copy the model's tokenizer.json into it.")
+        return Tokenizer(self.folder, vocab_size)
+
+    def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+        path = self.folder / "generation_config.json"
+        config = Fields(read_json_object(path), path) if path.is_file() else self.config
+        found = config.values.get("eos_token_id", tokenizer.backend.eos_token_id)
+        if found in (None, []):
+            return ()
+        listed = Fields({"eos_token_id": found if isinstance(found, list) else [found]}, config.source)
+        return listed.integers("eos_token_id", 0, tokenizer.vocab_size - 1)
+
+    def shortlist(self, vocab_size: int) -> list[int] | None:
+        """The tokens that training found worth drafting, commonest first, if it recorded them."""
+        self._download([SHORTLIST])
+        if not (path := self.folder / SHORTLIST).is_file():
+            return None
+        ids = read_json_object(path).get("token_ids")
+        if not ids or not isinstance(ids, list) or not all(type(i) is int and 0 <= i < vocab_size for i in ids):
+            raise DFlashError(f"{path}: `token_ids` must list token ids below {vocab_size}. Restore or delete it.")
+        return list(dict.fromkeys(ids))
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+        for path in set(self._locations.values()):
+            with safe_open(path, "pt") as file:
+                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}
+        return shapes
+
+    def tensor(self, name: str) -> torch.Tensor:
+        # Opened for each tensor, so that the mapping goes when the tensor does.
+        with safe_open(self._locations[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        self._download([INDEX, "*.safetensors"])
+        if (index := self.folder / INDEX).is_file():
+            names = Fields(read_json_object(index), index).child("weight_map").values.values()
+            # The hub's cache is made of links, so they are followed here.
+            paths = sorted({inside(self.folder, name, index, follow_links=True) for name in names})
+        elif (single := self.folder / "model.safetensors").exists():
+            paths = [single]
+        else:
+            paths = sorted(self.folder.glob("*.safetensors"))
+        if not paths:
+            raise DFlashError(
+                f"{self.source} has no safetensors weights. Pickle files (.bin, .pt) can run code and are "
+                "not read: convert them, for example with Transformers' save_pretrained."
+            )
+        if missing := [path.name for path in paths if not path.is_file()]:
+            raise DFlashError(f"{self.source} is missing the shard {missing[0]}. Download it again.")
+        return paths
+
+    @cached_property
+    def _locations(self) -> dict[str, Path]:
+        locations: dict[str, Path] = {}
+        for path in self.weight_files:
+            try:
+                with safe_open(path, "pt") as file:
+                    names = file.keys()
+            except (SafetensorError, OSError) as error:
+                if path.stat().st_size < 1024 and path.read_bytes().startswith(LFS_POINTER):
+                    raise lfs_pointer_error(path) from None
+                raise DFlashError(f"{path} is cut off or damaged ({error}). Download it again.") from None
+            if twice := locations.keys() & names:
+                raise DFlashError(f"{self.source} holds `{min(twice)}` in two files. Remove the stale one.")
+            locations |= dict.fromkeys(names, path)
+        return locations
+
+    def _download(self, patterns: list[str]) -> None:
+        if self.on_hub:
+            from huggingface_hub import snapshot_download
+
+            with self._explaining_hub_errors():
+                snapshot_download(self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+
+    @contextmanager
+    def _explaining_hub_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise DFlashError(
+                f"{self.source} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise DFlashError(f"{self.source} has no such revision. Give a branch, tag or commit of it.") from None
+        except Exception as error:  # each release of the hub client has another HTTP library's errors
+            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise DFlashError(
+                f"{self.source} is not a folder here and cannot be fetched from the hub ({reason:.160}). "
+                "Check the name, the network and the free disk space; for a private model run `hf auth login`."
+            ) from None

@@ -1,0 +1,1 @@
+"""The KvInject plugin, which both building and running an engine need."""

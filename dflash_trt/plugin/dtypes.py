@@ -1,0 +1,18 @@
+"""TensorRT's data types as torch's. NumPy has no bfloat16, so `trt.nptype` does not serve."""
+
+from typing import Any
+
+import torch
+
+_BY_NAME = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+}
+
+
+def torch_dtype(data_type: Any) -> torch.dtype | None:
+    return _BY_NAME.get(data_type.name)

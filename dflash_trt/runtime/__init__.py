@@ -1,0 +1,1 @@
+"""The draft-verify loop and what it runs on."""

@@ -1,0 +1,113 @@
+"""Which backends can run here, and opening one."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+
+from dflash_trt.bundle.engine_sets import find_engines, installed_flavours
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Bundle, Manifest
+from dflash_trt.bundle.trtllm import trtllm_obstacle
+from dflash_trt.errors import DFlashError
+from dflash_trt.progress import log
+from dflash_trt.runtime.backends.base import Backend
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: torch.device
+    sm: int
+
+
+def find_gpu() -> Gpu | None:
+    if not torch.cuda.is_available():
+        return None
+    major, minor = torch.cuda.get_device_capability()
+    return Gpu(torch.device("cuda", torch.cuda.current_device()), major * 10 + minor)
+
+
+def default_threads() -> int:
+    """Physical cores as torch counts them, within those this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(torch.get_num_threads(), allowed)
+
+
+def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
+    """What keeps a backend from running on this machine, each with its remedy."""
+    found = []
+    if backend in ("tensorrt", "trtllm") and not find_gpu():
+        found.append("torch sees no NVIDIA GPU: check the driver and that torch is a CUDA build, or use --backend onnxruntime")
+    if backend == "tensorrt" and not installed_flavours():
+        found.append('TensorRT is not installed: in the checkout, run `pip install ".[tensorrt]"` or `".[rtx]"`')
+    if backend == "trtllm" and (obstacle := trtllm_obstacle()):
+        found.append(obstacle)
+    if backend == "onnxruntime" and not find_spec("onnxruntime"):
+        found.append("ONNX Runtime is not installed: run `pip install onnxruntime`")
+    if backend == "onnxruntime" and manifest and manifest.dtype == "bfloat16":
+        found.append("ONNX Runtime has no bfloat16 kernels for the CPU: export with --dtype float32, or use --backend torch")
+    return found
+
+
+def open_backend(
+    bundle: Bundle, name: str, length: int | None, slots: int | None, default_slots: int, threads: int | None, cuda_graphs: bool
+) -> tuple[Backend, Limits]:
+    """The backend, and the limits to run it with. An engine's own limits are the defaults for it."""
+    manifest, gpu = bundle.manifest, find_gpu()
+    limits = Limits.resolve(manifest, length, default_slots if slots is None else slots)
+    name = _best(bundle, gpu, length, slots) if name == "auto" else name
+    if found := obstacles(name, manifest):
+        raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
+
+    if gpu and name in ("tensorrt", "trtllm"):
+        from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
+
+        engines = find_engines(bundle, name, gpu.sm, length, slots)
+        built = engines.record.limits
+        limits = Limits(length or built.max_model_len, min(limits.max_num_seqs, built.max_num_seqs))
+        return TensorRtBackend(manifest, engines, gpu.device, cuda_graphs), limits
+    if name == "onnxruntime":
+        from dflash_trt.runtime.backends.onnx_runtime import OnnxRuntimeBackend
+
+        _require_memory(manifest, limits)
+        return OnnxRuntimeBackend(bundle, limits, threads or default_threads()), limits
+
+    from dflash_trt.bundle.graphs import StoredWeights
+    from dflash_trt.runtime.backends.pytorch import TorchBackend
+
+    if not gpu:
+        _require_memory(manifest, limits)
+    readers = {graph: StoredWeights(bundle, graph) for graph in manifest.graphs}
+    device = gpu.device if gpu else torch.device("cpu")
+    return TorchBackend(manifest, readers, limits, device, threads or default_threads(), cuda_graphs), limits
+
+
+def cache_bytes(manifest: Manifest, limits: Limits) -> int:
+    per_token = manifest.target.cache_values_per_token + manifest.drafter.cache_values_per_token
+    return int(per_token * limits.cache_rows * limits.max_num_seqs * getattr(torch, manifest.dtype).itemsize)
+
+
+def _require_memory(manifest: Manifest, limits: Limits) -> None:
+    """On a CPU, too large a cache ends in the kernel killing the process, with no message."""
+    needed = cache_bytes(manifest, limits)
+    if hasattr(os, "sysconf") and needed > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise DFlashError(
+            f"The caches need {needed / 1e9:.1f} GB and this machine has {total / 1e9:.1f} GB. "
+            "Lower --max-model-len or --max-num-seqs."
+        )
+
+
+def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None) -> str:
+    if not gpu:
+        return "torch" if obstacles("onnxruntime", bundle.manifest) else "onnxruntime"
+    reasons = []
+    for name in ("tensorrt", "trtllm"):
+        if not obstacles(name):
+            try:
+                find_engines(bundle, name, gpu.sm, length, slots)
+                return name
+            except DFlashError as error:
+                reasons.append(error)
+    log.warning("Using torch. %s", reasons[0] if reasons else "With TensorRT installed, `dflash-trt build` makes engines.")
+    return "torch"

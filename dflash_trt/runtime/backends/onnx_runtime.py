@@ -1,0 +1,91 @@
+"""ONNX Runtime on the CPU, running the bundle's graphs as they are, with caches updated in place."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnxruntime as ort
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.graph_io import signatures
+from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.errors import DFlashError
+from dflash_trt.runtime.backends.base import Backend, Buffers, copy_all
+
+MAX_BINDINGS = 128
+
+
+class OnnxRuntimeBackend(Backend):
+    name = "onnxruntime"
+
+    def __init__(self, bundle: Bundle, limits: Limits, threads: int) -> None:
+        super().__init__(bundle.manifest, limits, torch.device("cpu"))
+        self.threads = threads
+        self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
+        self._buffers = {graph: Buffers(signature, self) for graph, signature in signatures(bundle.manifest).items()}
+        self._bindings: dict[object, tuple[Any, list[Tensor], list[Tensor]]] = {}
+
+    @property
+    def description(self) -> str:
+        return f"{super().description}, {self.threads} threads"
+
+    def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
+        key = (graph, None if caches is None else (caches.data_ptr(), caches.stride()), *(x.shape for x in inputs))
+        # Binding every layer's caches takes longer than the rest of a round's bookkeeping.
+        binding, staged, outputs = self._bindings[key] = self._bindings.pop(key, None) or self._bind(graph, inputs, caches)
+        if len(self._bindings) > MAX_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        copy_all(staged, inputs)
+        with self.phases(f"{graph} graph"):
+            self._sessions[graph].run_with_iobinding(binding)
+        return outputs
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Keep torch to this thread: its idle workers spin, on the cores that ONNX Runtime needs."""
+        usual = torch.get_num_threads()
+        torch.set_num_threads(1)
+        # That call also set the default for threads to come, which another thread can set back.
+        restore = threading.Thread(target=torch.set_num_threads, args=(usual,))
+        restore.start()
+        restore.join()
+        try:
+            with super().active():
+                yield
+        finally:
+            torch.set_num_threads(usual)
+
+    def _bind(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None) -> tuple[Any, list[Tensor], list[Tensor]]:
+        signature = self._buffers[graph].signature
+        staged, outputs = self._buffers[graph].views(inputs)
+        stacked = [] if caches is None else [cache for layer in caches for cache in layer]
+        binding = self._sessions[graph].io_binding()
+        sides = ((binding.bind_input, signature.inputs, staged), (binding.bind_output, signature.outputs, outputs))
+        for side, (bind, ports, tensors) in enumerate(sides):
+            names = [*ports, *(pair[side] for pair in signature.cache_names)]
+            for name, tensor in zip(names, [*tensors, *stacked], strict=True):
+                bind(name, "cpu", 0, int(ONNX_TYPES[tensor.dtype]), tensor.shape, tensor.data_ptr())
+        return binding, staged, outputs
+
+
+def _session(bundle: Bundle, graph: str, threads: int) -> Any:
+    read_graph(bundle, graph)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.enable_mem_pattern = False  # it would keep a plan for every shape ever run
+    # Each graph has its own workers, which must stop spinning when the next graph starts.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    path = bundle.path(f"{graph}.onnx")
+    try:
+        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its error types share no base
+        raise DFlashError(
+            f"ONNX Runtime {ort.__version__} cannot load {path}: {str(error)[:300]}. "
+            "Upgrade it, check the bundle with `dflash-trt verify`, or use --backend torch."
+        ) from None

@@ -1,0 +1,84 @@
+"""The torch definition itself: compiled and captured on a GPU, and the oracle on a CPU."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.bundle.modules import graph_module
+from dflash_trt.models.layers import by_layer
+from dflash_trt.models.target import TargetLayer
+from dflash_trt.models.weights import ReadWeight, fill
+from dflash_trt.progress import log
+from dflash_trt.runtime.backends.base import Backend
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        readers: Mapping[str, ReadWeight],
+        limits: Limits,
+        device: torch.device,
+        threads: int | None = None,
+        cuda_graphs: bool = True,
+    ) -> None:
+        super().__init__(manifest, limits, device, cuda_graphs)
+        self.threads = threads or torch.get_num_threads()
+        self.modules = {graph: self._load(graph_module(manifest, graph, self.dtype), read) for graph, read in readers.items()}
+        if device.type == "cuda":
+            self.compile()
+
+    @property
+    def description(self) -> str:
+        return super().description + ("" if self.stream else f", {self.threads} threads")
+
+    def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
+        return fill(module, read, self.dtype, self.device)
+
+    def compile(self, **options: Any) -> None:
+        """Fuse the small operations of the target's layers. All layers share the compiled code."""
+        for name in ("project", "finish"):
+            compiled = _compiled(getattr(TargetLayer, name), options)
+            for layer in self.modules["target"].modules():
+                if isinstance(layer, TargetLayer):
+                    setattr(layer, name, compiled.__get__(layer))
+
+    def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
+        with self.phases(f"{graph} graph"):
+            result = self.modules[graph](*inputs, *([] if caches is None else [by_layer(caches)]))
+        return result if isinstance(result, tuple) else (result,)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            with super().active():
+                yield
+        finally:
+            torch.set_num_threads(usual)
+
+
+def _compiled(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """The compiled function, or the plain one from the moment that compiling fails."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    current = torch.compile(function, dynamic=True, **options)
+
+    def call(*arguments: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*arguments)
+        except TorchDynamoException as error:  # a Jetson often has no C compiler for Triton
+            log.warning("torch.compile failed, so the target runs uncompiled, more slowly: %.200s", error)
+            current = function
+            return function(*arguments)
+
+    return call

@@ -1,0 +1,102 @@
+"""TensorRT engines over preallocated buffers, on one stream."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.engine_sets import EngineSet, import_tensorrt
+from dflash_trt.bundle.graph_io import Port, Signature, signatures
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.errors import DFlashError
+from dflash_trt.plugin.dtypes import torch_dtype
+from dflash_trt.runtime.backends.base import Backend, Buffers, copy_all
+
+DECODE_PROFILE, PREFILL_PROFILE = 0, 1
+
+
+class TensorRtBackend(Backend):
+    name = "tensorrt"
+    min_rows = 2  # a profile that admits a single row doubles the engine
+
+    def __init__(self, manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool = True) -> None:
+        record = engines.record
+        super().__init__(manifest, record.limits, device, cuda_graphs)
+        self.engine_set, self._trt = engines, import_tensorrt(record.flavour)
+        if record.kv_inject == "plugin":
+            from dflash_trt.plugin.kv_inject import register
+
+            register(self._trt)
+        self._logger = self._trt.Logger(self._trt.Logger.WARNING)
+        self._runtime = self._trt.Runtime(self._logger)
+        # A TensorRT-LLM engine stands in for the target's graph.
+        wanted = {g: s for g, s in signatures(manifest).items() if g != "target" or record.target_backend == "tensorrt"}
+        self._engines = {graph: self._load(engines.path(f"{graph}.engine"), s) for graph, s in wanted.items()}
+        self._buffers = {graph: Buffers(signature, self) for graph, signature in wanted.items()}
+        # Engines run one after another, so all their contexts share one scratch buffer.
+        scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
+        self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=device)
+        self._contexts: dict[object, Any] = {}
+        self._decode_rows = self.limits.largest(manifest.drafter.depth)["S"]
+
+    def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
+        signature = self._buffers[graph].signature
+        staged, outputs = self._buffers[graph].views(inputs)
+        copy_all(staged, inputs)
+        bound = dict(zip(signature.inputs, staged, strict=True))
+        results = dict(zip(signature.outputs, outputs, strict=True))
+        stacked = [] if caches is None else [cache for layer in caches for cache in layer]
+        for (name, new_name), cache in zip(signature.cache_names, stacked, strict=True):
+            bound[name] = results[new_name] = cache
+
+        is_prefill = caches is not None and staged[0].shape[1] > self._decode_rows
+        context = self._context(graph, PREFILL_PROFILE if is_prefill else DECODE_PROFILE, staged)
+        for name, tensor in bound.items():
+            _require(context.set_input_shape(name, tuple(tensor.shape)), f"take {list(tensor.shape)} for {name}")
+        for name, tensor in (bound | results).items():
+            _require(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        with self.phases(f"{graph} graph"):
+            _require(context.execute_async_v3(self.stream_handle), f"run the {graph} engine")
+        return outputs
+
+    @property
+    def stream_handle(self) -> int:
+        return int(self.stream.cuda_stream) if self.stream else 0
+
+    def _context(self, graph: str, profile: int, inputs: Sequence[Tensor]) -> Any:
+        # A CUDA graph is void once its context changes shape, so each recorded shape keeps its own.
+        recording = self.graphs is not None and self.graphs.recording
+        key = (graph, profile, *(tensor.shape for tensor in inputs if recording))
+        if key not in self._contexts:
+            context = self._engines[graph].create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            _require(context is not None, f"create a context for the {graph} engine")
+            _require(context.set_optimization_profile_async(profile, self.stream_handle), "select a profile")
+            context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+            self._contexts[key] = context
+        return self._contexts[key]
+
+    def _load(self, path: Path, signature: Signature) -> Any:
+        engine = self._runtime.deserialize_cuda_engine(path.read_bytes()) if path.is_file() else None
+        if engine is None:
+            raise DFlashError(f"TensorRT cannot load {path}. Free GPU memory, or run `dflash-trt build` again.")
+        cache = Port(self.dtype, tuple(self.limits.cache_rows if s == "C" else s for s in signature.cache.shape))
+        ports = signature.inputs | signature.outputs | {name: cache for pair in signature.cache_names for name in pair}
+        found = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
+        # Past this point a wrong type or size gives wrong numbers and no error.
+        for name in sorted(found | ports.keys()):
+            if name not in found or name not in ports or not self._matches(engine, name, ports[name]):
+                raise DFlashError(f"{path} does not match the bundle in its tensor `{name}`. Run `dflash-trt build` again.")
+        return engine
+
+    def _matches(self, engine: Any, name: str, port: Port) -> bool:
+        shape = tuple(engine.get_tensor_shape(name))
+        sizes_fit = all(size in (-1, ours) or isinstance(ours, str) for size, ours in zip(shape, port.shape, strict=False))
+        return sizes_fit and len(shape) == len(port.shape) and torch_dtype(engine.get_tensor_dtype(name)) == port.dtype
+
+
+def _require(succeeded: bool, action: str) -> None:
+    """TensorRT reports failure by its return value, and the reason in its log."""
+    if not succeeded:
+        raise RuntimeError(f"TensorRT failed to {action}; its log above says why.")

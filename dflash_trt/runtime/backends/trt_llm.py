@@ -1,0 +1,155 @@
+"""A TensorRT-LLM engine as the target, driven directly: prefill chunks and chains are both context requests."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
+from dflash_trt.bundle.limits import PREFILL_ROWS
+from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
+from dflash_trt.errors import DFlashError
+from dflash_trt.fields import Fields
+from dflash_trt.files import read_json_object
+from dflash_trt.models.settings import MAX_POSITIONS, TargetSettings
+from dflash_trt.plugin.dtypes import torch_dtype
+from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
+from dflash_trt.runtime.targets import Verifier
+from dflash_trt.runtime.trees import Tree
+
+_REBUILD = "Run `dflash-trt build --target-backend trtllm` again."
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Every input that is not named host_* goes through here. The engine reads the others on the CPU."""
+    return tensor.to(device)
+
+
+class PagedCache:
+    """The pool [pages, layers, 2, kv heads, page size, head size], and the pages that each slot owns."""
+
+    def __init__(self, settings: TargetSettings, slots: int, pages: int, page_size: int, backend: TensorRtBackend) -> None:
+        shape = (slots * pages, settings.layers, 2, settings.kv_heads, page_size, settings.head_size)
+        # The kernels mask a page's unused rows by multiplying by zero, so those must be finite.
+        self.pool = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+        self.pages = torch.arange(slots * pages).view(slots, pages)
+
+    def offsets(self, slots: slice) -> Tensor:
+        """int32 [1, B, 2, pages]: where each page's K and V start, counted in slabs of one layer's K."""
+        keys = self.pages[slots] * (2 * self.pool.shape[1])
+        return torch.stack([keys, keys + 1], dim=1)[None].int()
+
+    def wipe(self, slot: int, start: int, end: int) -> None:
+        size = self.pool.shape[4]
+        self.pool[self._rows(slot, start, -(-end // size) * size)] = 0
+
+    def read(self, slot: int, rows: int) -> Tensor:
+        return self.pool[self._rows(slot, 0, rows)]
+
+    def write(self, slot: int, saved: Tensor) -> None:
+        self.pool[self._rows(slot, 0, len(saved))] = saved
+
+    def _rows(self, slot: int, start: int, end: int) -> tuple[Any, ...]:
+        rows, size = torch.arange(start, end), self.pool.shape[4]
+        return self.pages[slot, rows // size], slice(None), slice(None), slice(None), rows % size
+
+
+class TrtLlmVerifier(Verifier):
+    # A context request is causal, and its lengths become kernel arguments that a CUDA graph would freeze.
+    verifies_trees = can_be_captured = False
+    min_rows = 1
+    cache: PagedCache
+
+    def __init__(self, backend: TensorRtBackend, slots: int) -> None:
+        self._backend, self._settings = backend, backend.manifest.target
+        path = backend.engine_set.path(f"{TRTLLM_FOLDER}/config.json")
+        build = Fields(read_json_object(path), path).child("build_config")
+        plugins = build.child("plugin_config")
+        for flag in ("remove_input_padding", "context_fmha", "use_paged_context_fmha"):
+            if not plugins.flag(flag):  # the builder turns these off with no more than a warning
+                raise DFlashError(f"{path}: the engine was built without `{flag}`, and would ignore its cache. {_REBUILD}")
+        self._max_length = build.integer("max_seq_len", backend.limits.cache_rows, MAX_POSITIONS)
+        page_size = plugins.integer("tokens_per_block", 1, 1024)
+        self.cache = PagedCache(self._settings, slots, -(-self._max_length // page_size), page_size, backend)
+
+        verified, device = slots * (backend.manifest.drafter.depth + 1), backend.device
+        self._logits = torch.empty(verified, self._settings.vocab_size, device=device)
+        self._taps = torch.empty(max(PREFILL_ROWS, verified), backend.manifest.drafter.tap_width, dtype=backend.dtype, device=device)
+        self._fixed = self._fixed_inputs(slots)
+        self._session = import_trtllm("runtime").Session.from_serialized_engine(path.with_name("rank0.engine").read_bytes())
+        self._check_tensors()
+
+    def prefill(self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool) -> tuple[Tensor | None, Tensor]:
+        logits, taps = self._run(self._inputs(slice(slot, slot + 1), [start], tokens[None], every_row=False))
+        return logits[0] if is_last else None, taps[None]
+
+    def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+        logits, taps = self._run(self._inputs(slice(len(position)), position.tolist(), tree.tokens, every_row=True))
+        return logits.unflatten(0, tree.tokens.shape), taps.unflatten(0, tree.tokens.shape)
+
+    def commit(self, position: Tensor, path: Tensor) -> None:
+        raise AssertionError("only trees are committed, and this target verifies none")
+
+    def _fixed_inputs(self, slots: int) -> dict[str, Tensor]:
+        layers = self._settings.layers
+        return {
+            "host_kv_cache_pool_pointers": torch.tensor([[self.cache.pool.data_ptr(), 0]]),
+            "host_kv_cache_pool_mapping": _int32([[0, layer] for layer in range(layers)]),
+            "host_max_attention_window_sizes": _int32([self._max_length] * layers),
+            "host_sink_token_length": _int32([0]),
+            "host_runtime_perf_knobs": torch.full((16,), -1),
+            "host_context_progress": torch.tensor([0]),
+            "cache_indirection": upload(torch.zeros(slots, 1, self._max_length, dtype=torch.int32), self._backend.device),
+        }
+
+    def _inputs(self, slots: slice, starts: list[int], tokens: Tensor, every_row: bool) -> dict[str, Tensor]:
+        """For tokens [B, T] that follow `starts` cached ones in each slot. Rollback is a smaller start."""
+        batch, rows = tokens.shape
+        new, totals = _int32([rows] * batch), _int32([start + rows for start in starts])
+        offsets = self.cache.offsets(slots)
+        on_device = {
+            "input_ids": tokens.flatten().int(),
+            "position_ids": _int32([start + row for start in starts for row in range(rows)]),
+            "last_token_ids": _int32(range(1, batch * rows + 1) if every_row else list(accumulate([rows] * batch))),
+            "context_lengths": new,
+            "sequence_length": totals,
+            "kv_cache_block_offsets": offsets,
+        }
+        return {
+            **self._fixed,
+            **{name: upload(tensor, self._backend.device) for name, tensor in on_device.items()},
+            "host_context_lengths": new,
+            "host_past_key_value_lengths": totals,  # despite its name, with the new tokens
+            "host_request_types": _int32([0] * batch),
+            "host_kv_cache_block_offsets": offsets,
+        }
+
+    def _run(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        logits, taps = self._logits[: len(inputs["last_token_ids"])], self._taps[: len(inputs["input_ids"])]
+        self._session.set_shapes(inputs)
+        with self._backend.phases("target graph"):
+            if not self._session.run(inputs, {"logits": logits, TAPS_OUTPUT: taps}, self._backend.stream_handle):
+                raise RuntimeError("TensorRT-LLM failed to run the target; its log above says why.")
+        return logits, taps
+
+    def _check_tensors(self) -> None:
+        """The engine itself checks almost nothing, so any difference from what is expected stops here."""
+        engine = self._session.engine
+        sample = self._inputs(slice(1), [0], torch.zeros(1, 1, dtype=torch.long), every_row=True)
+        outputs = {"logits": self._logits, TAPS_OUTPUT: self._taps}
+        expected = {name: (tensor.dtype, tensor.dim()) for name, tensor in (sample | outputs).items()}
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        found = {name: (torch_dtype(engine.get_tensor_dtype(name)), len(engine.get_tensor_shape(name))) for name in names}
+        for name in sorted(found.keys() | expected.keys()):
+            fits = found.get(name) == expected.get(name)
+            if not fits or (name in outputs and engine.get_tensor_shape(name)[1] != outputs[name].shape[1]):
+                raise DFlashError(
+                    f"The TensorRT-LLM engine's tensor `{name}` has the type and rank {found.get(name)} where "
+                    f"{expected.get(name)} is expected, or another width. {_REBUILD}"
+                )
+
+
+def _int32(values: Sequence[Any]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32)

@@ -1,0 +1,95 @@
+"""What each kind of round costs on this device: measured once, then read from a cache."""
+
+import platform
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dflash_trt import __version__
+from dflash_trt.errors import DFlashError
+from dflash_trt.fields import from_json
+from dflash_trt.files import cache_folder, fingerprint, read_json_object, write_json
+from dflash_trt.progress import log
+from dflash_trt.runtime.decoder import Decoder
+from dflash_trt.runtime.round import PLAIN, Plan
+from dflash_trt.runtime.sampling import Needs
+
+SHORT, LONG = 128, 2048
+REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds a round, by plan, batch and context length. A plan too slow to matter is left out."""
+
+    batches: tuple[int, ...]
+    lengths: tuple[int, ...]
+    seconds: dict[str, tuple[tuple[float, ...], ...]]  # [plan][batch][length], for the first batches
+
+    def of(self, plan: Plan, batch: int, length: int) -> float:
+        """Linear in the length, and between the batches measured."""
+        table = self.seconds.get(str(plan), ())
+        if not table or batch > self.batches[len(table) - 1]:
+            return np.inf
+        short, long = self.lengths
+        share = max(0, length - short) / max(1, long - short)
+        costs = [near + max(0, far - near) * share for near, far in table]
+        return float(np.interp(batch, self.batches[: len(table)], costs))
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
+    backend, slots = decoder.backend, len(decoder.slots)
+    batches = tuple(sorted({min(slots, 1 << power) for power in range(slots.bit_length() + 1)}))
+    lengths = (min(SHORT, max_length), min(LONG, max_length))
+    machine = (processor_name(), backend.description, decoder.use_graphs, torch.__version__, __version__)
+    key = fingerprint(asdict(backend.manifest), type(decoder.target).__name__, machine, plans, batches, lengths)
+    path = cache_folder() / "costs" / f"{key}.json"
+    with suppress(DFlashError):
+        costs = from_json(Costs, read_json_object(path), str(path))
+        whole = all(len(row) == 2 and min(row) > 0 for table in costs.seconds.values() for row in table)
+        if whole and (costs.batches, costs.lengths) == (batches, lengths) and costs.of(PLAIN, slots, 0) < np.inf:
+            return costs
+    log.info("Measuring what each kind of round costs here, once.")
+    costs = measure(decoder, plans, batches, lengths)
+    with suppress(DFlashError):  # a read-only home only means measuring again
+        write_json(path, asdict(costs))
+    return costs
+
+
+def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengths: tuple[int, ...]) -> Costs:
+    """Time real rounds over idle slots, which do all the work and emit nothing."""
+
+    def seconds(plan: Plan, batch: int, length: int) -> float:
+        started = time.perf_counter()
+        decoder.launch(plan, Needs(), batch, length)
+        decoder.collect()
+        return time.perf_counter() - started
+
+    tables: dict[str, list[tuple[float, ...]]] = {}
+    plans = sorted(plans, key=lambda plan: plan.rows)
+    for batch in batches:
+        warm: list[float] = []
+        for plan in plans:
+            warm.append(min(seconds(plan, batch, lengths[0]) for _ in range(2)))
+            # More rows gain ever less, so once they have doubled the cost no larger plan can win.
+            if len(warm) > 3 and min(warm[-2:]) > 2 * warm[1]:
+                break
+        plans = plans[: len(warm)]
+        # Interleaved, so that a slow moment touches all plans alike. The fastest run is the least disturbed.
+        repeats = REPEATS if batch == 1 else 2
+        runs = [[[seconds(plan, batch, length) for plan in plans] for _ in range(repeats)] for length in lengths]
+        for plan, best in zip(plans, np.min(runs, axis=1).T.tolist(), strict=True):
+            tables.setdefault(str(plan), []).append(tuple(best))
+    return Costs(batches, lengths, {name: tuple(table) for name, table in tables.items()})

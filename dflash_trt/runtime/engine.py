@@ -1,0 +1,192 @@
+"""A loaded bundle. One thread owns the models, and any thread may ask it for text."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+
+from dflash_trt.errors import BusyError, DFlashError, RequestError
+from dflash_trt.progress import log
+from dflash_trt.prompts import Prompt
+from dflash_trt.runtime.backends.base import Backend
+from dflash_trt.runtime.options import Options
+from dflash_trt.runtime.request import Request, Result, Update
+from dflash_trt.runtime.scheduler import Scheduler
+from dflash_trt.tokenizer import Tokenizer
+
+DEFAULT_QUEUE = 256
+MAX_CHARACTERS_PER_TOKEN = 64  # longer text cannot fit, and is refused without being tokenised
+Send = Callable[[Update | Exception], object]
+
+
+class Worker(threading.Thread):
+    """Runs the scheduler while there is work, and tells every waiting request if it cannot go on."""
+
+    def __init__(self, backend: Backend, build: Callable[[], Scheduler], max_queued: int) -> None:
+        super().__init__(name="dflash-trt", daemon=True)
+        self._backend, self._build, self.max_queued = backend, build, max_queued
+        self._changed, self._ready = threading.Condition(), threading.Event()
+        self.error: Exception | None = None
+        self.start()
+        self._ready.wait()
+        if self.error:
+            raise self.error
+
+    def run(self) -> None:
+        try:
+            with self._backend.active():
+                self.scheduler = self._build()
+                self._ready.set()
+                while self._wait_for_work():
+                    self.scheduler.step()
+        except Exception as error:
+            if self._ready.is_set():
+                log.exception("The engine has failed.")
+                error = RuntimeError(f"The engine has failed: {error}")
+            self._set_error(error)
+        if self._ready.is_set() and self.error:
+            self.scheduler.fail_all(self.error)
+        self._ready.set()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue all of them or none."""
+        with self._changed:
+            if self.error:
+                raise self.error
+            free = self.scheduler.running.count(None)
+            if self.waiting + len(requests) > self.max_queued + free:
+                raise BusyError(f"The queue of {self.max_queued} requests is full. Try again shortly.")
+            self.scheduler.waiting.extend(requests)
+            self._changed.notify()
+
+    @property
+    def waiting(self) -> int:
+        return sum(not request.closed for request in self.scheduler.waiting.copy())
+
+    def stop(self) -> None:
+        self._set_error(BusyError("The engine is closed."))
+        if threading.current_thread() is not self:
+            self.join()
+
+    def _set_error(self, error: Exception) -> None:
+        with self._changed:
+            self.error = self.error or error
+            self._changed.notify()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.error or self.scheduler.has_work)
+            return self.error is None
+
+
+class Stream:
+    """An answer's updates as they come. Closing it early, or dropping it, cancels the request."""
+
+    def __init__(self, engine: "Engine", prompt_ids: list[int], options: Options) -> None:
+        self._engine = engine  # keeps it open
+        self._inbox: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
+        (request,) = engine._submit([(prompt_ids, options, self._inbox.put)])
+        self._cancel = weakref.finalize(self, request.cancel)
+        self._result: Result | None = None
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Update:
+        if not self._cancel.alive:
+            raise StopIteration
+        item = self._inbox.get()
+        if isinstance(item, Exception) or item.result:
+            self._cancel()
+        if isinstance(item, Exception):
+            raise item
+        self._result = item.result
+        return item
+
+    def result(self) -> Result:
+        """Wait for the end of the answer."""
+        with self:
+            deque(self, maxlen=0)
+        if self._result is None:
+            raise DFlashError("The stream was closed before its answer ended.")
+        return self._result
+
+    def close(self) -> None:
+        if self._cancel.alive:
+            self._cancel()
+            self._inbox.put(StopIteration())  # wakes a reader on another thread
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Engine:
+    """Made by `dflash_trt.load`. Requests from several threads share its rounds."""
+
+    def __init__(self, worker: Worker, tokenizer: Tokenizer, max_model_len: int, description: str) -> None:
+        self._worker, self._tokenizer = worker, tokenizer
+        self._manifest = worker.scheduler.decoder.backend.manifest
+        self._stop = weakref.finalize(self, worker.stop)
+        self.backend = description
+        self.max_model_len, self.max_num_seqs = max_model_len, len(worker.scheduler.running)
+
+    def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
+        return self.stream(prompt, options).result()
+
+    def stream(self, prompt: Prompt, options: Options | None = None) -> Stream:
+        """Start answering text, chat messages or token ids. The request is queued at once."""
+        options = options or Options()
+        return Stream(self, self.encode(prompt, options), options)
+
+    def generate_many(self, prompts: Iterable[Prompt], options: Options | None = None) -> Iterator[Result]:
+        """Results in the prompts' order, with as many answered at once as there are slots."""
+        streams: deque[Stream] = deque()
+        for prompt in prompts:
+            while streams and len(streams) >= self.max_num_seqs + min(self._worker.max_queued // 2, 4 * self.max_num_seqs):
+                yield streams.popleft().result()
+            streams.append(self.stream(prompt, options))
+        while streams:
+            yield streams.popleft().result()
+
+    def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
+        """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
+        options = options or Options()
+        remedy = f"The limit is {self.max_model_len} with the answer: shorten it, or raise --max-model-len."
+        if _characters(prompt) > MAX_CHARACTERS_PER_TOKEN * self.max_model_len:
+            raise RequestError(f"The prompt has far too many tokens. {remedy}", "prompt")
+        ids = self._tokenizer.encode(prompt, raw=options.raw, template_options=options.chat_template_kwargs)
+        if len(ids) >= self.max_model_len:
+            raise RequestError(f"The prompt has {len(ids)} tokens. {remedy}", "prompt")
+        return ids
+
+    def close(self) -> None:
+        """End every open request with an error, and stop the thread."""
+        self._stop()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, jobs: Sequence[tuple[list[int], Options, Send]]) -> list[Request]:
+        """Queue encoded prompts. Each `send` is called on the engine's thread and must not block."""
+        requests = []
+        for ids, options, send in jobs:
+            vocab_size, room = self._tokenizer.vocab_size, self.max_model_len - len(ids)
+            if not all(isinstance(token, int) and 0 <= token < vocab_size for token in options.stop_token_ids):
+                raise RequestError(f"`stop_token_ids` must be from 0 to {vocab_size - 1}.", "stop_token_ids")
+            stop_ids = frozenset([*options.stop_token_ids, *(() if options.ignore_eos else self._manifest.stop_token_ids)])
+            requests.append(Request(ids, options, min(options.max_new_tokens or room, room), stop_ids, self._tokenizer, send))
+        self._worker.submit(requests)
+        return requests
+
+
+def _characters(prompt: object) -> int:
+    if isinstance(prompt, list):
+        return sum(_characters(item.get("content")) if isinstance(item, dict) else 1 for item in prompt)
+    return len(prompt) if isinstance(prompt, str) else 0

@@ -1,0 +1,141 @@
+"""Putting a backend, its tables, the policy and the scheduler together."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dflash_trt.bundle.limits import DECODE_ROWS, Limits
+from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
+from dflash_trt.errors import DFlashError
+from dflash_trt.runtime.backends.base import Backend
+from dflash_trt.runtime.backends.choice import open_backend
+from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
+from dflash_trt.runtime.costs import cached_costs
+from dflash_trt.runtime.decoder import Decoder
+from dflash_trt.runtime.drafting import Proposer
+from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
+from dflash_trt.runtime.policy import Adaptive, Fixed, Policy, candidate_plans
+from dflash_trt.runtime.round import PLAIN, Plan
+from dflash_trt.runtime.scheduler import Scheduler
+from dflash_trt.runtime.targets import GraphVerifier, Verifier
+from dflash_trt.tokenizer import Tokenizer
+
+BACKENDS = ("auto", "tensorrt", "trtllm", "onnxruntime", "torch")
+SPECULATIONS = ("auto", "chain", "tree", "off")
+DEFAULT_TREE_ROWS = 16
+
+
+@dataclass
+class Models:
+    """A bundle's weights on a backend. Several engines may share them, if they take turns."""
+
+    backend: Backend
+    tables: Mapping[str, Tensor]
+    tokenizer: Tokenizer
+    limits: Limits
+
+    @classmethod
+    def open(
+        cls,
+        bundle: Bundle,
+        backend: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        threads: int | None = None,
+        cuda_graphs: bool = True,
+        default_slots: int = 1,
+    ) -> "Models":
+        if backend not in BACKENDS:
+            raise DFlashError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
+        if threads is not None and not 1 <= threads <= 1024:
+            raise DFlashError(f"--threads is {threads}. Give a number from 1 to 1024.")
+        with explaining_memory_errors():
+            opened, limits = open_backend(bundle, backend, max_model_len, max_num_seqs, default_slots, threads, cuda_graphs)
+            tables = read_tensors(bundle.path(TABLES), opened.device)
+        return cls(opened, tables, Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size), limits)
+
+    @property
+    def uses_trtllm(self) -> bool:
+        return isinstance(self.backend, TensorRtBackend) and self.backend.engine_set.record.target_backend == "trtllm"
+
+    @property
+    def description(self) -> str:
+        return ("trtllm with " if self.uses_trtllm else "") + self.backend.description
+
+    def decoder(self, *, drafting: bool = True, slots: int | None = None) -> Decoder:
+        slots = slots or self.limits.max_num_seqs
+        target: Verifier
+        if self.uses_trtllm and isinstance(self.backend, TensorRtBackend):
+            from dflash_trt.runtime.backends.trt_llm import TrtLlmVerifier
+
+            target = TrtLlmVerifier(self.backend, slots)
+        else:
+            target = GraphVerifier(self.backend, self.tables["embedding"], slots)
+        return Decoder(self.backend, target, Proposer(self.backend, self.tables, slots) if drafting else None, slots)
+
+    def start(
+        self,
+        speculation: str = "auto",
+        verify_rows: int | None = None,
+        *,
+        slots: int | None = None,
+        prefix_caching: bool = True,
+        max_queued: int = DEFAULT_QUEUE,
+    ) -> Engine:
+        if speculation not in SPECULATIONS:
+            raise DFlashError(f"There is no speculation {speculation!r}. Choose from {', '.join(SPECULATIONS)}.")
+
+        def build() -> Scheduler:
+            decoder = self.decoder(drafting=speculation != "off", slots=slots)
+            return Scheduler(decoder, self._policy(decoder, speculation, verify_rows), prefix_caching)
+
+        with explaining_memory_errors():
+            return Engine(Worker(self.backend, build, max_queued), self.tokenizer, self.limits.max_model_len, self.description)
+
+    def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:
+        if rows is not None and speculation in ("auto", "off"):
+            raise DFlashError("--verify-rows goes with --speculation chain or tree.")
+        if decoder.drafter is None:
+            return Fixed(PLAIN)
+        depth, largest = decoder.drafter.settings.depth, largest_tree(decoder)
+        if speculation == "auto":
+            plans = candidate_plans(depth, largest)
+            return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
+        if speculation == "tree" and not largest:
+            raise DFlashError("A TensorRT-LLM target cannot verify trees. Use --speculation chain or auto.")
+        most, usual = (largest, min(largest, DEFAULT_TREE_ROWS)) if speculation == "tree" else (depth + 1, depth + 1)
+        if rows is not None and not 2 <= rows <= most:
+            raise DFlashError(f"--verify-rows is {rows}. A {speculation} of this drafter has 2 to {most} rows.")
+        return Fixed(Plan(rows or usual, branching=speculation == "tree"))
+
+
+def largest_tree(decoder: Decoder) -> int:
+    """The most rows that a tree can fill with different drafts, or 0 if the target verifies none."""
+    if decoder.drafter is None or not decoder.target.verifies_trees:
+        return 0
+    width = decoder.drafter.width(DECODE_ROWS, sampled=False)
+    return min(DECODE_ROWS, sum(int(width**level) for level in range(decoder.drafter.settings.depth + 1)))
+
+
+def read_tensors(path: Path, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name).to(device) for name in file.keys()}
+    except SafetensorError as error:
+        raise DFlashError(f"{path} is damaged ({error}). Copy the bundle again, or export it anew.") from None
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DFlashError(
+            "The GPU is out of memory. Lower --max-model-len or --max-num-seqs, or export with --quantize; "
+            "`dflash-trt inspect` shows what each needs."
+        ) from None

@@ -1,0 +1,96 @@
+"""Which kind of round to run next."""
+
+import heapq
+from typing import Protocol
+
+import numpy as np
+
+from dflash_trt.bundle.limits import DECODE_ROWS
+from dflash_trt.runtime.costs import Costs
+from dflash_trt.runtime.round import PLAIN, Plan
+
+# The chance that the drafter's first choice is right, given that the drafts before it were.
+QUALITIES = np.linspace(0, 0.98, 50)
+FIRST_GUESS = 0.5
+MEMORY = 0.985  # how much of the evidence a round leaves standing
+PROBE_BUDGET = 0.015  # the share of time spent finding out whether speculation pays again
+
+
+class Policy(Protocol):
+    def choose(self, batch: int, length: int) -> Plan: ...
+
+    def observe(self, plan: Plan, emitted: list[int]) -> None: ...
+
+
+class Fixed:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def choose(self, batch: int, length: int) -> Plan:
+        return self.plan
+
+    def observe(self, plan: Plan, emitted: list[int]) -> None:
+        pass
+
+
+class Adaptive:
+    """Takes the plan with the most expected tokens a second, from measured costs and recent acceptance.
+
+    One number, the drafter's quality, predicts every plan's acceptance. So a round of any plan is
+    evidence about all of them.
+    """
+
+    def __init__(self, plans: list[Plan], costs: Costs, depth: int) -> None:
+        self._plans, self._costs = [plan for plan in plans if plan != PLAIN], costs
+        self._expected = np.array([[expected_tokens(plan, q, depth) for q in QUALITIES] for plan in self._plans])
+        # For each quality, the tokens seen less those it predicts. The estimate is where that is zero.
+        self._surplus = 4 * (FIRST_GUESS - QUALITIES)
+        self._allowance = 0.0
+        self._relative_costs: dict[tuple[int, int], np.ndarray] = {}
+
+    def choose(self, batch: int, length: int) -> Plan:
+        costs = self._costs_at(batch, length)
+        tokens = self._expected[:, np.abs(self._surplus).argmin()]
+        best = int((tokens / costs).argmax())
+        # Time lost against plain decoding, in plain rounds. Near the break-even point probes are frequent.
+        loss = costs[best] - tokens[best]
+        if loss <= 0:
+            return self._plans[best]
+        self._allowance += PROBE_BUDGET
+        if self._allowance < loss:
+            return PLAIN
+        self._allowance = 0.0
+        return self._plans[best]
+
+    def observe(self, plan: Plan, emitted: list[int]) -> None:
+        self._surplus *= MEMORY
+        if plan != PLAIN:
+            self._surplus += sum(emitted) - len(emitted) * self._expected[self._plans.index(plan)]
+
+    def _costs_at(self, batch: int, length: int) -> np.ndarray:
+        key = (batch, length // 128 * 128)
+        if key not in self._relative_costs:
+            costs = np.array([self._costs.of(plan, *key) for plan in self._plans])
+            self._relative_costs[key] = costs / self._costs.of(PLAIN, *key)
+        return self._relative_costs[key]
+
+
+def candidate_plans(depth: int, largest_tree: int) -> list[Plan]:
+    chains = {rows for rows in (2, 3, 4, 8) if rows <= depth} | {depth + 1}
+    trees = [rows for rows in (4, 6, 8, 12, 16, 24, DECODE_ROWS) if rows <= largest_tree]
+    return [PLAIN, *(Plan(rows) for rows in sorted(chains)), *(Plan(rows, branching=True) for rows in trees)]
+
+
+def expected_tokens(plan: Plan, quality: float, depth: int) -> float:
+    """The tokens a round emits, if the candidates after the first are right by Zipf's law."""
+    runners_up = range(1, plan.rows - 1) if plan.branching else ()
+    chances = [quality, *(0.6 * quality * (1 - quality) / rank for rank in runners_up)]
+    chances = [chance / max(1.0, sum(chances)) for chance in chances]
+    total, frontier = 0.0, [(-1.0, 0)]
+    for _ in range(plan.rows):
+        if frontier:
+            negated, level = heapq.heappop(frontier)
+            total -= negated
+            for chance in chances if level < depth else ():
+                heapq.heappush(frontier, (negated * chance, level + 1))
+    return total

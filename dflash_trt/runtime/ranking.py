@@ -1,0 +1,49 @@
+"""The largest of a vocabulary's logits, found in two steps.
+
+A maximum over strided groups is vectorised on every device, which a search that tracks indices is
+not; the search then runs over few groups.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def grouped(logits: Tensor) -> Tensor:
+    """View [..., V] as [..., members, groups]. Token t is member t // groups of group t % groups."""
+    vocab_size = logits.shape[-1]
+    return logits.unflatten(-1, (math.gcd(vocab_size, 64 if vocab_size >= 4096 else 2), -1))
+
+
+def members(table: Tensor, groups: Tensor) -> Tensor:
+    """The columns groups [..., k] of table [..., members, groups] -> [..., members, k]."""
+    return table.gather(-1, groups[..., None, :].expand(*table.shape[:-1], -1))
+
+
+def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest logit of each row and its token. A tie goes to the lowest id, as in torch.argmax."""
+    runs = grouped(logits)
+    width = runs.shape[-1]
+    best, run = runs.amax(-1).max(-1)
+    within = runs.gather(-2, run[..., None, None].expand(*run.shape, 1, width))
+    return best, run * width + within.argmax(-1)[..., 0]
+
+
+def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest logits of each row, descending, and their tokens."""
+    table = grouped(logits)
+    count = table.shape[-1]
+    groups = table.amax(-2).topk(min(k, count)).indices
+    values, picks = members(table, groups).flatten(-2).topk(k)
+    width = groups.shape[-1]
+    return values, picks // width * count + groups.gather(-1, picks % width)
+
+
+@torch.library.custom_op("dflash_trt::descending", mutates_args=())
+def descending(values: Tensor) -> Tensor:
+    """Each row's values, sorted. On a CPU, NumPy's vectorised sort is many times faster than torch's."""
+    if values.is_cuda:
+        return values.sort(descending=True).values
+    return torch.from_numpy(np.sort(values.numpy())).flip(-1)

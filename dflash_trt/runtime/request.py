@@ -1,0 +1,139 @@
+"""One request: where its tokens end, what text they make, and what its caller is told."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from dflash_trt.runtime.options import Options
+from dflash_trt.runtime.round import Outcome, TokenLogprobs
+from dflash_trt.runtime.text import Detokenizer, StopMatcher
+from dflash_trt.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds spent waiting for a slot, until the first token, and from there to the last."""
+
+    queue_s: float
+    prefill_s: float
+    decode_s: float
+
+
+@dataclass(frozen=True)
+class Result:
+    prompt_ids: list[int]
+    token_ids: list[int]  # ends with the stop token, if there was one
+    text: str
+    finish_reason: FinishReason
+    rounds: list[int]  # the tokens that each round emitted; the first token comes from prefill
+    timings: Timings
+    cached_tokens: int  # of the prompt, which needed no prefill
+    logprobs: list[TokenLogprobs]
+
+    @property
+    def acceptance_length(self) -> float:
+        """Mean tokens a round, the target's own token included."""
+        return fmean(self.rounds) if self.rounds else 1.0
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the prefill or one round added. The last update has the result."""
+
+    text: str
+    token_ids: list[int]
+    drafted: int  # how many draft tokens the round verified
+    logprobs: list[TokenLogprobs]
+    result: Result | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    """The scheduler's thread calls `take` as soon as a round ends, and `deliver` when it has time."""
+
+    prompt_ids: list[int]
+    options: Options
+    limit: int
+    stop_ids: frozenset[int]
+    tokenizer: Tokenizer
+    send: Callable[[Update | Exception], object]
+    done: bool = False  # no more rounds are needed
+    closed: bool = False  # nothing more will be sent
+    cached_tokens: int = 0
+    submitted: float = field(default_factory=time.perf_counter)
+    admitted: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.seed = secrets.randbits(64) if self.options.seed is None else self.options.seed
+        self._detokenizer, self._stops = Detokenizer(self.tokenizer.decode), StopMatcher(self.options.stop_strings)
+        self._undelivered: list[tuple[Outcome, int, float]] = []
+        self._taken = 0
+        self._updates: list[Update] = []
+        self._count, self._first_token = 0, 0.0
+
+    def take(self, outcome: Outcome, drafted: int) -> None:
+        self._undelivered.append((outcome, drafted, time.perf_counter()))
+        self._taken += len(outcome.tokens)
+        self.done |= self._taken >= self.limit or not self.stop_ids.isdisjoint(outcome.tokens)
+
+    def deliver(self) -> None:
+        waiting, self._undelivered = self._undelivered, []
+        for outcome, drafted, moment in waiting:
+            if self.closed:
+                return
+            self._first_token = self._first_token or moment
+            text, kept, reason = self._read(outcome.tokens)
+            top = self.options.logprobs
+            logprobs = [] if top is None else [TokenLogprobs(e.logprob, e.top[:top]) for e in outcome.logprobs[:kept]]
+            update = Update(text, outcome.tokens[:kept], drafted, logprobs)
+            self._updates.append(update)
+            if reason:
+                self.done = self.closed = True
+                update = Update(text, update.token_ids, drafted, logprobs, self._result(reason, moment))
+            self.send(update)
+
+    def cancel(self) -> None:
+        """Safe from any thread. The slot is free after the round in progress."""
+        self.done = self.closed = True
+
+    def fail(self, error: Exception) -> None:
+        if not self.closed:
+            self.cancel()
+            self.send(error)
+
+    def _read(self, tokens: list[int]) -> tuple[str, int, FinishReason | None]:
+        """Token by token, so that the end falls where plain decoding would put it."""
+        text = ""
+        for kept, token in enumerate(tokens, 1):
+            self._count += 1
+            is_stop = token in self.stop_ids
+            is_last = is_stop or self._count >= self.limit
+            piece = ("" if is_stop else self._detokenizer.push(token)) + (self._detokenizer.flush() if is_last else "")
+            text += self._stops.push(piece, armed=self._count >= self.options.min_tokens)
+            if is_last or self._stops.stopped:
+                return text + self._stops.flush(), kept, "stop" if is_stop or self._stops.stopped else "length"
+        return text, len(tokens), None
+
+    def _result(self, reason: FinishReason, ended: float) -> Result:
+        updates = self._updates
+        return Result(
+            prompt_ids=self.prompt_ids,
+            token_ids=[token for update in updates for token in update.token_ids],
+            text="".join(update.text for update in updates),
+            finish_reason=reason,
+            rounds=[len(update.token_ids) for update in updates[1:]],
+            timings=Timings(self.admitted - self.submitted, self._first_token - self.admitted, ended - self._first_token),
+            cached_tokens=self.cached_tokens,
+            logprobs=[entry for update in updates for entry in update.logprobs],
+        )
+
+
+def acceptance_by_position(rounds: list[list[int]], depth: int) -> list[float]:
+    """For each draft position, the share of all the answers' rounds that accepted it."""
+    counts = [count for answer in rounds for count in answer]
+    return [sum(count > position for count in counts) / max(1, len(counts)) for position in range(1, depth + 1)]

@@ -1,0 +1,116 @@
+"""Choosing the target's token for every row, as a pure function of logits, seed and position.
+
+Gumbel-max in two steps: first a group of tokens by its total probability, then a member of it. That is
+exactly the target's distribution, for a few hundred noise values a row instead of one for each token.
+A draft is accepted when it equals the token chosen, so speculation cannot change the text.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dflash_trt.runtime import ranking
+from dflash_trt.runtime.options import MAX_LOGPROBS, Options
+from dflash_trt.runtime.state import State
+from dflash_trt.runtime.trees import Tree
+
+_LOW_32 = 0xFFFFFFFF
+_NEGLIGIBLE = -60.0  # far beyond the noise's range of 19.5, and short of slow denormal numbers
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The optional work in a round. Each part leaves alone the slots that did not ask for it."""
+
+    sampling: bool = False
+    filters: bool = False
+    penalties: bool = False
+    logprobs: bool = False
+
+    @classmethod
+    def of(cls, requests: Iterable[Options]) -> "Needs":
+        batch = list(requests)
+        return cls(
+            sampling=any(o.temperature > 0 for o in batch),
+            filters=any(o.temperature > 0 and (o.top_k or o.top_p < 1 or o.min_p) for o in batch),
+            penalties=any(o.presence_penalty or o.frequency_penalty or o.repetition_penalty != 1 or o.min_tokens for o in batch),
+            logprobs=any(o.logprobs is not None for o in batch),
+        )
+
+
+def choose(logits: Tensor, tree: Tree, positions: Tensor, state: State, needs: Needs) -> tuple[Tensor, Tensor]:
+    """logits [B, S, V] for positions [B, S] -> each row's token, and whether its logits were finite."""
+    if needs.penalties:
+        logits = _penalised(logits, tree, positions, state)
+    best, tokens = ranking.argmax(logits)
+    if needs.sampling:
+        scaled = (logits - best[..., None]).div_(temperatures(state))
+        weights = scaled.clamp(min=_NEGLIGIBLE).exp_()
+        if needs.filters:
+            weights *= scaled >= _thresholds(scaled, state)
+        tokens = torch.where(state.temperature[:, None] > 0, _draw(weights, positions, state.seed), tokens)
+    return tokens, best.isfinite()
+
+
+def temperatures(state: State) -> Tensor:
+    """[B, 1, 1], with 1 for greedy slots."""
+    return torch.where(state.temperature > 0, state.temperature.clamp(min=1e-20), 1.0)[:, None, None]
+
+
+def gumbel(seed: Tensor, positions: Tensor, streams: Tensor) -> Tensor:
+    """Noise [B, S, n] for seed [B, 2], positions [B, S] and streams [..., n]."""
+    row = _mix(_mix(_mix(seed[:, :1]) ^ positions) ^ seed[:, 1:])
+    bits = _mix(row[..., None] ^ _mix(streams + 1))
+    # With more than 23 bits the quotient can round to 1, whose noise is infinite.
+    uniform = ((bits >> 9).float() + 0.5) / 2**23
+    return -(-uniform.log()).log()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """Scramble 32-bit integers held in int64. The multipliers are below 2**31, so nothing overflows."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _LOW_32
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _LOW_32
+    return x ^ (x >> 15)
+
+
+def _draw(weights: Tensor, positions: Tensor, seed: Tensor) -> Tensor:
+    table = ranking.grouped(weights)
+    size, groups = table.shape[-2:]
+    noise = gumbel(seed, positions, torch.arange(groups + size, device=seed.device))
+    group = (table.sum(-2).log() + noise[..., :groups]).argmax(-1)
+    member = (ranking.members(table, group[..., None])[..., 0].log() + noise[..., groups:]).argmax(-1)
+    return member * groups + group
+
+
+def _thresholds(scaled: Tensor, state: State) -> Tensor:
+    """[B, S, 1]: the lowest scaled logit that top-k, then top-p, then min-p keep."""
+    ordered = ranking.descending(scaled)
+    slots, rows, vocab_size = ordered.shape
+    top_k = torch.where(state.top_k > 0, state.top_k, vocab_size)[:, None, None].expand(slots, rows, 1)
+    top_p = state.top_p[:, None, None]
+    mass = ordered.clamp(min=_NEGLIGIBLE).exp_().cumsum_(-1)
+    nucleus = torch.searchsorted(mass, top_p * mass.gather(-1, top_k - 1))  # the first token that reaches it
+    last = torch.where(top_p < 1, torch.minimum(nucleus, top_k - 1), top_k - 1)
+    return torch.maximum(ordered.gather(-1, last), state.min_p.log()[:, None, None])
+
+
+def _penalised(logits: Tensor, tree: Tree, positions: Tensor, state: State) -> Tensor:
+    """Each row counts the drafts that lead to it. The anchor is in `counts` already."""
+    rows = logits.shape[1]
+    drafts = (tree.ancestors & (tree.depth > 0)[:, None, :]).float()
+    counts = state.counts[:, None].repeat(1, rows, 1).scatter_add_(2, tree.tokens[:, None].expand(-1, rows, -1), drafts)
+    repeated, factor = counts > 0, state.repetition_penalty[:, None, None]
+    damped = torch.where(logits > 0, logits / factor, logits * factor)
+    logits = torch.where(repeated | state.in_prompt[:, None], damped, logits)
+    logits = logits - counts * state.frequency_penalty[:, None, None] - repeated * state.presence_penalty[:, None, None]
+    too_early = (positions < state.min_length[:, None])[:, :, None]
+    return logits.masked_fill_(too_early & state.is_stop[:, None], -torch.inf)
+
+
+def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
+    """For logits [B, n, V], before penalties and temperature: tokens' log-probability, the top ones', and their ids."""
+    normalised = logits.log_softmax(-1)
+    values, ids = ranking.top_k(normalised, min(MAX_LOGPROBS, logits.shape[-1]))
+    return torch.cat([normalised.gather(-1, tokens[..., None]), values, ids.float()], dim=-1)

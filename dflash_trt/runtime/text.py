@@ -1,0 +1,54 @@
+"""Tokens to streamed text that never splits a character or shows a piece of a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_REPLACEMENT = "\ufffd"
+_LONGEST_PARTIAL = 3  # bytes of an unfinished character, each of which may decode to a replacement
+
+
+class Detokenizer:
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        self._decode = decode
+        # A token's text can depend on the one before, so the window keeps some tokens already sent.
+        self._window: list[int] = []
+        self._context = 0
+        self._sent = 0
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        held = min(_LONGEST_PARTIAL, len(text) - len(text.rstrip(_REPLACEMENT)))
+        new = text[self._sent : len(text) - held]
+        self._sent += len(new)
+        if new and not held:
+            del self._window[: self._context]
+            self._context, self._sent = len(self._window), len(self._decode(self._window))
+        return new
+
+    def flush(self) -> str:
+        return self._decode(self._window)[self._sent :]
+
+
+class StopMatcher:
+    """Passes text on until a stop string, holding back only what could be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.stopped = False
+
+    def push(self, text: str, *, armed: bool = True) -> str:
+        """While not `armed`, a complete stop string is ordinary text."""
+        known, text = len(self._held), self._held + text
+        # Those that ended within the held text were passed over already.
+        starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops if armed)
+        if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        partial = (n for s in self._stops for n in range(1, min(len(s), len(text) + 1)) if text.endswith(s[:n]))
+        cut = len(text) - max(partial, default=0)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

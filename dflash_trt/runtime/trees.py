@@ -1,0 +1,96 @@
+"""Laying drafts out as a chain or a tree, and finding what the target accepts. All shapes are fixed."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dflash_trt.models.target import chain_layout
+
+
+@dataclass
+class Candidates:
+    """The k likeliest tokens at each of D depths."""
+
+    tokens: Tensor  # [B, D, k]
+    # Log-probabilities [B, D, P, k], given which candidate came before. P is 1 if that makes no difference.
+    scores: Tensor
+
+
+@dataclass
+class Tree:
+    """S rows, the anchor first and every parent before its children."""
+
+    tokens: Tensor  # [B, S]
+    depth: Tensor  # [B, S]
+    ancestors: Tensor  # [B, S, S], each row among its own
+    parents: Tensor  # [B, S], the anchor being its own
+
+
+def chain_of(tokens: Tensor) -> Tree:
+    depth, ancestors = chain_layout(len(tokens), tokens.shape[1], tokens.device)
+    return Tree(tokens, depth, ancestors, (depth - 1).clamp(min=0))
+
+
+def best_chain(anchor: Tensor, candidates: Candidates) -> Tree:
+    """Take the best candidate at each depth, given the one before."""
+    scores = candidates.scores
+    picks = scores.argmax(-1)  # [B, D, P]
+    if scores.shape[2] > 1:
+        walk = [picks[:, 0, :1]]
+        for level in range(1, scores.shape[1]):
+            walk.append(picks[:, level].gather(1, walk[-1]))
+        picks = torch.stack(walk, dim=1)
+    return chain_of(torch.cat([anchor[:, None], candidates.tokens.gather(2, picks)[..., 0]], dim=1))
+
+
+def best_tree(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
+    """The anchor and its rows - 1 likeliest continuations, as a best-first search would find them.
+
+    The likeliest prefixes at one depth extend the likeliest at the depth before, so a beam for each
+    depth holds them all. Among equals the shallower comes first, then the child of the better parent.
+    """
+    slots, depths, k = candidates.tokens.shape
+    nodes, conditional = rows - 1, candidates.scores.shape[2] > 1
+    beam = candidates.scores.new_zeros(slots, 1)
+    picks = torch.zeros_like(beam, dtype=torch.long)
+    scores, tokens, parents, levels = [beam], [anchor[:, None]], [picks], [picks]
+    beam_start = 0
+    for level in range(depths):
+        table = candidates.scores[:, level]
+        if conditional:
+            table = table.gather(1, picks[:, :, None].expand(-1, -1, k))
+        # A node at this depth brings `level` ancestors with it.
+        best, order = (part[:, : nodes - level] for part in _ranked((beam[:, :, None] + table).flatten(1)))
+        picks = order % k
+        parents.append(order // k + beam_start)
+        beam_start, beam = beam_start + beam.shape[1], best
+        scores.append(best)
+        tokens.append(candidates.tokens[:, level].gather(1, picks))
+        levels.append(torch.full_like(picks, level + 1))
+
+    # A certain child ties with its parent, and only a stable sort keeps the parent ahead.
+    chosen = _ranked(torch.cat(scores, dim=1))[1][:, :rows]
+    token, parent_node, depth = (torch.cat(part, dim=1).gather(1, chosen) for part in (tokens, parents, levels))
+    links = (parent_node[:, :, None] == chosen[:, None, :]).float()
+    reach = links + torch.eye(rows, device=anchor.device)
+    for _ in range((depths - 1).bit_length()):  # each squaring doubles the generations covered
+        reach = torch.bmm(reach, reach).clamp_(max=1)
+    return Tree(token, depth, reach > 0, links.argmax(-1))
+
+
+def _ranked(scores: Tensor) -> tuple[Tensor, Tensor]:
+    values, indices = scores.sort(dim=1, descending=True, stable=True)
+    return values, indices
+
+
+def accept(tree: Tree, chosen: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+    """Follow the target's tokens chosen [B, S] down from the anchor.
+
+    Gives the rows passed [B, longest], padded with the last row, and how many there are [B].
+    """
+    rows = tree.tokens.shape[1]
+    wrong = (tree.tokens != chosen.gather(1, tree.parents)) & (tree.depth > 0)
+    passed = ~(tree.ancestors & wrong[:, None, :]).any(-1)
+    path = torch.where(passed, torch.arange(rows, device=chosen.device), rows - 1).sort().values
+    return path[:, :longest], passed.sum(1).clamp(max=longest)

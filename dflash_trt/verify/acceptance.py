@@ -1,0 +1,52 @@
+"""Why a drafter accepts little. Correct text says nothing about it, since the target repairs any draft."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from dflash_trt.prompts import Prompt
+from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.options import Options
+from dflash_trt.runtime.request import acceptance_by_position
+
+NEW_TOKENS = 96
+CHANCE_LEVEL = 0.1  # a trained drafter gets far more of its first drafts right than this
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    acceptance_length: float
+    by_position: list[float]
+    notes: list[str]
+    is_fault: bool
+
+
+def diagnose(models: Models, prompts: Sequence[Prompt], raw: bool) -> Diagnosis:
+    with models.start("chain") as engine:
+        rounds = _rounds(engine, prompts, Options(max_new_tokens=NEW_TOKENS, raw=raw))
+        length, notes = _mean_length(rounds), []
+        by_position = acceptance_by_position(rounds, models.backend.manifest.drafter.depth)
+        if overflowed := engine._worker.scheduler.drafter_overflowed:
+            notes.append("The drafter's logits were not finite. Export with --dtype bfloat16 or float32.")
+        elif by_position[0] < CHANCE_LEVEL:
+            notes.append(
+                "Almost no draft is accepted. The drafter was probably trained for another target, such as the "
+                "base model instead of its fine-tune, or on another kind of text. Check its model card, or train one."
+            )
+        for thinking in (False, True):
+            options = Options(max_new_tokens=NEW_TOKENS, raw=raw, chat_template_kwargs={"enable_thinking": thinking})
+            if engine.encode(prompts[0], options) != engine.encode(prompts[0], Options(raw=raw)):
+                other = _mean_length(_rounds(engine, prompts, options))
+                flag = "--thinking" if thinking else "--no-thinking"
+                advice = f" The drafter suits that mode better: use {flag}." if other > 1.1 * length else ""
+                notes.append(f"With {flag} the acceptance length is {other:.2f}.{advice}")
+    return Diagnosis(length, by_position, notes, overflowed)
+
+
+def _rounds(engine: Engine, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
+    return [result.rounds for result in engine.generate_many(prompts, options) if result.rounds]
+
+
+def _mean_length(rounds: list[list[int]]) -> float:
+    return fmean(map(fmean, rounds)) if rounds else 1.0
