@@ -1,10 +1,12 @@
 """Prompts to token ids and back: the one rendering that every command and the server share."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.files import read_text
 from dflash_trt.prompts import Entry, Prompt
 
 # Template options that would replace the template or its inputs instead of steering it.
@@ -13,14 +15,24 @@ _RESERVED_OPTIONS = {
     "continue_final_message", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs",
     "padding", "truncation", "max_length", "self",
 }  # fmt: skip
+# Byte-level BPE writes each printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        from transformers import AutoTokenizer  # takes seconds, which `inspect` should not pay
+    def __init__(self, folder: Path, vocab_size: int, *, exported: bool = True) -> None:
+        """An `exported` tokenizer.json is complete, so the model's own class is not needed to read it."""
+        import transformers  # takes seconds, which `inspect` should not pay
 
         try:
-            self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Transformers 4 knows neither this class nor a list of extra tokens, both of which 5 writes.
+            if exported or "TokenizersBackend" in _configuration(folder):
+                self.backend: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens={})
+            else:
+                self.backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the library raises many types, and plain Exception
             raise DFlashError(
                 f"Cannot load the tokenizer in {folder}: {str(error)[:200]}. Restore its tokenizer.json."
@@ -53,6 +65,16 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
 
+    def token_bytes(self, token: int) -> bytes:
+        """A token's own bytes, which need not be a whole character."""
+        text = self.decode([token], skip_special=False)
+        piece = self.backend.convert_ids_to_tokens(token) or ""
+        if "\ufffd" not in text:
+            return (" " * (piece.startswith("\u2581") and not text.startswith(" ")) + text).encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[Any]:
         try:
             text.encode()
@@ -73,3 +95,8 @@ class Tokenizer:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise RequestError(f"The chat template refuses these messages: {error}", "messages") from None
+
+
+def _configuration(folder: Path) -> str:
+    path = folder / "tokenizer_config.json"
+    return read_text(path) if path.is_file() else ""

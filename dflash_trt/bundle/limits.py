@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from dflash_trt.bundle.manifest import Manifest
+import torch
+
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.settings import StackSettings
 
 PREFILL_ROWS = 256  # a chunk of a prompt
 DECODE_ROWS = 32  # the largest tree, and the most taps that wait for the drafter
@@ -20,11 +22,11 @@ class Limits:
     max_num_seqs: int
 
     @classmethod
-    def resolve(cls, manifest: Manifest, max_model_len: int | None, max_num_seqs: int) -> "Limits":
-        positions = manifest.target.max_positions
+    def resolve(cls, model: StackSettings, max_model_len: int | None, max_num_seqs: int) -> "Limits":
+        positions = model.max_positions
         length = min(DEFAULT_LENGTH, positions) if max_model_len is None else max_model_len
         if not 2 <= length <= positions:
-            raise DFlashError(f"--max-model-len is {length}. This target takes from 2 to {positions}.")
+            raise DFlashError(f"--max-model-len is {length}. This model takes from 2 to {positions}.")
         if not 1 <= max_num_seqs <= MAX_SLOTS:
             raise DFlashError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
         return cls(length, max_num_seqs)
@@ -33,6 +35,10 @@ class Limits:
     def cache_rows(self) -> int:
         """A multiple of 64, which keeps every slot's address aligned as TensorRT needs."""
         return -(-self.max_model_len // 64) * 64 + SPARE_ROWS
+
+    def cache_bytes(self, stacks: list[StackSettings], dtype: str) -> int:
+        values = sum(stack.cache_values_per_token for stack in stacks) * self.cache_rows * self.max_num_seqs
+        return int(values * getattr(torch, dtype).itemsize)
 
     def largest(self, depth: int) -> dict[str, int]:
         """The most that each symbolic size reaches while decoding, for a drafter of that depth."""

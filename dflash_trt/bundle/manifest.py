@@ -33,6 +33,10 @@ def file_records(folder: Path) -> dict[str, FileRecord]:
     return {path.relative_to(folder).as_posix(): FileRecord(path.stat().st_size, sha256(path)) for path in paths}
 
 
+def changed_files(folder: Path, records: dict[str, FileRecord]) -> list[str]:
+    return [name for name, record in records.items() if sha256(inside(folder, name, "A list of files")) != record.sha256]
+
+
 @dataclass(frozen=True)
 class Manifest:
     dtype: str
@@ -81,8 +85,9 @@ class Bundle:
     def graph_hash(self, graph: str) -> str:
         return fingerprint([self.manifest.files[graph + suffix].sha256 for suffix in (".onnx", ".weights")])
 
-    def damaged_files(self) -> list[str]:
-        return [name for name, record in self.manifest.files.items() if sha256(self.path(name)) != record.sha256]
+    def require_intact(self) -> None:
+        if changed := changed_files(self.folder, self.manifest.files):
+            raise DFlashError(f"{self.path(changed[0])} has changed since export: its hash differs. {_AGAIN}")
 
 
 def is_bundle(folder: Path) -> bool:

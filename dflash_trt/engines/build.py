@@ -45,8 +45,7 @@ def build_engine_set(
         raise DFlashError(
             f"TensorRT {toolchain.version} has no in-place cache update. Use --kv-inject plugin, or 10.15 or later."
         )
-    if damaged := bundle.damaged_files():
-        raise DFlashError(f"{bundle.path(damaged[0])} has changed since export. Copy the bundle again, or export it anew.")
+    bundle.require_intact()
     needed = sum(manifest.files[f"{graph}.weights"].size for graph in manifest.graphs)
     require_space(bundle.folder, needed, "the engines")
 

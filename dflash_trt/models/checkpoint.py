@@ -53,7 +53,7 @@ class Checkpoint:
         self._download(_TEXT_FILES)
         if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise DFlashError(f"{self.source} has no tokenizer. Copy the model's tokenizer.json into it.")
-        return Tokenizer(self.folder, vocab_size)
+        return Tokenizer(self.folder, vocab_size, exported=False)
 
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         path = self.folder / "generation_config.json"

@@ -54,7 +54,7 @@ class Worker(threading.Thread):
         with self._changed:
             if self.error:
                 raise self.error
-            free = self.scheduler.running.count(None)
+            free = sum(request is None or request.closed for request in self.scheduler.running)
             if self.waiting + len(requests) > self.max_queued + free:
                 raise BusyError(f"The queue of {self.max_queued} requests is full. Try again shortly.")
             self.scheduler.waiting.extend(requests)
@@ -144,13 +144,7 @@ class Engine:
 
     def generate_many(self, prompts: Iterable[Prompt], options: Options | None = None) -> Iterator[Result]:
         """Results in the prompts' order, with as many answered at once as there are slots."""
-        streams: deque[Stream] = deque()
-        for prompt in prompts:
-            while streams and len(streams) >= self.max_num_seqs + min(self._worker.max_queued // 2, 4 * self.max_num_seqs):
-                yield streams.popleft().result()
-            streams.append(self.stream(prompt, options))
-        while streams:
-            yield streams.popleft().result()
+        return (stream.result() for stream in self._streams(prompts, options))
 
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
         """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
@@ -172,6 +166,17 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _streams(self, prompts: Iterable[Prompt], options: Options | None) -> Iterator[Stream]:
+        """A stream for each prompt, to be read in turn. The next few are queued, to keep the slots full."""
+        ahead = self.max_num_seqs + min(self._worker.max_queued // 2, 4 * self.max_num_seqs)
+        streams: deque[Stream] = deque()
+        for prompt in prompts:
+            streams.append(self.stream(prompt, options))
+            if len(streams) == ahead:
+                yield streams.popleft()
+        while streams:
+            yield streams.popleft()
 
     def _submit(self, jobs: Sequence[tuple[list[int], Options, Send]]) -> list[Request]:
         """Queue encoded prompts. Each `send` is called on the engine's thread and must not block."""

@@ -55,7 +55,7 @@ def open_backend(
 ) -> tuple[Backend, Limits]:
     """The backend, and the limits to run it with. An engine's own limits are the defaults for it."""
     manifest, gpu = bundle.manifest, find_gpu()
-    limits = Limits.resolve(manifest, length, default_slots if slots is None else slots)
+    limits = Limits.resolve(manifest.target, length, default_slots if slots is None else slots)
     name = _best(bundle, gpu, length, slots) if name == "auto" else name
     if found := obstacles(name, manifest):
         raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
@@ -83,14 +83,9 @@ def open_backend(
     return TorchBackend(manifest, readers, limits, device, threads or default_threads(), cuda_graphs), limits
 
 
-def cache_bytes(manifest: Manifest, limits: Limits) -> int:
-    per_token = manifest.target.cache_values_per_token + manifest.drafter.cache_values_per_token
-    return int(per_token * limits.cache_rows * limits.max_num_seqs * getattr(torch, manifest.dtype).itemsize)
-
-
 def _require_memory(manifest: Manifest, limits: Limits) -> None:
     """On a CPU, too large a cache ends in the kernel killing the process, with no message."""
-    needed = cache_bytes(manifest, limits)
+    needed = limits.cache_bytes([manifest.target, manifest.drafter], manifest.dtype)
     if hasattr(os, "sysconf") and needed > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise DFlashError(
             f"The caches need {needed / 1e9:.1f} GB and this machine has {total / 1e9:.1f} GB. "

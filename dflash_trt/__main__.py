@@ -1,0 +1,3 @@
+from dflash_trt.cli.main import main
+
+main()

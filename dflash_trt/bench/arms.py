@@ -1,0 +1,191 @@
+"""The things compared. Each answers token ids and times itself."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from dflash_trt.errors import DFlashError
+from dflash_trt.models.checkpoint import Checkpoint
+from dflash_trt.runtime.backends.base import Backend
+from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.options import Options
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: int
+    first_token_s: float
+    decode_s: float
+    token_ids: list[int] | None = None
+    text: str | None = None
+    rounds: list[int] | None = None
+
+    @property
+    def token_s(self) -> float:
+        """The reference's definition: decode time over all new tokens."""
+        return self.decode_s / self.tokens
+
+
+class Arm(ABC):
+    name: str
+    takes_concurrent_requests = False
+
+    @abstractmethod
+    def answer(self, prompt_ids: list[int], options: Options) -> Sample: ...
+
+
+class OurArm(Arm):
+    takes_concurrent_requests = True
+
+    def __init__(self, name: str, engine: Engine) -> None:
+        self.name, self.engine = name, engine
+
+    def answer(self, prompt_ids: list[int], options: Options) -> Sample:
+        result = self.engine.generate(prompt_ids, options)
+        first = result.timings.queue_s + result.timings.prefill_s
+        return Sample(len(result.token_ids), first, result.timings.decode_s, result.token_ids, result.text, result.rounds)
+
+
+class TransformersArm(Arm):
+    name = "Transformers"
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        from transformers import AutoModelForCausalLM
+
+        self._backend = backend
+        self.model = _load(AutoModelForCausalLM, checkpoint, backend)
+
+    def answer(self, prompt_ids: list[int], options: Options) -> Sample:
+        from transformers import GenerationConfig
+
+        filters = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p, "min_p": options.min_p}
+        # A fresh config, since the checkpoint's own may ask for sampling or penalties.
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=options.max_new_tokens,
+            eos_token_id=self.stop_ids(options),
+            pad_token_id=0,
+            do_sample=options.temperature > 0,
+            **(filters if options.temperature else {}),
+        )
+        clock = _Clock()
+        with self.setting(prompt_ids, options) as ids:
+            started = time.perf_counter()
+            output = self.model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock)
+        new = output[0, len(prompt_ids) :].tolist()
+        return Sample(len(new), clock.moments[1] - started, clock.moments[-1] - clock.moments[1], new)
+
+    def stop_ids(self, options: Options) -> list[int] | None:
+        return None if options.ignore_eos else list(self._backend.manifest.stop_token_ids) or None
+
+    @contextmanager
+    def setting(self, prompt_ids: list[int], options: Options) -> Iterator[torch.Tensor]:
+        """Our backend's threads and the request's seed. Yields the prompt on the device."""
+        usual = torch.get_num_threads()
+        torch.set_num_threads(getattr(self._backend, "threads", usual))
+        torch.manual_seed(options.seed or 0)
+        try:
+            yield torch.tensor([prompt_ids], device=self._backend.device)
+        finally:
+            torch.set_num_threads(usual)
+
+
+class ReferenceArm(Arm):
+    """The authors' `dflash` package, on the Transformers arm's model."""
+
+    name = "dflash package"
+
+    def __init__(self, checkpoint: Checkpoint, target: TransformersArm, backend: Backend) -> None:
+        self._module: Any = import_module("dflash.model")
+        if backend.device.type != "cuda":  # its clock synchronises CUDA
+            self._module._cuda_time = time.perf_counter
+        settings = backend.manifest.drafter
+        kind = self._module.DFlash2DraftModel if settings.dflash2 else self._module.DFlashDraftModel
+        self._drafter, self._target, self._block_size = _load(kind, checkpoint, backend), target, settings.block_size
+
+    def answer(self, prompt_ids: list[int], options: Options) -> Sample:
+        with self._target.setting(prompt_ids, options) as ids:
+            run = self._module.dflash_generate(
+                *(self._drafter, self._target.model, ids, options.max_new_tokens, self._target.stop_ids(options)),
+                *(options.temperature, options.top_p, options.top_k, self._block_size),
+                return_stats=True,
+            )
+        new = run.output_ids[0, len(prompt_ids) :].tolist()
+        return Sample(len(new), run.time_to_first_token, run.time_per_output_token * len(new), new, None, run.acceptance_lengths)
+
+
+class ServerArm(Arm):
+    """An OpenAI-compatible server. It is sent token ids, so its own chat template plays no part."""
+
+    name = "server"
+    takes_concurrent_requests = True
+
+    def __init__(self, base_url: str) -> None:
+        try:
+            self._openai: Any = import_module("openai")
+        except ImportError:
+            raise DFlashError('--base-url needs the bench extra: in the checkout, run `pip install ".[bench]"`.') from None
+        if not base_url.startswith(("http://", "https://")):
+            raise DFlashError(f"--base-url is {base_url!r}. Give an address such as http://127.0.0.1:8000/v1.")
+        self._url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._client = self._openai.OpenAI(base_url=self._url, api_key=os.environ.get("OPENAI_API_KEY") or "none", max_retries=0)
+        with self._explaining_errors():
+            self._model = next(iter(self._client.models.list())).id
+
+    def answer(self, prompt_ids: list[int], options: Options) -> Sample:
+        extras = {"ignore_eos": options.ignore_eos, "top_k": options.top_k, "min_p": options.min_p}
+        moments, text, tokens, started = [], "", 0, time.perf_counter()
+        with self._explaining_errors():
+            for chunk in self._client.completions.create(
+                model=self._model,
+                prompt=prompt_ids,
+                max_tokens=options.max_new_tokens,
+                temperature=options.temperature,
+                top_p=options.top_p,
+                seed=options.seed,
+                stream=True,
+                stream_options={"include_usage": True},
+                extra_body={name: value for name, value in extras.items() if value},
+            ):
+                if chunk.choices:
+                    moments.append(time.perf_counter())
+                    text += chunk.choices[0].text
+                tokens = chunk.usage.completion_tokens if chunk.usage else tokens
+        if not tokens or not moments:  # chunks are not tokens
+            raise DFlashError(f"{self._url} reports no usage in its stream, so its tokens cannot be counted.")
+        return Sample(tokens, moments[0] - started, moments[-1] - moments[0], text=text)
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._openai.OpenAIError, StopIteration) as error:
+            raise DFlashError(f"The server at {self._url} failed: {str(error)[:200]} Check --base-url.") from None
+
+
+class _Clock:
+    """A Transformers streamer, which is handed the prompt and then each token, on the host."""
+
+    def __init__(self) -> None:
+        self.moments: list[float] = []
+
+    def put(self, _tokens: object) -> None:
+        self.moments.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _load(kind: Any, checkpoint: Checkpoint, backend: Backend) -> Any:
+    folder = checkpoint.weight_files[0].parent
+    model = kind.from_pretrained(folder, dtype=backend.dtype, use_safetensors=True, trust_remote_code=False)
+    try:
+        return model.to(backend.device).eval()
+    except torch.OutOfMemoryError:
+        raise DFlashError("The GPU cannot hold a second copy of the models. Use --baselines none.") from None

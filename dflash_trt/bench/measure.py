@@ -1,0 +1,111 @@
+"""Running arms on the same prompts, interleaved, and reducing what they report."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, cycle, islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from dflash_trt.bench.arms import Arm, OurArm, Sample
+from dflash_trt.progress import progress_bar
+from dflash_trt.runtime.options import Options
+from dflash_trt.runtime.request import acceptance_by_position
+
+PLAIN_ARM = "ours, no drafter"
+Row = dict[str, Any]
+
+
+def warm_up(arms: Sequence[Arm], prompt: list[int], options: Options) -> None:
+    for arm in arms:
+        arm.answer(prompt, dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
+
+
+def interleaved(arms: Sequence[Arm], prompts: Sequence[list[int]], options: Options, title: str) -> dict[str, list[Sample]]:
+    """Each prompt goes to every arm before the next, in rotating order, so that drift touches all alike."""
+    samples: dict[str, list[Sample]] = {arm.name: [] for arm in arms}
+    with progress_bar(title, len(prompts) * len(arms), unit="answer", leave=False) as bar:
+        for number, prompt in enumerate(prompts):
+            seeded = dataclasses.replace(options, seed=(options.seed or 0) + number)
+            for arm in islice(cycle(arms), number % len(arms), number % len(arms) + len(arms)):
+                samples[arm.name].append(arm.answer(prompt, seeded))
+                bar.update()
+    return samples
+
+
+def summarise(samples: dict[str, list[Sample]], depth: int, sampled: bool) -> dict[str, Row]:
+    """The first arm is the baseline. Outputs are compared with ours without the drafter."""
+    baseline, plain = next(iter(samples.values())), samples[PLAIN_ARM]
+    rows = {}
+    for name, own in samples.items():
+        pairs = [(base.token_s, sample.token_s) for base, sample in zip(baseline, own, strict=True)]
+        ratios = [base / ours for base, ours in pairs if base and ours]  # a lone token takes no decoding
+        rounds = [sample.rounds for sample in own if sample.rounds]
+        comparable = not sampled or name.startswith("ours")  # others draw their own random numbers
+        rows[name] = {
+            "answers": len(own),
+            "tokens": sum(sample.tokens for sample in own),
+            "time_to_first_token_s": fmean(sample.first_token_s for sample in own),
+            "time_per_token_s": _token_s(own),
+            "speedup": _ratio(baseline, own),
+            "speedup_p10_p90": np.percentile(ratios, [10, 90]).tolist() if ratios else None,
+            "speedup_over_plain": _ratio(plain, own),
+            "acceptance_length": fmean(map(fmean, rounds)) if rounds else None,
+            "acceptance_by_position": acceptance_by_position(rounds, depth) if rounds else None,
+            "same_output": sum(map(_agree, plain, own)) if comparable else None,
+        }
+    return rows
+
+
+def under_load(arms: Sequence[Arm], prompts: Sequence[list[int]], options: Options, concurrency: int) -> dict[str, Row]:
+    """Keep that many requests in flight. Arms take turns twice, the second time in reverse."""
+    batch = list(islice(cycle(prompts), max(2 * concurrency, min(len(prompts), 4))))
+    seconds, samples = {arm.name: 0.0 for arm in arms}, {arm.name: list[Sample]() for arm in arms}
+    with ThreadPoolExecutor(concurrency) as pool, progress_bar(f"{concurrency} at once", 2 * len(arms), leave=False) as bar:
+        for arm in chain(arms, reversed(arms)):
+            started = time.perf_counter()
+            samples[arm.name] += pool.map(arm.answer, batch, [options] * len(batch))
+            seconds[arm.name] += time.perf_counter() - started
+            bar.update()
+    rates = {name: sum(sample.tokens for sample in own) / seconds[name] for name, own in samples.items()}
+    return {
+        name: {
+            "tokens_per_s": rates[name],
+            "speedup_over_plain": rates[name] / rates[PLAIN_ARM],
+            "time_to_first_token_s": fmean(sample.first_token_s for sample in own),
+            "time_per_token_s": _token_s(own),
+        }
+        for name, own in samples.items()
+    }
+
+
+def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) -> Row:
+    """Where a round's time goes. On a GPU this runs without CUDA graphs and waits after every phase."""
+    with arm.engine._worker.scheduler.decoder.backend.phases.timed() as seconds:
+        rounds = sum(len(arm.engine.generate(prompt, options).rounds) for prompt in prompts)
+        spent = {path.rpartition("/")[2]: 0.0 for path in list(seconds) if path.startswith("round")}
+        for path, value in list(seconds.items()):
+            if path.startswith("round"):
+                spent[path.rpartition("/")[2]] += value
+    total = sum(spent.values())
+    phases = {"host" if name == "round" else name: value for name, value in sorted(spent.items(), key=lambda item: -item[1])}
+    return {
+        "round_s": total / max(1, rounds),
+        "shares": {name: value / total for name, value in phases.items()},
+        "outside_graphs": sum(value / total for name, value in phases.items() if not name.endswith(" graph")),
+    }
+
+
+def _token_s(samples: list[Sample]) -> float:
+    return fmean(sample.token_s for sample in samples)
+
+
+def _ratio(baseline: list[Sample], samples: list[Sample]) -> float | None:
+    return _token_s(baseline) / _token_s(samples) if _token_s(samples) else None
+
+
+def _agree(ours: Sample, other: Sample) -> bool:
+    return ours.token_ids == other.token_ids if other.token_ids is not None else ours.text == other.text

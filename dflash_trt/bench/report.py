@@ -1,0 +1,82 @@
+"""A benchmark's results as tables, Markdown and files. Every cell is printed, the losing ones too."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from dflash_trt.bench import plots
+from dflash_trt.files import carry_over, staged_folder, write_json
+
+RESULTS = "bench.json"
+Table = tuple[str, list[str], list[list[str]]]
+
+
+def conditions(results: dict[str, Any]) -> str:
+    facts, options = results["conditions"], results["conditions"]["options"]
+    weights = facts["dtype"] + (f" with {facts['quantization']} weights" if facts["quantization"] else "")
+    decoding = f"temperature {options['temperature']:g}" if options["temperature"] else "greedy"
+    return (
+        f"{facts['backend']} ({facts['cpu']}); {weights}; block size {facts['block_size']}; {decoding}; up to "
+        f"{options['max_new_tokens']} new tokens. Acceptance length includes the target's own token."
+    )
+
+
+def tables(results: dict[str, Any]) -> list[Table]:
+    found = [_latency(name, arms) for name, arms in results["sets"].items()]
+    found += [_latency(f"Prompts of {length} tokens", arms) for length, arms in results.get("context", {}).items()]
+    if loads := results.get("concurrency"):
+        rows = [
+            [count, name, f"{row['tokens_per_s']:.1f}", _times(row["speedup_over_plain"]), *_milliseconds(row)]
+            for count, arms in loads.items()
+            for name, row in arms.items()
+        ]
+        found.append(("Under load", ["At once", "Arm", "Tokens/s", "Over plain", "First token ms", "ms/token"], rows))
+    if (phases := results.get("phases")) and phases["shares"]:
+        title = f"A round of {phases['arm']}: {phases['round_s'] * 1e3:.2f} ms, {phases['outside_graphs']:.1%} outside the graphs"
+        found.append((title, ["Phase", "Share"], [[name, f"{share:.1%}"] for name, share in phases["shares"].items()]))
+    if costs := results.get("draft_cost"):
+        rows = [[str(row["layers"]), str(row["block_size"]), f"{row['draft_s'] * 1e3:.2f}"] for row in costs]
+        found.append(("A drafter pass with random weights, on torch", ["Layers", "Block size", "ms"], rows))
+    if cost := results.get("quantisation"):
+        lengths = f"{cost['reference_acceptance_length']:.2f} to {cost['acceptance_length']:.2f}"
+        row = [f"{cost['kl_divergence']:.4f}", f"{cost['top1_agreement']:.1%}", lengths]
+        header = ["KL divergence", "Top-1 agreement", "Chain acceptance length"]
+        found.append((f"Against the float32 bundle, over {cost['positions']} positions", header, [row]))
+    return found
+
+
+def _latency(title: str, arms: dict[str, Any]) -> Table:
+    header = ["Arm", "First token ms", "ms/token", "Speed-up (p10 to p90)", "Over plain", "Acceptance", "Same output"]
+    rows = []
+    for name, row in arms.items():
+        spread = " ({:.2f} to {:.2f})".format(*row["speedup_p10_p90"]) if row["speedup_p10_p90"] else ""
+        accepted = f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "-"
+        same = "-" if row["same_output"] is None else f"{row['same_output']}/{row['answers']}"
+        rows.append([name, *_milliseconds(row), _times(row["speedup"]) + spread, _times(row["speedup_over_plain"]), accepted, same])
+    return title, header, rows
+
+
+def _milliseconds(row: dict[str, Any]) -> list[str]:
+    return [f"{row['time_to_first_token_s'] * 1e3:.0f}", f"{row['time_per_token_s'] * 1e3:.2f}"]
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def write_report(output: Path, results: dict[str, Any]) -> None:
+    with staged_folder(output) as folder:
+        write_json(folder / RESULTS, results)
+        lines = ["# Benchmark", "", _escaped(conditions(results))]
+        for title, header, rows in tables(results):
+            cells = [header, ["---"] * len(header), *([_escaped(cell) for cell in row] for row in rows)]
+            lines += ["", f"## {_escaped(title)}", "", *(f"| {' | '.join(row)} |" for row in cells)]
+        for name in plots.draw_all(folder, results):
+            lines += ["", f"![{name.removesuffix('.png')}]({name})"]
+        (folder / "bench.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        carry_over(output, folder, ours=plots.PLOTS)
+
+
+def _escaped(text: str) -> str:
+    """A set is named after the user's file, and stays text whatever it holds."""
+    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", " ".join(text.split()))

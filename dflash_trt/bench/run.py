@@ -1,0 +1,152 @@
+"""A whole benchmark: which arms, on which prompts, and the sweeps that were asked for."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from itertools import cycle, islice
+from typing import Any
+
+from dflash_trt import __version__
+from dflash_trt.bench import measure
+from dflash_trt.bench.arms import Arm, OurArm, ReferenceArm, ServerArm, TransformersArm
+from dflash_trt.bench.quality import quantisation_cost
+from dflash_trt.bench.synthetic import draft_costs
+from dflash_trt.bundle.manifest import Bundle, Source
+from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.models.checkpoint import Checkpoint
+from dflash_trt.models.config import target_settings
+from dflash_trt.progress import log
+from dflash_trt.prompts import Entry, Prompt
+from dflash_trt.runtime.costs import processor_name
+from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.options import Options
+
+LONG_PROMPTS = 2  # for each context length
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    speculation: str = "auto"
+    verify_rows: int | None = None
+    baselines: Sequence[str] = ()
+    plans: Sequence[tuple[str, int | None]] = ()
+    base_url: str | None = None
+    concurrency: Sequence[int] | None = None
+    context: Sequence[int] | None = None
+    draft_cost: bool = False
+    against: Bundle | None = None
+    model: str | None = None
+    draft: str | None = None
+    profile: bool = True
+
+
+def parse_plan(text: str) -> tuple[str, int | None]:
+    if not (match := re.fullmatch(r"(auto)|(chain|tree)(?::(\d{1,3}))?", text.strip())):
+        raise DFlashError(f"--compare has {text!r}. Write plans as chain, tree, chain:4 or tree:16.")
+    return match[1] or match[2], int(match[3]) if match[3] else None
+
+
+def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) -> dict[str, Any]:
+    options, manifest = settings.options, models.backend.manifest
+    with ExitStack() as stack:
+        ours = []
+        for speculation, rows in dict.fromkeys([("off", None), (settings.speculation, settings.verify_rows), *settings.plans]):
+            name = measure.PLAIN_ARM if speculation == "off" else f"ours, {speculation}" + (f":{rows}" if rows else "")
+            # Every answer is to pay for its own prefill.
+            ours.append(OurArm(name, stack.enter_context(models.start(speculation, rows, prefix_caching=False))))
+        main = ours[min(1, len(ours) - 1)]
+        prompts = {name: [ids for entry in entries for ids in _turns(main.engine, entry, options)] for name, entries in sets.items()}
+        first = next(iter(prompts.values()))
+        long = {length: _long_prompts(main.engine, first, length, options) for length in settings.context or ()}
+        arms = [*_baselines(models, settings), *ours, *([ServerArm(settings.base_url)] if settings.base_url else [])]
+        measure.warm_up(arms, first[-1], options)
+
+        def compare(ids: list[list[int]], title: str, how: Options = options) -> dict[str, Any]:
+            return measure.summarise(measure.interleaved(arms, ids, how, title), manifest.drafter.depth, how.temperature > 0)
+
+        results: dict[str, Any] = {
+            "conditions": _conditions(models, options),
+            "sets": {name: compare(ids, name) for name, ids in prompts.items()},
+        }
+        if settings.profile:
+            results["phases"] = {"arm": main.name, **measure.phase_shares(main, first[:2], options)}
+        if settings.concurrency:
+            concurrent = [arm for arm in arms if arm.takes_concurrent_requests]
+            results["concurrency"] = {str(n): measure.under_load(concurrent, first, options, n) for n in settings.concurrency}
+        if long:
+            whole = dataclasses.replace(options, ignore_eos=True)
+            results["context"] = {str(length): compare(ids, f"{length} tokens", whole) for length, ids in long.items()}
+    if settings.draft_cost:
+        results["draft_cost"] = draft_costs(manifest, models.backend.device)
+    if settings.against:
+        exact = Models.open(settings.against, max_model_len=models.limits.max_model_len)
+        everything = [ids for group in prompts.values() for ids in group]
+        results["quantisation"] = quantisation_cost(models, exact, everything, options.max_new_tokens)
+    return results
+
+
+def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
+    """A prompt for each of the user's turns. Later ones have our answers as history, as in the reference."""
+    try:
+        prompts = [engine.encode(entry.prompt, options)]
+        history: Prompt = [{"role": "user", "content": entry.prompt}]
+        for turn in entry.later_turns:
+            answer = engine.generate(prompts[-1], options).text
+            history = [*history, {"role": "assistant", "content": answer}, {"role": "user", "content": turn}]  # type: ignore[assignment]
+            prompts.append(engine.encode(history, options))
+    except RequestError as error:
+        raise DFlashError(f"{entry.origin}: {error}") from None
+    return prompts
+
+
+def _long_prompts(engine: Engine, prompts: list[list[int]], length: int, options: Options) -> list[list[int]]:
+    """Real text, since random tokens distort acceptance: earlier prompts, then the one to answer."""
+    if length + (options.max_new_tokens or 1) > engine.max_model_len:
+        raise DFlashError(f"--context {length} and the answer exceed the limit of {engine.max_model_len}. Raise --max-model-len.")
+    filler = list(islice(cycle(token for prompt in reversed(prompts) for token in prompt), length))
+    return [(filler + prompt)[-length:] for prompt in prompts[:LONG_PROMPTS]]
+
+
+def _baselines(models: Models, settings: Settings) -> list[Arm]:
+    def checkpoint(given: str | None, source: Source, flag: str) -> Checkpoint:
+        try:
+            return Checkpoint(given) if given else Checkpoint(source.name, source.revision)
+        except DFlashError as error:
+            raise DFlashError(f"The baselines need the checkpoint: name it with {flag}, or use --baselines none. {error}") from None
+
+    if not settings.baselines:
+        return []
+    manifest = models.backend.manifest
+    model = checkpoint(settings.model, manifest.target_source, "--model")
+    if target_settings(model.config) != manifest.target:
+        raise DFlashError(f"{model.source} is not the bundle's target. Give --model the one it was exported from.")
+    target = TransformersArm(model, models.backend)
+    arms: list[Arm] = [target] if "transformers" in settings.baselines else []
+    if "dflash" in settings.baselines:
+        drafter = manifest.drafter
+        if not find_spec("dflash"):
+            log.info("The authors' package is left out. To compare with it, run `pip install --no-deps dflash`.")
+        elif drafter.head_vocab_size or drafter.drafts_from_anchor or drafter.interleaved_rope or settings.options.min_p:
+            log.info("The authors' package is left out: it does not implement this drafter's layout, or min-p.")
+        else:
+            arms.append(ReferenceArm(checkpoint(settings.draft, manifest.drafter_source, "--draft"), target, models.backend))
+    return arms
+
+
+def _conditions(models: Models, options: Options) -> dict[str, Any]:
+    manifest = models.backend.manifest
+    return {
+        "backend": models.description,
+        "cpu": processor_name(),
+        "dtype": manifest.dtype,
+        "quantization": manifest.quantization,
+        "block_size": manifest.drafter.block_size,
+        "options": dataclasses.asdict(options),
+        "versions": {"dflash-trt": __version__, **{name: metadata.version(name) for name in ("torch", "transformers")}},
+    }

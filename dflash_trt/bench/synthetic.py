@@ -1,0 +1,62 @@
+"""Timing models with random weights: a step's cost depends on shapes, not on what was learnt."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.bundle.modules import graph_module
+from dflash_trt.models.layers import empty_caches
+from dflash_trt.models.weights import ReadWeight, rope_weights
+from dflash_trt.runtime.backends.pytorch import TorchBackend
+
+CONTEXT = 512
+
+
+def random_weights(manifest: Manifest, graph: str, device: torch.device) -> ReadWeight:
+    dtype = getattr(torch, manifest.dtype)
+    shapes = {name: weight.shape for name, weight in graph_module(manifest, graph, dtype).named_parameters()}
+    rope = rope_weights(manifest.drafter if graph == "drafter" else manifest.target)
+
+    def read(name: str) -> Tensor:
+        if name in rope or name.endswith("norm.weight"):
+            return rope.get(name, torch.ones(shapes[name]))
+        return torch.empty(shapes[name], dtype=dtype, device=device).normal_(0, 0.5 * shapes[name][-1] ** -0.5)
+
+    return read
+
+
+def fastest(run: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
+    """Seconds for one call, after two to warm up."""
+    times = []
+    for _ in range(2 + repeats):
+        started = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times[2:])
+
+
+def draft_costs(manifest: Manifest, device: torch.device) -> list[dict[str, Any]]:
+    """One drafter pass on the torch backend, for this drafter's widths at other depths and block sizes."""
+    shapes = [(layers, block_size) for layers in (1, 3, 5) for block_size in (4, 8, 16)]
+    return [{"layers": n, "block_size": k, "draft_s": _draft_seconds(manifest, n, k, device)} for n, k in shapes]
+
+
+def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: torch.device) -> float:
+    masks = manifest.drafter.masks[:1] * layers
+    settings = dataclasses.replace(manifest.drafter, layers=layers, block_size=block_size, masks=masks)
+    manifest, limits = dataclasses.replace(manifest, drafter=settings), Limits(CONTEXT, 1)
+    backend = TorchBackend(manifest, {"drafter": random_weights(manifest, "drafter", device)}, limits, device)
+    with backend.active():
+        taps, block = (torch.randn(1, block_size, size, device=device).to(backend.dtype) for size in (settings.tap_width, settings.hidden_size))
+        position, count = torch.tensor([[CONTEXT - 2 * block_size], [block_size]], device=device)
+        inputs = (taps, position, count, block, torch.arange(CONTEXT, device=device))
+        caches = empty_caches(settings, 1, limits.cache_rows, backend.dtype, device)
+        return fastest(backend.capture(lambda: backend.run("drafter", inputs, caches)[0]), device)

@@ -1,0 +1,101 @@
+"""`export`, `build` and `verify`."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dflash_trt.cli import common
+from dflash_trt.errors import DFlashError
+from dflash_trt.models.settings import DTYPES
+from dflash_trt.progress import log
+from dflash_trt.prompts import read_prompts
+
+DIAGNOSED_PROMPTS = 16
+
+
+@click.command()
+@click.option("--model", required=True, metavar="ID|DIR", help="The target.")
+@click.option("--draft", required=True, metavar="ID|DIR", help="Its DFlash drafter.")
+@click.option("--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
+@click.option("--dtype", type=click.Choice(DTYPES), help="[default: bfloat16 with a GPU, float32 without]")
+@click.option("--block-size", type=int, help="Draft smaller blocks than the drafter was trained with.")
+@click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the matrices quantised.")
+@click.option("--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]")
+@click.option("--revision", help="The target's branch, tag or commit on the hub.")
+@click.option("--draft-revision", help="The drafter's.")
+@common.config_option
+def export(**flags: Any) -> None:
+    """Write a target and its drafter as a bundle of ONNX graphs."""
+    from dflash_trt.api import export_bundle
+
+    folder = shlex.quote(str(export_bundle(**flags)))
+    log.info("Wrote %s. Next: `dflash-trt build %s` for TensorRT, or `dflash-trt generate %s Hello`.", folder, folder, folder)
+    if flags["quantize"]:
+        log.info("`dflash-trt bench %s --against FLOAT32_BUNDLE` measures what quantising cost.", folder)
+
+
+def _compute_capability(_ctx: click.Context, _param: click.Parameter, value: str | None) -> int | None:
+    if value is None:
+        return None
+    digits = value.lower().removeprefix("sm").lstrip("_").replace(".", "")
+    if not (digits.isdecimal() and 2 <= len(digits) <= 3 and int(digits) >= 10):
+        raise click.BadParameter(f"{value!r} is not a compute capability such as 89 or 8.9.")
+    return int(digits)
+
+
+@click.command()
+@common.bundle_argument
+@click.option("--sm", callback=_compute_capability, help="Build for this compute capability, such as 89.  [default: this GPU's]")
+@common.limit_options
+@click.option("--kv-inject", type=click.Choice(["plugin", "native"]), help="[default: plugin; native on TensorRT-RTX]")
+@click.option("--target-backend", type=click.Choice(["tensorrt", "trtllm"]), default="tensorrt", show_default=True)
+@click.option("--model", metavar="ID|DIR", help="For trtllm: the target's checkpoint.  [default: the one exported]")
+@common.config_option
+def build(**flags: Any) -> None:
+    """Build a bundle's TensorRT engines."""
+    from dflash_trt.api import build_engines
+
+    log.info("Wrote %s.", build_engines(**flags))
+
+
+@click.command()
+@common.bundle_argument
+@click.option("--prompts", metavar="FILE", help="Also diagnose the acceptance on the first 16 of these.")
+@click.option("--raw", is_flag=True, help="Use the prompts without the chat template.")
+@common.runtime_options
+def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
+    """Check a bundle's files, and its numbers on this device. Exits with 1 on a fault."""
+    entries = read_prompts(prompts)[:DIAGNOSED_PROMPTS] if prompts else []
+
+    from dflash_trt.bundle.engine_sets import engine_sets
+    from dflash_trt.bundle.manifest import Bundle, changed_files
+    from dflash_trt.runtime.backends.choice import find_gpu
+    from dflash_trt.verify.acceptance import diagnose
+    from dflash_trt.verify.checks import findings
+
+    opened = Bundle.open(bundle)
+    opened.require_intact()
+    built = engine_sets(opened)
+    for engines in built:
+        if changed := changed_files(engines.folder, engines.record.files):
+            raise DFlashError(f"{engines.path(changed[0])} has changed since it was built. Run `dflash-trt build` again.")
+    slots = max((engines.record.limits.max_num_seqs for engines in built), default=2) if find_gpu() else 2
+    models = common.open_models(bundle, flags, slots)
+    found = findings(opened, models)
+    rows = [("files", "hashes", "ok", "as recorded"), *((f.graph, f.check, f.verdict, f.detail) for f in found)]
+    common.print_table(models.description, ("Graph", "Check", "Verdict", "Detail"), rows)
+    if found[-1].verdict == "fault":
+        raise DFlashError(f"The first fault is in {found[-1]}. Export or build again, with another dtype if it persists.")
+    if any(finding.verdict == "near-tie" for finding in found):
+        click.echo("A near-tie is rounding between two almost equal logits, not a fault.")
+    if entries:
+        diagnosis = diagnose(models, [entry.prompt for entry in entries], raw)
+        shares = [(position, f"{share:.0%}") for position, share in enumerate(diagnosis.by_position, 1)]
+        common.print_table(f"Acceptance length {diagnosis.acceptance_length:.2f}", ("Draft position", "Accepted"), shares)
+        for note in diagnosis.notes:
+            click.echo(note)
+        if diagnosis.is_fault:
+            raise DFlashError("The drafter overflows on these prompts.")
+    click.echo("No fault found.")

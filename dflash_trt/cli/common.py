@@ -1,0 +1,162 @@
+"""Flags and output that several commands share."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.files import read_text
+from dflash_trt.progress import log
+from dflash_trt.prompts import Entry
+
+if TYPE_CHECKING:
+    from dflash_trt.runtime.engine import Engine
+    from dflash_trt.runtime.loading import Models
+    from dflash_trt.runtime.options import Options
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Decorator = Callable[[Any], Any]
+POSITIVE = click.IntRange(min=1)
+MAX_CONFIG_BYTES = 1 << 20
+# Nothing that a model or a file says may move the cursor or retitle the terminal.
+_CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {0x09, 0x0A}, "\ufffd")
+
+
+class Numbers(click.ParamType):  # type: ignore[type-arg]
+    name = "N,N,..."
+
+    def __init__(self, low: int) -> None:
+        self._item = click.IntRange(min=low)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int, ...]:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        return tuple(self._item.convert(item, param, ctx) for item in items)
+
+
+def _read_config(ctx: click.Context, _param: click.Parameter, path: Path | None) -> None:
+    """Take defaults from a TOML file: its top-level keys, then its table named after the command."""
+    if path is None:
+        return
+    try:
+        document = tomllib.loads(read_text(path, MAX_CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise DFlashError(f"{path}: not valid TOML ({str(error)[:120]}).") from None
+    tables = {key: value for key, value in document.items() if isinstance(value, dict)}
+    commands = getattr(ctx.find_root().command, "commands", {})
+    if unknown := tables.keys() - commands.keys():
+        raise DFlashError(f"{path}: the table [{min(unknown)}] names no command. Use one of {', '.join(commands)}.")
+    values = {key: value for key, value in document.items() if key not in tables} | tables.get(str(ctx.command.name), {})
+    if not values:
+        raise DFlashError(f"{path} has no settings for `{ctx.command.name}`. Is it meant for another command?")
+    flags = {p.opts[0].lstrip("-"): p for p in ctx.command.params if p.name != "config"}
+    ctx.default_map = {}
+    for key, value in values.items():
+        if (flag := flags.get(key.replace("_", "-"))) is None:
+            raise DFlashError(f"{path}: `{key}` is not a flag of `{ctx.command.name}`. See its --help.")
+        # As text, so that a file's value is checked exactly as a typed one is.
+        items = [str(item) for item in value] if isinstance(value, list) else [str(value)]
+        if isinstance(value, list) and not (flag.multiple or isinstance(flag.type, Numbers)):
+            raise DFlashError(f"{path}: `{key}` takes one value, not a list.")
+        ctx.default_map[str(flag.name)] = items if flag.multiple else ",".join(items)
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+bundle_argument = click.argument("bundle", type=click.Path(path_type=Path))
+config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    callback=_read_config,
+    is_eager=True,
+    expose_value=False,
+    help="A TOML file of defaults for these flags.",
+)
+limit_options = stacked(
+    click.option("--max-model-len", type=POSITIVE, help="The most tokens of prompt and answer.  [default: 4096, or the engines']"),
+    click.option("--max-num-seqs", type=POSITIVE, help="How many sequences decode at once.  [default: 8 to build and serve, else 1]"),
+)
+runtime_options = stacked(
+    click.option("--backend", type=click.Choice(["auto", "tensorrt", "trtllm", "onnxruntime", "torch"]), default="auto", show_default=True),
+    click.option("--speculation", type=click.Choice(["auto", "chain", "tree", "off"]), default="auto", show_default=True),
+    click.option("--verify-rows", type=POSITIVE, help="The size of a fixed chain or tree.  [default: the block, or 16]"),
+    limit_options,
+    click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]"),
+    click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),
+    config_option,
+)
+prompt_options = stacked(
+    click.option("--raw", is_flag=True, help="Use text as it is, without the chat template."),
+    click.option("--thinking/--no-thinking", default=None, help="Set the chat template's thinking mode."),
+)
+sampling_options = stacked(
+    click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy."),
+    click.option("--top-p", type=float, default=1.0),
+    click.option("--top-k", type=int, default=0),
+    click.option("--min-p", type=float, default=0.0),
+    click.option("--seed", type=int, help="The same seed gives the same text."),
+    prompt_options,
+)
+
+
+def open_models(bundle: Path, flags: dict[str, Any], default_slots: int = 1) -> "Models":
+    from dflash_trt.bundle.manifest import Bundle
+    from dflash_trt.runtime.loading import Models
+
+    names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
+    models = Models.open(Bundle.open(bundle), default_slots=default_slots, **{name: flags[name] for name in names})
+    log.info("Running on %s.", models.description)
+    return models
+
+
+def request_options(flags: dict[str, Any]) -> "Options":
+    from dflash_trt.runtime.options import Options
+
+    names = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "raw")
+    template = None if flags["thinking"] is None else {"enable_thinking": flags["thinking"]}
+    return Options(chat_template_kwargs=template, **{name: flags[name] for name in names if name in flags})
+
+
+def encode_all(engine: "Engine", entries: Iterable[Entry], options: "Options") -> list[list[int]]:
+    """Every prompt is checked before any is answered."""
+    encoded = []
+    for entry in entries:
+        try:
+            encoded.append(engine.encode(entry.prompt, options))
+        except RequestError as error:
+            raise DFlashError(f"{entry.origin}: {error}" if entry.origin else str(error)) from None
+    return encoded
+
+
+def printable(text: str) -> str:
+    return text.replace("\r", "").translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else text
+
+
+def print_table(title: str, header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    listed = [[Text(printable(str(cell))) for cell in row] for row in rows]  # Text is never read as markup
+    columns = [Column(name, overflow="fold") for name in header or [""] * len(listed[0])]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_header=bool(header), show_edge=False, pad_edge=False)
+    for row in listed:
+        table.add_row(*row)
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    console.print(Text(printable(title), style="bold"))
+    console.print(table)
+    console.print()

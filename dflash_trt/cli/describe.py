@@ -1,0 +1,76 @@
+"""`inspect` and `doctor`."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dflash_trt.cli import common
+
+PACKAGES = ("torch", "transformers", "onnx", "onnxruntime", "triton", "polygraphy", "tensorrt", "tensorrt_rtx", "tensorrt_llm")
+EXTRAS = {"serve": "fastapi", "bench": "datasets", "dynamo": "ai-dynamo"}
+
+
+@click.command()
+@click.argument("source", metavar="BUNDLE|DIR|ID")
+@common.limit_options
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@common.config_option
+def inspect(source: str, max_model_len: int | None, max_num_seqs: int | None, as_json: bool) -> None:
+    """Show a bundle's or a checkpoint's settings, and the memory that it needs."""
+    from dflash_trt.bundle.manifest import MANIFEST
+    from dflash_trt.bundle.summary import bundle_summary, checkpoint_summary
+
+    summarise = bundle_summary if (Path(source).expanduser() / MANIFEST).exists() else checkpoint_summary
+    summary = summarise(source, max_model_len, max_num_seqs or 1)
+    if as_json:
+        click.echo(json.dumps(summary, indent=2))
+        return
+    for title, section in summary.items():
+        rows = [(name.removesuffix("_bytes").replace("_", " "), _readable(name, value)) for name, value in section.items()]
+        common.print_table(title.capitalize(), None, rows or [("none",)])
+
+
+def _readable(name: str, value: Any) -> str:
+    if name.endswith("_bytes"):
+        return f"{value / 1e9:.2f} GB" if value >= 1e8 else f"{value / 1e6:.1f} MB"
+    if isinstance(value, dict):
+        return " ".join(f"{key}={item}" for key, item in value.items() if item is not None)
+    if isinstance(value, list | tuple):
+        return ", ".join(_readable("", item) for item in value)
+    return "-" if value is None else str(value)
+
+
+@click.command()
+def doctor() -> None:
+    """Show what is installed, which backends can run, and how to get the others."""
+    import torch
+
+    from dflash_trt.runtime.backends.choice import default_threads, find_gpu, obstacles
+    from dflash_trt.runtime.costs import processor_name
+
+    machine = [("Python", platform.python_version()), ("CPU", f"{processor_name()}, {default_threads()} threads")]
+    if gpu := find_gpu():
+        card = torch.cuda.get_device_properties(gpu.device)
+        machine.append(("GPU", f"{card.name}, sm {gpu.sm}, {card.total_memory / 1e9:.0f} GB"))
+    else:
+        machine.append(("GPU", "none that torch can use" + ("" if torch.version.cuda else " (this torch is a CPU build)")))
+    common.print_table("Machine", None, machine)
+    common.print_table("Packages", None, [(name, _version(name) or "not installed") for name in PACKAGES])
+    backends = [(name, obstacles(name)) for name in ("tensorrt", "trtllm", "onnxruntime", "torch")]
+    common.print_table("Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends])
+    install = 'in the checkout, run `pip install ".[{}]"`'.format
+    common.print_table("Extras", None, [(extra, "installed" if _version(sign) else install(extra)) for extra, sign in EXTRAS.items()])
+
+
+def _version(name: str) -> str | None:
+    """NVIDIA publishes some packages under a name for each CUDA release."""
+    for distribution in (name, f"{name}_cu13", f"{name}_cu12"):
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return None

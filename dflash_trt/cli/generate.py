@@ -1,0 +1,59 @@
+"""`generate`."""
+
+import json
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dflash_trt.cli import common
+from dflash_trt.progress import log
+from dflash_trt.prompts import Entry, read_prompts
+
+if TYPE_CHECKING:
+    from dflash_trt.runtime.request import Result
+
+
+@click.command()
+@common.bundle_argument
+@click.argument("prompt", required=False)
+@click.option("--prompts", metavar="FILE", help="Answer every prompt in a file, or in standard input for -.")
+@click.option("--max-new-tokens", type=common.POSITIVE, default=512, show_default=True)
+@click.option("--stop", multiple=True, help="End at this text. May be repeated.")
+@common.sampling_options
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each prompt.")
+@common.runtime_options
+def generate(bundle: Path, prompt: str | None, prompts: str | None, as_json: bool, **flags: Any) -> None:
+    """Answer a prompt, streaming the text."""
+    if (prompt is None) == (prompts is None):
+        raise click.UsageError("Give either a PROMPT or --prompts FILE.")
+    entries = read_prompts(prompts) if prompts is not None else [Entry(prompt or "", "")]
+    options = common.request_options(flags)
+    with common.open_models(bundle, flags).start(flags["speculation"], flags["verify_rows"]) as engine:
+        encoded = common.encode_all(engine, entries, options)
+        started, results = time.perf_counter(), []
+        for stream in engine._streams(encoded, options):
+            if not as_json:
+                for update in stream:
+                    click.echo(common.printable(update.text), nl=False, color=True)
+            results.append(stream.result())
+            click.echo(json.dumps(_as_json(results[-1])) if as_json else "")
+        log.info("%s", statistics_line(results, time.perf_counter() - started))
+
+
+def _as_json(result: "Result") -> dict[str, Any]:
+    fields = {name: getattr(result, name) for name in ("prompt_ids", "token_ids", "text", "finish_reason", "rounds")}
+    return fields | {"timings": {"prefill_s": result.timings.prefill_s, "decode_s": result.timings.decode_s}}
+
+
+def statistics_line(results: list["Result"], seconds: float) -> str:
+    tokens = sum(len(result.token_ids) for result in results)
+    first = fmean(result.timings.prefill_s for result in results)
+    cut = sum(result.finish_reason == "length" for result in results)
+    return (
+        f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second), the first after {first * 1e3:.0f} ms; "
+        f"acceptance length {fmean(result.acceptance_length for result in results):.2f}"
+        + (f"; {cut} cut off at the token limit" if cut else "")
+    )

@@ -1,0 +1,65 @@
+"""The `dflash-trt` command."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from dflash_trt import __version__
+from dflash_trt.cli import bench, bundles, demo, describe, generate, serve, train
+from dflash_trt.errors import DFlashError
+from dflash_trt.progress import log
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # in the order of use
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """A user's mistake gets a message. A bug keeps its traceback."""
+        try:
+            return super().invoke(ctx)
+        except DFlashError as error:
+            raise click.ClickException(str(error)) from None
+        except OSError as error:
+            if error.errno == errno.EPIPE or not error.filename:
+                raise
+            raise click.ClickException(f"{error.filename}: {error.strerror}. Check the path and its permissions.") from None
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record), err=True)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="dflash-trt")
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress or notes, only results and warnings.")
+@click.option("-v", "--verbose", is_flag=True, help="Also show TensorRT's own warnings.")
+def cli(quiet: bool, verbose: bool) -> None:
+    """DFlash speculative decoding on TensorRT: export a pair of models, build engines, generate."""
+    log.handlers = [Notes()]
+    log.setLevel(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if quiet or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+for command in (
+    *(demo.demo, bundles.export, bundles.build, bundles.verify, generate.generate),
+    *(bench.bench, serve.serve, train.train, describe.inspect, describe.doctor),
+):
+    cli.add_command(command)
+
+
+def main() -> None:
+    # Ending by an exception lets half-written output be cleared away.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")  # a model can write what the terminal's encoding cannot
+    cli(prog_name="dflash-trt")

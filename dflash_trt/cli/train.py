@@ -1,0 +1,65 @@
+"""`train`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dflash_trt.cli import common
+from dflash_trt.cli.common import POSITIVE
+from dflash_trt.errors import DFlashError
+from dflash_trt.progress import log
+from dflash_trt.train.options import TrainOptions
+
+ABOVE_ZERO, SHARE = click.FloatRange(0, 1e12, min_open=True), click.FloatRange(0, 1)
+
+
+def _option(flag: str, kind: Any, text: str) -> common.Decorator:
+    default = getattr(TrainOptions, flag.removeprefix("--").replace("-", "_"))
+    return click.option(flag, type=kind, default=default, show_default=True, help=text)
+
+
+@click.command()
+@click.option("--model", required=True, metavar="ID|DIR", help="The target.")
+@click.option("--prompts", required=True, multiple=True, metavar="FILE...", help="What the target is to answer.")
+@click.argument("more_prompts", nargs=-1, metavar="")
+@click.option("--output", required=True, type=click.Path(path_type=Path), help="The drafter's folder.")
+@_option("--minutes", ABOVE_ZERO, "Fit answering and training into about this time.")
+@_option("--answer-minutes", ABOVE_ZERO, "Stop answering after this time.  [default: 40% of --minutes]")
+@_option("--init", str, "Continue from this drafter.")
+@_option("--revision", str, "The target's branch, tag or commit on the hub.")
+@_option("--cache-dir", click.Path(path_type=Path), "For answers and the state to resume from.  [default: OUTPUT.cache]")
+@_option("--max-new-tokens", click.IntRange(min=2), "The longest answer.")
+@_option("--max-length", POSITIVE, "The longest sequence; longer prompts are skipped.")
+@_option("--features", click.Choice(["disk", "online"]), "Keep the target's features, or recompute them at every step.")
+@click.option("--raw", is_flag=True, help="Use text as it is, without the chat template.")
+@click.option("--thinking", is_flag=True, help="Have the target answer in thinking mode.")
+@_option("--block-size", int, "[default: 16]")
+@_option("--layers", POSITIVE, "[default: 5]")
+@_option("--intermediate-size", POSITIVE, "[default: the target's]")
+@_option("--kv-heads", POSITIVE, "[default: the target's]")
+@_option("--taps", common.Numbers(0), "The target layers to read.  [default: five, evenly spread]")
+@_option("--mask-token-id", int, "[default: an unused token]")
+@_option("--anchors", POSITIVE, "Blocks drawn from each sequence.")
+@_option("--gamma", click.FloatRange(0, min_open=True), "Loss decay along the block; inf is none.  [default: by block size]")
+@_option("--miss-weight", SHARE, "Scale a row's loss by this for each wrong draft before it.")
+@_option("--distill", SHARE, "The share of the loss against the target's probabilities.")
+@_option("--loss-vocab", POSITIVE, "Take the loss over this many common tokens and the batch's own.  [default: all]")
+@_option("--feature-dropout", click.FloatRange(0, 0.9), "The share of feature channels dropped.")
+@_option("--optimizer", click.Choice(["adamw", "soap"]), "soap learns more from few steps.")
+@_option("--learning-rate", ABOVE_ZERO, "The peak of a cosine schedule.")
+@_option("--weight-decay", SHARE, "On matrices only.")
+@_option("--batch-size", POSITIVE, "Sequences a step, in each process.")
+@_option("--epochs", ABOVE_ZERO, "Passes over the answers.")
+@_option("--seed", click.IntRange(0, 2**32), "For the first weights, the order and the anchors.")
+@_option("--save-every", POSITIVE, "Steps between checkpoints.")
+@common.config_option
+def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], **flags: Any) -> None:
+    """Train a drafter for a target. After an interruption, the same command resumes."""
+    if not_numbers := [name for name, value in flags.items() if value != value]:
+        raise DFlashError(f"--{not_numbers[0].replace('_', '-')} is not a number.")
+
+    from dflash_trt.train.run import train as run
+
+    history = run(TrainOptions(prompts=prompts + more_prompts, **flags))
+    log.info("Wrote %s. Its acceptance length on held-out answers is %.2f.", flags["output"], history.acceptance[-1][1])

@@ -1,0 +1,53 @@
+"""The bridge from the engine's thread to an event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.options import Options
+from dflash_trt.runtime.request import Update
+from dflash_trt.serve.metrics import Metrics
+
+
+class Answers:
+    """The updates of some requests, as (index, update). Whoever makes one must `close` it.
+
+    The engine never waits for the reader. What a slow one has not taken is at most its answers' length.
+    """
+
+    def __init__(self, engine: Engine, metrics: Metrics, jobs: Sequence[tuple[list[int], Options]]) -> None:
+        self._loop, self._metrics = asyncio.get_running_loop(), metrics
+        self._inbox: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue()
+        self._prompt_tokens, self._arrived = [len(ids) for ids, _ in jobs], time.perf_counter()
+        self._last_update: dict[int, float] = {}
+        self._requests = engine._submit([(*job, partial(self._send, index)) for index, job in enumerate(jobs)])
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Update]]:
+        unfinished = len(self._prompt_tokens)
+        while unfinished:
+            index, item = await self._inbox.get()
+            if isinstance(item, Exception):
+                raise item
+            unfinished -= item.result is not None
+            yield index, item
+
+    def close(self, reason: Exception | None = None) -> None:
+        """Free the slots. A `reason` is raised in the reader."""
+        while self._requests:  # which also ends the cycle of references through their callbacks
+            self._requests.pop().cancel()
+        if reason:
+            self._inbox.put_nowait((0, reason))
+
+    def _send(self, index: int, item: Update | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._receive, index, item)
+
+    def _receive(self, index: int, item: Update | Exception) -> None:
+        if isinstance(item, Update):
+            since = self._last_update.get(index)
+            self._metrics.observe(item, self._prompt_tokens[index], since or self._arrived, is_first=since is None)
+            self._last_update[index] = time.perf_counter()
+        self._inbox.put_nowait((index, item))

@@ -1,0 +1,88 @@
+"""Prometheus metrics, under vLLM's names so that its dashboards work."""
+
+import time
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.request import Update
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 20000, 50000, 100000)
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens taken.",
+    "generation_tokens": "Tokens generated.",
+    "prefix_cache_queries": "Prompt tokens looked for in the caches.",
+    "prefix_cache_hits": "Prompt tokens found there.",
+    "spec_decode_num_drafts": "Rounds that verified drafts, counted for each request.",
+    "spec_decode_num_draft_tokens": "Draft tokens verified.",
+    "spec_decode_num_accepted_tokens": "Draft tokens accepted.",
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between outputs, each of which may hold a block of tokens.",
+    "request_time_per_output_token_seconds": "Decode time over the tokens after the first.",
+    "e2e_request_latency_seconds": "From arrival to the last token.",
+    "request_queue_time_seconds": "Waiting for a slot.",
+    "request_prefill_time_seconds": "From getting a slot to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_prompt_tokens": "The length of a finished request's prompt.",
+    "request_generation_tokens": "The length of its answer.",
+}
+
+
+class Metrics:
+    def __init__(self, engine: Engine, model: str) -> None:
+        self.registry, self._model = CollectorRegistry(), model
+        worker, capacity = engine._worker, engine.max_model_len * engine.max_num_seqs
+        scheduler = worker.scheduler
+
+        def cache_usage() -> float:
+            return min(1.0, sum(len(slot.tokens) for slot in scheduler.decoder.slots if slot.in_use) / capacity)
+
+        for name, text, read in (
+            ("num_requests_running", "Requests that hold a slot.", lambda: sum(map(bool, scheduler.running))),
+            ("num_requests_waiting", "Requests in the queue.", lambda: worker.waiting),
+            ("kv_cache_usage_perc", "The share of the caches in use, from 0 to 1.", cache_usage),
+        ):
+            self._make(Gauge, name, text).labels(model).set_function(read)
+        self._counters = {name: self._make(Counter, name, text).labels(model) for name, text in _COUNTERS.items()}
+        self._histograms = {
+            name: self._make(Histogram, name, text, buckets=_SECONDS if name.endswith("seconds") else _TOKENS).labels(model)
+            for name, text in _HISTOGRAMS.items()
+        }
+        self._finished = self._make(Counter, "request_success", "Requests finished.", "finished_reason")
+        self._by_position = self._make(Counter, "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted.", "position")
+
+    def observe(self, update: Update, prompt_tokens: int, since: float, is_first: bool) -> None:
+        """`since` is when the request arrived or, after its first update, when it had its last."""
+        latency = "time_to_first_token_seconds" if is_first else "inter_token_latency_seconds"
+        self._histograms[latency].observe(time.perf_counter() - since)
+        self._count(generation_tokens=len(update.token_ids), prompt_tokens=prompt_tokens * is_first)
+        if update.drafted:
+            accepted = len(update.token_ids) - 1
+            self._count(spec_decode_num_drafts=1, spec_decode_num_draft_tokens=update.drafted, spec_decode_num_accepted_tokens=accepted)
+            for position in range(accepted):
+                self._by_position.labels(self._model, position).inc()
+        if result := update.result:
+            self._finished.labels(self._model, result.finish_reason).inc()
+            self._count(prefix_cache_queries=prompt_tokens, prefix_cache_hits=result.cached_tokens)
+            timings, generated = result.timings, len(result.token_ids)
+            for name, value in {
+                "request_time_per_output_token_seconds": timings.decode_s / max(1, generated - 1),
+                "e2e_request_latency_seconds": timings.queue_s + timings.prefill_s + timings.decode_s,
+                "request_queue_time_seconds": timings.queue_s,
+                "request_prefill_time_seconds": timings.prefill_s,
+                "request_decode_time_seconds": timings.decode_s,
+                "request_prompt_tokens": prompt_tokens,
+                "request_generation_tokens": generated,
+            }.items():
+                self._histograms[name].observe(value)
+
+    def _count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self._counters[name].inc(amount)
+
+    def _make(self, kind: Any, name: str, text: str, *labels: str, **options: Any) -> Any:
+        return kind(f"vllm:{name}", text, ["model_name", *labels], registry=self.registry, **options)

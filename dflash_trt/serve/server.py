@@ -1,0 +1,70 @@
+"""The server process: listening, draining on a signal, and ending when its engine does."""
+
+import asyncio
+import ipaddress
+import socket
+from types import FrameType
+
+import uvicorn
+
+from dflash_trt.errors import DFlashError
+from dflash_trt.progress import log
+from dflash_trt.serve.app import create_app
+from dflash_trt.serve.service import Service
+
+FAILURE_NOTICE_S = 3  # how long /health reports a dead engine before the process ends
+
+
+def bind(host: str, port: int, has_key: bool) -> socket.socket:
+    """Take the address without listening yet, so that nobody connects before the engine is warm."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise DFlashError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from None
+    if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+        log.warning("Anyone who can reach %s may use this server. Consider --api-key.", host)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    """Keeps answering, with 503, while it drains. Uvicorn's own handler would stop listening at once."""
+
+    def __init__(self, config: uvicorn.Config, service: Service, timeout: float) -> None:
+        super().__init__(config)
+        self._service, self._timeout = service, timeout
+        self._second_signal = asyncio.Event()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._service.draining:
+            self._second_signal.set()
+        self._service.draining = True
+
+    async def main_loop(self) -> None:
+        service = self._service
+        ticking = asyncio.ensure_future(super().main_loop())
+        while not (service.draining or service.failure):
+            await asyncio.sleep(0.1)
+        if service.failure:
+            await asyncio.sleep(FAILURE_NOTICE_S)
+        else:
+            log.info("Finishing %d calls, for up to %g s.", len(service.calls), self._timeout)
+        await service.drain(self._timeout, self._second_signal)
+        self.should_exit = True
+        await ticking
+
+
+def run_server(service: Service, listener: socket.socket, api_key: str | None, shutdown_timeout: float) -> None:
+    service.warm_up()
+    # No access log: a URL is the client's text too.
+    config = uvicorn.Config(
+        create_app(service, api_key), log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2
+    )
+    listener.listen(config.backlog)
+    host, port = listener.getsockname()[:2]
+    log.info("Serving %s at http://%s:%d/v1", service.names[0], f"[{host}]" if ":" in host else host, port)
+    _Server(config, service, shutdown_timeout).run([listener])
+    if service.failure:
+        raise DFlashError(f"{service.failure} Check the bundle and the device with `dflash-trt verify`.")

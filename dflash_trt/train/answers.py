@@ -1,0 +1,98 @@
+"""The target's answers on disk, a file for each batch, so that an interrupted run keeps what it had."""
+
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+
+from dflash_trt.files import fingerprint, require_space, staged_file
+from dflash_trt.progress import progress_bar
+from dflash_trt.train.teacher import CHOICES, Example, Teacher
+
+MAX_BATCH = 256
+CACHE_BYTES = 4 << 30
+BATCHES_SORTED_TOGETHER = 6
+
+
+@dataclass
+class AnswerStore:
+    folder: Path
+    teacher: Teacher
+    stop_ids: tuple[int, ...]
+    limit: int
+    keep_features: bool
+
+    def batches(self, prompts: list[list[int]], seconds: float) -> list[list[list[int]]]:
+        """Batches of similar length, in an order whose every beginning is a fair sample."""
+        # Time is checked between batches, so a short budget needs small ones.
+        largest = MAX_BATCH if seconds >= 600 else MAX_BATCH // 8
+        bytes_per_token = self.teacher.settings.cache_values_per_token * self.teacher.dtype.itemsize
+        shuffled = random.Random(0).sample(prompts, len(prompts))
+        window = largest * BATCHES_SORTED_TOGETHER
+        batches: list[list[list[int]]] = []
+        for start in range(0, len(shuffled), window):
+            rest, made = sorted(shuffled[start : start + window], key=len, reverse=True), []
+            while rest:
+                size = max(1, min(largest, CACHE_BYTES // ((len(rest[0]) + self.limit) * bytes_per_token)))
+                made.append(rest[:size])
+                rest = rest[size:]
+            batches += random.Random(start).sample(made, len(made))
+        return batches
+
+    def path(self, batch: list[list[int]]) -> Path:
+        taps = self.teacher.model.taps if self.keep_features else None
+        return self.folder / f"{fingerprint(batch, self.limit, self.stop_ids, taps)}.safetensors"
+
+    def check_space(self, batches: list[list[list[int]]]) -> None:
+        width = len(self.teacher.model.taps) * self.teacher.settings.hidden_size if self.keep_features else 0
+        tokens = sum(len(p) + self.limit for batch in batches if not self.path(batch).exists() for p in batch)
+        needed = tokens * (2 * width + 12 * CHOICES + 8)
+        require_space(self.folder, needed, "the feature cache", "use --features online, or fewer prompts")
+
+    def fill(self, batches: list[list[list[int]]], seconds: float) -> None:
+        """Answer the batches that are not on disk, until those on disk have taken `seconds`."""
+        spent = 0.0
+        with progress_bar("Answering", sum(map(len, batches)), unit="prompt") as bar:
+            for batch in batches:
+                path = self.path(batch)
+                if not path.exists():
+                    if spent >= seconds:
+                        continue
+                    started = time.monotonic()
+                    examples = self.teacher.answer(batch, self.limit, self.stop_ids, self.keep_features)
+                    _write(path, examples, time.monotonic() - started)
+                spent += seconds_taken(path)
+                bar.update(len(batch))
+
+
+def _write(path: Path, examples: list[Example], seconds: float) -> None:
+    tensors = {
+        "sizes": torch.tensor([[len(e.tokens), len(e.choices)] for e in examples]),
+        "tokens": torch.cat([e.tokens for e in examples]),
+        "choices": torch.cat([e.choices for e in examples]),
+        "probabilities": torch.cat([e.probabilities for e in examples]),
+    }
+    if features := [e.features for e in examples if e.features is not None]:
+        tensors["features"] = torch.cat(features)
+    with staged_file(path) as temporary:
+        temporary.write_bytes(save(tensors, {"seconds": str(seconds)}))
+
+
+def seconds_taken(path: Path) -> float:
+    with safe_open(path, "pt") as file:
+        return float(file.metadata()["seconds"])
+
+
+def read_examples(path: Path) -> list[Example]:
+    """The examples of one file. Their tensors are views of the mapped file."""
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}
+    lengths, answers = tensors["sizes"].T.tolist()
+    stored = tensors.get("features")
+    features = [None] * len(lengths) if stored is None else stored.split([length - 1 for length in lengths])
+    parts = (tensors["tokens"].split(lengths), tensors["choices"].split(answers), tensors["probabilities"].split(answers))
+    return [Example(*fields) for fields in zip(*parts, features, strict=True)]

@@ -1,0 +1,95 @@
+"""Every block of a sequence in one pass: what the drafter would compute at each anchor while decoding."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash_trt.models import ops
+from dflash_trt.models.drafter import Drafter, DrafterLayer, within_reach
+from dflash_trt.models.layers import Rotation
+from dflash_trt.models.settings import LayerMask
+
+
+@dataclass
+class Blocks:
+    """A blocks over one sequence."""
+
+    features: Tensor  # [T, n * H]
+    anchors: Tensor  # [A], the position of each block's first row
+    anchor_tokens: Tensor  # [A]
+
+
+def visibility(mask: LayerMask, anchors: Tensor, context: int, block_size: int) -> Callable[..., Tensor]:
+    """The block mask, in FlexAttention's form. Keys are `context` rows, then the blocks' own rows."""
+    last = len(anchors) - 1
+
+    def visible(_batch: object, _head: object, query: Tensor, key: Tensor) -> Tensor:
+        block = query // block_size
+        anchor = anchors[block.clamp(max=last)]  # FlexAttention asks about padding rows too
+        in_context = key < context
+        own_row = key - context - block * block_size
+        seen = torch.where(in_context, key < anchor, (own_row >= 0) & (own_row < block_size))
+        return within_reach(mask, seen, anchor + query % block_size - torch.where(in_context, key, anchor + own_row))
+
+    return visible
+
+
+def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, flex: bool = False) -> Tensor:
+    """Final hidden states [blocks, K - 1, H] of all the batch's blocks, in order."""
+    size, device = drafter.settings.block_size, embedding.device
+    context_sizes = [len(blocks.features) for blocks in batch]
+    row_counts = [len(blocks.anchors) * size for blocks in batch]
+    anchors = torch.cat([blocks.anchors for blocks in batch])
+    tokens = torch.full((len(anchors), size), drafter.settings.mask_token_id, device=device)
+    tokens[:, 0] = torch.cat([blocks.anchor_tokens for blocks in batch])
+    positions = (anchors[:, None] + torch.arange(size, device=device)).view(1, -1)
+
+    # Projections run over all sequences packed end to end, and attention over each on its own.
+    context = drafter.fuse(torch.cat([blocks.features for blocks in batch])[None])
+    context_positions = torch.cat([torch.arange(rows, device=device) for rows in context_sizes])[None]
+    context_rotation, block_rotation = (drafter.rope(p, drafter.dtype) for p in (context_positions, positions))
+    attention = {
+        mask: [_attention(mask, blocks, size, flex) for blocks in batch] for mask in set(drafter.settings.masks)
+    }
+
+    def attend(layer: DrafterLayer, query: Tensor, x: Tensor) -> Tensor:
+        contexts = _keys_and_values(layer, context, context_rotation).split(context_sizes, dim=3)
+        own = _keys_and_values(layer, x, block_rotation).split(row_counts, dim=3)
+        queries = query.transpose(1, 2).split(row_counts, dim=2)
+        parts = zip(attention[layer.mask], queries, contexts, own, strict=True)
+        mixed = [run(rows, *torch.cat([before, block], dim=3)) for run, rows, before, block in parts]
+        return torch.cat(mixed, dim=2).transpose(1, 2).flatten(2)
+
+    hidden = drafter.decode(embedding[tokens].view(1, tokens.numel(), -1).to(drafter.dtype), positions, attend)
+    return hidden.view(len(anchors), size, -1)[:, 1:]
+
+
+def _keys_and_values(layer: DrafterLayer, x: Tensor, rotation: Rotation) -> Tensor:
+    """x [1, R, H] -> [2, 1, kv heads, R, d]."""
+    key, value = (ops.group(part, layer.settings.kv_heads, layer.settings.head_size) for part in layer.keys_and_values(x))
+    return torch.stack([ops.rope(layer.k_norm(key) if layer.k_norm else key, *rotation), value]).transpose(2, 3)
+
+
+def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callable[..., Tensor]:
+    context, rows, device = len(blocks.features), len(blocks.anchors) * size, blocks.anchors.device
+    visible = visibility(mask, blocks.anchors, context, size)
+    if flex:
+        from torch.nn.attention.flex_attention import create_block_mask
+
+        sparse = create_block_mask(visible, None, None, rows, context + rows, device=device)
+        run = _flex_attention(compiled=device.type == "cuda")
+        return lambda q, k, v: run(q.to(v.dtype), k.to(v.dtype), v, block_mask=sparse, enable_gqa=True)
+    dense = visible(None, None, torch.arange(rows, device=device)[:, None], torch.arange(context + rows, device=device))
+    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dense, enable_gqa=True)
+
+
+@cache
+def _flex_attention(*, compiled: bool) -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    run: Callable[..., Tensor] = flex_attention
+    return torch.compile(run, dynamic=True) if compiled else run

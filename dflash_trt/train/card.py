@@ -1,0 +1,89 @@
+"""What a trained drafter says about itself: the model card, the curves and their numbers."""
+
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from dflash_trt.files import write_json
+from dflash_trt.models.settings import DrafterSettings
+from dflash_trt.train.loop import History
+from dflash_trt.train.options import TrainOptions
+
+RECORD = "training.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSummary:
+    target: str
+    target_revision: str | None
+    answers: int
+    answer_tokens: int
+    held_out: int
+    answer_seconds: float
+
+
+def command_line(options: TrainOptions, target: str) -> str:
+    """The command that repeats the run, with file names in place of local paths."""
+    words = ["dflash-trt", "train", "--model", target, "--prompts", *(Path(p).name for p in options.prompts)]
+    for option in dataclasses.fields(options):
+        value = getattr(options, option.name)
+        if option.name in ("model", "prompts", "cache_dir") or value == option.default:
+            continue
+        words.append(f"--{option.name.replace('_', '-')}")
+        if isinstance(value, tuple):
+            words.append(",".join(map(str, value)))
+        elif option.name == "output" or (option.name == "init" and Path(value).exists()):
+            words.append(Path(value).resolve().name)
+        elif value is not True:
+            words.append(f"{value:g}" if isinstance(value, float) else str(value))
+    return shlex.join(words)
+
+
+def write_card(folder: Path, settings: DrafterSettings, options: TrainOptions, data: DataSummary, history: History) -> None:
+    command = command_line(options, data.target)
+    write_json(folder / RECORD, {"command": command, **dataclasses.asdict(data), **dataclasses.asdict(history)})
+    _plot(folder / "curves.png", history)
+    target = re.sub(r"[^\w./-]", "_", data.target)  # a folder's name may hold Markdown or YAML
+    (folder / "README.md").write_text(
+        f"""---
+base_model: "{target}"
+tags: [dflash, speculative-decoding]
+---
+
+# A DFlash drafter for `{target}`
+
+It drafts {settings.depth} tokens a round for that target, and is of no use without it.
+
+| | |
+|---|---|
+| Layers, block size | {settings.layers}, {settings.block_size} |
+| Tapped target layers | {", ".join(map(str, settings.taps))} |
+| Data | {data.answers:,} greedy answers of the target, {data.answer_tokens:,} tokens |
+| Time | {data.answer_seconds / 60:.0f} min answering, {history.seconds / 60:.0f} min for {len(history.losses):,} steps |
+| Greedy chain acceptance length on {data.held_out} held-out answers | {history.acceptance[-1][1]:.2f} |
+
+![Loss and held-out acceptance length by step](curves.png)
+
+## Command
+
+    {" ".join(command.split())}
+""",
+        encoding="utf-8",
+    )
+
+
+def _plot(path: Path, history: History) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    loss, acceptance = figure.subplots(1, 2, sharex=True)
+    window = max(1, len(history.losses) // 60)
+    smooth = np.convolve(history.losses, np.ones(window) / window, "valid")
+    loss.plot(np.arange(len(smooth)) + window, smooth)
+    loss.set(xlabel="step", title="Training loss")
+    acceptance.plot(*zip(*history.acceptance, strict=True), marker="o")
+    acceptance.set(xlabel="step", title="Held-out acceptance length")
+    figure.savefig(path, dpi=90)

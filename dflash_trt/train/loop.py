@@ -1,0 +1,128 @@
+"""The optimisation loop. Every random choice follows from the seed and the step, so it resumes exactly."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import nn
+
+from dflash_trt.errors import DFlashError
+from dflash_trt.files import staged_file
+from dflash_trt.progress import log, progress_bar
+from dflash_trt.train.group import Group
+from dflash_trt.train.objective import Objective
+from dflash_trt.train.options import TrainOptions
+from dflash_trt.train.soap import Soap
+from dflash_trt.train.teacher import Example
+
+WARM_UP = 0.04
+MAX_GRADIENT_NORM = 1.0
+
+
+@dataclass
+class History:
+    seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)  # one for each step
+    acceptance: list[tuple[int, float]] = field(default_factory=list)  # (step, held-out length)
+
+
+class Loop:
+    def __init__(
+        self, objective: Objective, examples: list[Example], held_out: list[Example], group: Group, state_path: Path
+    ) -> None:
+        self.objective, self.examples, self.held_out = objective, examples, held_out
+        self.options, self.group, self.state_path = objective.options, group, state_path
+        self.optimizer = _optimizer(objective, self.options)
+        self.history = History()
+        if state_path.exists():
+            state = torch.load(state_path, map_location=group.device, weights_only=True)
+            objective.load_state_dict(state["weights"])
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.history = History(**state["history"])
+            log.info("Resuming after step %d.", len(self.history.losses))
+        self.model: nn.Module = nn.parallel.DistributedDataParallel(objective) if group.size > 1 else objective
+
+    def run(self, seconds: float, publish: Callable[[History], None]) -> History:
+        """Train for the epochs or the seconds, whichever end first. `publish` writes a good checkpoint."""
+        history, options = self.history, self.options
+        steps = math.ceil(options.epochs * len(self.examples) / (options.batch_size * self.group.size))
+        started = time.monotonic() - history.seconds
+        with progress_bar("Training", 100, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}") as bar:
+            while not history.losses or (done := max(len(history.losses) / steps, history.seconds / seconds)) < 1:
+                step = len(history.losses)
+                done = done if step else 0.0
+                history.losses.append(self._step(step, _schedule(min(1.0, done + 0.5 / steps))))
+                history.seconds = self.group.mean(time.monotonic() - started)
+                if (step + 1) % options.save_every == 0:
+                    self._save(publish)
+                accepted = f"{history.acceptance[-1][1]:.2f}" if history.acceptance else "-"
+                bar.set_postfix(step=step + 1, loss=f"{fmean(history.losses[-20:]):.3f}", acceptance=accepted, refresh=False)
+                bar.update(100 * done - bar.n)
+            self._save(publish)
+            bar.update(100 - bar.n)
+        return history
+
+    def _step(self, step: int, rate: float) -> float:
+        options, group = self.options, self.group
+        first = (step * group.size + group.rank) * options.batch_size
+        rng = torch.Generator().manual_seed(random.Random(f"{options.seed} {first}").getrandbits(63))
+        self.optimizer.zero_grad()
+        loss = self.model([self._example(first + i) for i in range(options.batch_size)], rng)
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.objective.parameters(), MAX_GRADIENT_NORM)
+        mean_loss = group.mean(loss.item())
+        if not math.isfinite(mean_loss + float(norm)):
+            raise self._diverged(step + 1)
+        for parameters in self.optimizer.param_groups:
+            parameters["lr"] = options.learning_rate * rate
+        self.optimizer.step()
+        return mean_loss
+
+    def _example(self, number: int) -> Example:
+        """The data as one endless sequence, shuffled anew for each epoch."""
+        epoch, index = divmod(number, len(self.examples))
+        return self.examples[_shuffled(len(self.examples), self.options.seed, epoch)[index]]
+
+    def _save(self, publish: Callable[[History], None]) -> None:
+        step = len(self.history.losses)
+        with torch.no_grad():  # the last update has not been through a loss yet
+            if not torch.isfinite(self.objective(self.held_out[:1], torch.Generator().manual_seed(0))):
+                raise self._diverged(step)
+        if self.group.leads:
+            if step not in dict(self.history.acceptance):
+                self.history.acceptance.append((step, self.objective.acceptance_length(self.held_out)))
+            state = {"weights": self.objective.state_dict(), "optimizer": self.optimizer.state_dict()}
+            with staged_file(self.state_path) as temporary, temporary.open("wb") as file:
+                torch.save(state | {"history": asdict(self.history)}, file)
+            publish(self.history)
+        self.group.wait()
+
+    def _diverged(self, step: int) -> DFlashError:
+        saved = self.history.acceptance
+        kept = f"The checkpoint of step {saved[-1][0]} is kept in {self.options.output}." if saved else "Nothing was saved."
+        return DFlashError(f"The loss stopped being finite at step {step}. {kept} Try a lower --learning-rate.")
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed} epoch {epoch}").sample(range(count), count)
+
+
+def _schedule(done: float) -> float:
+    """Linear warm-up, then a cosine down to zero."""
+    return done / WARM_UP if done < WARM_UP else (1 + math.cos(math.pi * (done - WARM_UP) / (1 - WARM_UP))) / 2
+
+
+def _optimizer(model: nn.Module, options: TrainOptions) -> torch.optim.Optimizer:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [w for w in weights if w.dim() > 1], "weight_decay": options.weight_decay},
+        {"params": [w for w in weights if w.dim() == 1], "weight_decay": 0.0},
+    ]
+    return (Soap if options.optimizer == "soap" else torch.optim.AdamW)(groups, lr=options.learning_rate)

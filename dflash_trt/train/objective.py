@@ -1,0 +1,112 @@
+"""The loss of a batch of answers, and the acceptance length on held-out ones."""
+
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from dflash_trt.models.drafter import Drafter
+from dflash_trt.runtime import ranking
+from dflash_trt.train.blocks import Blocks, draft_blocks
+from dflash_trt.train.options import TrainOptions
+from dflash_trt.train.teacher import Example, Teacher
+
+
+class Objective(nn.Module):
+    """Holds the drafter while it learns from features scaled to unit size, channel by channel."""
+
+    def __init__(
+        self, drafter: Drafter, teacher: Teacher, options: TrainOptions, feature_scale: Tensor, shortlist: Tensor | None
+    ) -> None:
+        super().__init__()
+        self.drafter, self.teacher, self.options = drafter, teacher, options
+        self.feature_scale = feature_scale.to(teacher.device)
+        self.shortlist = None if shortlist is None else shortlist.to(teacher.device)
+        self.depth = drafter.settings.depth
+
+    def forward(self, examples: list[Example], rng: torch.Generator) -> Tensor:
+        options, device = self.options, self.teacher.device
+        # An anchor is a token of the answer that has a successor.
+        starts = [torch.randperm(len(e.choices) - 1, generator=rng)[: options.anchors].sort().values for e in examples]
+        hidden = self._draft(examples, starts, rng)
+
+        choices, shares, inside = [], [], []
+        for example, start in zip(examples, starts, strict=True):
+            rows = start[:, None] + torch.arange(1, self.depth + 1)
+            inside.append(rows < len(example.choices))
+            rows = rows.clamp(max=len(example.choices) - 1)
+            choices.append(example.choices[rows])
+            shares.append(example.probabilities[rows] * options.distill)
+        labels, share, weight = (torch.cat(part).to(device) for part in (choices, shares, inside))
+        share[..., 0] += 1 - options.distill
+
+        head = self.teacher.head
+        if self.shortlist is not None:
+            # Rare runners-up would fill the batch's vocabulary and teach little.
+            labels = torch.where(share > 0.02, labels, labels[..., :1])
+            vocabulary, places = torch.cat([labels.flatten(), self.shortlist]).unique(return_inverse=True)
+            head, labels = head[vocabulary], places[: labels.numel()].view_as(labels)
+        log_probabilities = (hidden.to(head.dtype) @ head.T).float().log_softmax(-1)
+        picked = log_probabilities.gather(-1, labels)
+
+        rows = torch.arange(self.depth, device=device)
+        weight = weight * torch.exp(-rows / options.loss_decay(self.depth + 1))
+        if options.miss_weight < 1:
+            # A row counts at run time only if those before it are right.
+            missed = (picked[..., 0] < log_probabilities.detach().amax(-1)).long()
+            weight = weight * options.miss_weight ** (missed.cumsum(-1) - missed)
+        return -((picked * share).sum(-1) * weight).sum() / weight.sum()
+
+    @torch.no_grad()
+    def acceptance_length(self, examples: list[Example]) -> float:
+        """The mean tokens a greedy chain emits per round. Exact, since the answers are the target's own."""
+        lengths = []
+        for example in examples:
+            answer = example.choices[:, 0].tolist()
+            drafts: list[list[int]] = []
+            for start in torch.arange(len(answer) - 1).split(256):
+                hidden = self._draft([example], [start], None).to(self.teacher.dtype)
+                drafts += ranking.argmax(hidden @ self.teacher.head.T)[1].tolist()
+            anchor = rounds = 0
+            while anchor < len(drafts):
+                right = [a == b for a, b in zip(drafts[anchor], answer[anchor + 1 :], strict=False)]
+                anchor += [*right, False].index(False) + 1
+                rounds += 1
+            lengths.append(len(drafts) / rounds)
+        return fmean(lengths)
+
+    def _draft(self, examples: list[Example], starts: list[Tensor], rng: torch.Generator | None) -> Tensor:
+        """Hidden states [blocks, depth, H] for anchors at `starts`, counted within each answer."""
+        device, batch = self.teacher.device, []
+        for example, start, features in zip(examples, starts, features_of(examples, self.teacher), strict=True):
+            anchors, scale = start + example.prompt_length, self.feature_scale
+            if rng is not None and (rate := self.options.feature_dropout):
+                scale = scale * (torch.rand(scale.shape, generator=rng) >= rate).to(device) / (1 - rate)
+            seen = features[: int(anchors[-1])].to(device) * scale
+            batch.append(Blocks(seen, anchors.to(device), example.tokens[anchors].to(device)))
+        on_gpu = device.type == "cuda"
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.teacher.dtype == torch.bfloat16):
+            return draft_blocks(self.drafter, self.teacher.embedding, batch, flex=on_gpu)
+
+
+def features_of(examples: list[Example], teacher: Teacher) -> list[Tensor]:
+    if stored := [example.features for example in examples if example.features is not None]:
+        return stored
+    computed = teacher.features(pad_sequence([example.tokens[:-1] for example in examples], batch_first=True))
+    return [rows[: len(example.tokens) - 1] for rows, example in zip(computed, examples, strict=True)]
+
+
+def feature_scale(examples: list[Example], teacher: Teacher) -> Tensor:
+    """One over each channel's size in the answers. The prompt's first rows are outliers, and left out."""
+    squares = [features_of([e], teacher)[0][e.prompt_length :].float().square().mean(0) for e in examples]
+    return torch.stack(squares).mean(0).clamp(min=1e-8).rsqrt().cpu()
+
+
+def commonest_tokens(examples: list[Example], vocab_size: int) -> Tensor:
+    """The tokens that the data holds or the target nearly chose, commonest first."""
+    counts = torch.zeros(vocab_size)
+    for example in examples:
+        counts.index_add_(0, example.tokens, torch.ones(len(example.tokens)))
+        counts.index_add_(0, example.choices.flatten(), example.probabilities.flatten())
+    return counts.argsort(descending=True, stable=True)[: int((counts > 0.25).sum())]

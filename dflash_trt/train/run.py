@@ -1,0 +1,128 @@
+"""A whole training run: prompts, the target's answers, the loop, and the checkpoint it leaves."""
+
+import dataclasses
+import logging
+import math
+import random
+from pathlib import Path
+
+import torch
+
+from dflash_trt.errors import DFlashError
+from dflash_trt.fields import Fields
+from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
+from dflash_trt.models.checkpoint import SHORTLIST, Checkpoint
+from dflash_trt.models.config import drafter_settings, target_settings
+from dflash_trt.models.settings import check_pair
+from dflash_trt.models.weights import TargetWeights
+from dflash_trt.progress import log
+from dflash_trt.prompts import Entry, read_prompts
+from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.train import student
+from dflash_trt.train.answers import AnswerStore, read_examples, seconds_taken
+from dflash_trt.train.card import RECORD, DataSummary, write_card
+from dflash_trt.train.group import Group, joined_group
+from dflash_trt.train.loop import History, Loop
+from dflash_trt.train.objective import Objective, commonest_tokens, feature_scale
+from dflash_trt.train.options import TrainOptions
+from dflash_trt.train.teacher import Example, Teacher
+
+ANSWER_SHARE = 0.4  # of --minutes
+MAX_HELD_OUT = 32
+
+
+def train(options: TrainOptions) -> History:
+    require_replaceable(options.output, (options.output / RECORD).is_file(), "a drafter trained by this command")
+    if options.cache_dir and options.cache_dir.resolve().is_relative_to(options.output.resolve()):
+        raise DFlashError("--cache-dir lies in --output, which each checkpoint replaces. Put it elsewhere.")
+    entries = [entry for path in options.prompts for entry in read_prompts(path)]
+    with joined_group() as group:
+        if not group.leads:
+            log.setLevel(logging.WARNING)
+        return _train(options, entries, group)
+
+
+def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History:
+    checkpoint = Checkpoint(options.model, options.revision)
+    target = target_settings(checkpoint.config)
+    tokenizer = checkpoint.tokenizer(target.vocab_size)
+    start = Checkpoint(options.init) if options.init else None
+    config = student.continued_config(start, options) if start else student.new_config(target, options, tokenizer)
+    settings = drafter_settings(Fields(config, "The drafter's options"))
+    check_pair(target, settings)
+    prompts = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions))
+
+    use_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if use_bfloat16 else torch.float32
+    teacher = Teacher(TargetWeights(checkpoint, target), target, settings.taps, dtype, group.device)
+    output = options.output.resolve()
+    cache = options.cache_dir or output.with_name(f"{output.name}.cache")
+    stop_ids = checkpoint.stop_token_ids(tokenizer)
+    store = AnswerStore(cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk")
+    files, examples = _answers(store, prompts, options, group)
+
+    held = max(1, min(MAX_HELD_OUT, len(examples) // 10))
+    held_out, examples = examples[:held], examples[held:]
+    scale = feature_scale(examples[:64], teacher)
+    common = commonest_tokens(examples, target.vocab_size)
+    if start:
+        drafter = student.continued_drafter(start, settings, scale)
+    else:
+        drafter = student.new_drafter(settings, teacher.embedding, options.seed)
+    require_space(cache, 24 * sum(weight.numel() for weight in drafter.parameters()), "the training state")
+    shortlist = common[: options.loss_vocab] if options.loss_vocab else None
+    objective = Objective(drafter.to(group.device), teacher, options, scale, shortlist)
+
+    answer_seconds = sum(map(seconds_taken, files)) / group.size
+    tokens = sum(len(example.choices) for example in examples)
+    data = DataSummary(checkpoint.name, checkpoint.revision, len(examples), tokens, held, answer_seconds)
+
+    def publish(history: History) -> None:
+        with staged_folder(output) as folder:
+            student.write_checkpoint(folder, drafter, objective.feature_scale, config)
+            write_card(folder, settings, options, data, history)
+            if options.loss_vocab:
+                write_json(folder / SHORTLIST, {"token_ids": common.tolist()}, indent=None)
+            carry_over(output, folder, ours=[SHORTLIST])
+
+    # A state belongs to one run. With other options, training starts anew on the same answers.
+    run = dataclasses.replace(options, prompts=(), cache_dir=None, output=output, save_every=0)
+    state_path = store.folder / f"state-{fingerprint(run, [path.name for path in files], group.size)}.pt"
+    total = 60 * (options.minutes or math.inf)
+    seconds = max(total - answer_seconds, total / 10)
+    return Loop(objective, examples, held_out, group, state_path).run(seconds, publish)
+
+
+def _identity(checkpoint: Checkpoint) -> str:
+    """Changes when the target does, so that its old answers are not reused."""
+    files = checkpoint.weight_files
+    return fingerprint(checkpoint.revision or [(p.resolve(), p.stat().st_size, p.stat().st_mtime_ns) for p in files])
+
+
+def _encode(entries: list[Entry], tokenizer: Tokenizer, options: TrainOptions, max_length: int) -> list[list[int]]:
+    template = {"enable_thinking": options.thinking}
+    encoded = (tokenizer.encode_entry(entry, raw=options.raw, template_options=template) for entry in entries)
+    distinct = dict.fromkeys(map(tuple, encoded))  # a repeat could end up on both sides of the split
+    prompts = [list(ids) for ids in distinct if len(ids) + options.max_new_tokens <= max_length]
+    reason = f"leave no room for {options.max_new_tokens} new tokens within {max_length}"
+    if not prompts:
+        raise DFlashError(f"All the prompts {reason}. Lower --max-new-tokens or raise --max-length.")
+    if len(prompts) < len(distinct):
+        log.warning("Skipping %d prompts that %s.", len(distinct) - len(prompts), reason)
+    return prompts
+
+
+def _answers(
+    store: AnswerStore, prompts: list[list[int]], options: TrainOptions, group: Group
+) -> tuple[list[Path], list[Example]]:
+    """Have the target answer, and give the files and their examples, shuffled."""
+    minutes = options.answer_minutes or ANSWER_SHARE * (options.minutes or math.inf)
+    batches = store.batches(prompts, 60 * minutes)
+    store.check_space(batches)
+    store.fill(batches[group.rank :: group.size], 60 * minutes)
+    group.wait()
+    files = [path for path in map(store.path, batches) if path.exists()]
+    examples = [example for path in files for example in read_examples(path) if len(example.choices) > 1]
+    if len(examples) < 2:
+        raise DFlashError("Training needs two different prompts with answers of two tokens or more. Add prompts.")
+    return files, random.Random(0).sample(examples, len(examples))

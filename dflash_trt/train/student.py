@@ -1,0 +1,130 @@
+"""The drafter being trained: its config, its first weights and its checkpoint in the authors' layout."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from dflash_trt.errors import DFlashError
+from dflash_trt.files import write_json
+from dflash_trt.models.checkpoint import Checkpoint
+from dflash_trt.models.config import FULL, default_taps, drafter_settings
+from dflash_trt.models.drafter import Drafter, DrafterLayer
+from dflash_trt.models.layers import Linear
+from dflash_trt.models.settings import DrafterSettings, TargetSettings
+from dflash_trt.models.weights import DrafterWeights, rope_weights, stored_parts
+from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.train.options import TrainOptions
+
+
+def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokenizer) -> dict[str, Any]:
+    layers = options.layers or min(5, target.layers)
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "dflash_config": {
+            "block_size": options.block_size or 16,
+            "mask_token_id": _spare_token(tokenizer) if options.mask_token_id is None else options.mask_token_id,
+            "target_layer_ids": list(options.taps or dict.fromkeys(default_taps(5, max(target.layers, 4)))),
+        },
+        "num_target_layers": target.layers,
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": options.intermediate_size or target.intermediate_size,
+        "num_hidden_layers": layers,
+        "layer_types": [FULL] * layers,
+        "num_attention_heads": target.heads,
+        "num_key_value_heads": options.kv_heads or target.kv_heads,
+        "head_dim": target.head_size,
+        "attention_bias": True,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": target.max_positions,
+        "rope_theta": target.rope["rope_theta"],
+        "tie_word_embeddings": False,
+    }
+
+
+def continued_config(start: Checkpoint, options: TrainOptions) -> dict[str, Any]:
+    settings = drafter_settings(start.config)
+    changes = (settings.logit_cap, settings.logit_multiplier != 1, settings.interleaved_rope, settings.drafts_from_anchor)
+    if settings.dflash2 or settings.head_vocab_size or any(changes):
+        raise DFlashError(f"{start.source} can be exported but not trained. Give --init a plain DFlash drafter.")
+    for name in ("layers", "intermediate_size", "kv_heads", "taps", "mask_token_id"):
+        if getattr(options, name) not in (None, getattr(settings, name)):
+            raise DFlashError(f"--{name.replace('_', '-')} differs from the drafter given as --init. Leave it out.")
+    config = {key: value for key, value in start.config.values.items() if key not in ("auto_map", "block_size")}
+    return config | {
+        "dflash_config": config.get("dflash_config", {}) | {"block_size": options.block_size or settings.block_size},
+        "max_position_embeddings": max(settings.max_positions, options.max_length),
+    }
+
+
+def _spare_token(tokenizer: Tokenizer) -> int:
+    """A token that text does not use: an unnamed row of the table, or else the last special one."""
+    named = len(tokenizer.backend)
+    return named if named < tokenizer.vocab_size else max(tokenizer.backend.added_tokens_decoder, default=named - 1)
+
+
+@torch.no_grad()
+def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Drafter:
+    """A drafter that starts out passing nearby features on to the head.
+
+    Mask rows are all alike, so from random weights they are slow to find the anchor and the newest features.
+    """
+    drafter, size = Drafter(settings, torch.float32), settings.hidden_size
+    drafter.load_state_dict(rope_weights(settings), strict=False)
+    rng = torch.Generator().manual_seed(seed)
+    for module in drafter.modules():
+        if isinstance(module, Linear):
+            module.weight.normal_(0, 0.6 / math.sqrt(module.weight.shape[1]), generator=rng)
+    # The first tap tells the token, and the last one what comes next.
+    shares = [0.5 if index in (0, len(settings.taps) - 1) else 0.15 for index in range(len(settings.taps))]
+    drafter.fc.weight.mul_(0.3).add_(torch.cat([share * torch.eye(size) for share in shares], dim=1))
+    drafter.norm.weight.fill_(min(1.0, 2 / float(embedding[:4096].float().norm(dim=1).mean())))
+    for layer in drafter.modules():
+        if isinstance(layer, DrafterLayer):
+            _wire_attention(layer, drafter.rope.frequencies, matches_content=layer.index > 0)
+    return drafter
+
+
+def _wire_attention(layer: DrafterLayer, frequencies: Tensor, matches_content: bool) -> None:
+    s, sharing = layer.settings, layer.settings.heads // layer.settings.kv_heads
+    queries = layer.q_proj.weight.view(s.kv_heads, sharing, s.head_size, -1)
+    keys, values = layer.kv_proj.weight.view(2, s.kv_heads, s.head_size, -1)
+    # The output projection undoes the value projection, so a head copies what it looks at.
+    values.copy_(torch.eye(layer.key_size, s.hidden_size).view_as(values))
+    layer.o_proj.weight.copy_(values.repeat_interleave(sharing, 0).flatten(0, 1).T / sharing)
+    if matches_content:  # on the slow RoPE channels, a query starts out drawn to rows like its own
+        slow = (frequencies < 0.01).repeat(2)[:, None]
+        keys.mul_(torch.where(slow, 1.7, 0.3))
+        queries.copy_(torch.where(slow, keys[:, None], 0.3 * queries))
+    if layer.q_proj.bias is not None and layer.kv_proj.bias is not None:
+        # Equal biases on the fast channels make a head look at nearby rows.
+        nearby = torch.cat([2.0 * (frequencies > 0.08), torch.zeros_like(frequencies)])
+        local = max(1, s.kv_heads // 3 if matches_content else s.kv_heads * 2 // 3)
+        layer.q_proj.bias.view(s.kv_heads, sharing, -1)[:local] = nearby
+        layer.kv_proj.bias.view(2, s.kv_heads, -1)[0, :local] = nearby
+
+
+@torch.no_grad()
+def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scale: Tensor) -> Drafter:
+    drafter, weights = Drafter(settings, torch.float32), DrafterWeights(start, settings)
+    drafter.load_state_dict({name: weights(name) for name in weights.shapes})
+    drafter.fc.weight /= feature_scale
+    return drafter
+
+
+def write_checkpoint(folder: Path, drafter: Drafter, feature_scale: Tensor, config: dict[str, Any]) -> None:
+    tensors = {}
+    for name, weight in drafter.state_dict().items():
+        weight = (weight * feature_scale if name == "fc.weight" else weight).to("cpu", torch.bfloat16)
+        if parts := stored_parts(name, tuple(weight.shape), drafter.settings):
+            pieces = weight.split([shape[0] for shape in parts.values()])
+            tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
+    (folder / "model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
+    write_json(folder / "config.json", config)
