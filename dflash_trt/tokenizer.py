@@ -23,19 +23,19 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int, *, exported: bool = True) -> None:
-        """An `exported` tokenizer.json is complete, so the model's own class is not needed to read it."""
+    def __init__(self, folder: Path, vocab_size: int, *, checkpoint: str | None = None) -> None:
+        """A bundle's tokenizer.json is complete. That of a `checkpoint` may need the model's own class."""
         import transformers  # takes seconds, which `inspect` should not pay
 
         try:
             # Transformers 4 knows neither this class nor a list of extra tokens, both of which 5 writes.
-            if exported or "TokenizersBackend" in _configuration(folder):
+            if not checkpoint or "TokenizersBackend" in _configuration(folder):
                 self.backend: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens={})
             else:
                 self.backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the library raises many types, and plain Exception
             raise DFlashError(
-                f"Cannot load the tokenizer in {folder}: {str(error)[:200]}. Restore its tokenizer.json."
+                f"Cannot load the tokenizer of {checkpoint or folder}: {str(error)[:200]}. Restore its tokenizer.json."
             ) from None
         self.vocab_size = vocab_size
 

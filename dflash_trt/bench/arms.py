@@ -184,8 +184,10 @@ class _Clock:
 
 def _load(kind: Any, checkpoint: Checkpoint, backend: Backend) -> Any:
     folder = checkpoint.weight_files[0].parent
-    model = kind.from_pretrained(folder, dtype=backend.dtype, use_safetensors=True, trust_remote_code=False)
     try:
+        model = kind.from_pretrained(folder, dtype=backend.dtype, use_safetensors=True, trust_remote_code=False)
         return model.to(backend.device).eval()
     except torch.OutOfMemoryError:
         raise DFlashError("The GPU cannot hold a second copy of the models. Use --baselines none.") from None
+    except (OSError, ValueError) as error:
+        raise DFlashError(f"Transformers cannot load {checkpoint.source} ({error!s:.200}). Use --baselines none.") from None

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from dflash_trt.errors import DFlashError
 from dflash_trt.fields import from_json
@@ -54,7 +55,8 @@ class Manifest:
         return ("target", "head", "drafter", *(["draft_head"] if self.draft_vocab_size else []))
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
+        values = asdict(self)
+        write_json(folder / MANIFEST, {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _checksum(values), **values})
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,11 @@ def is_bundle(folder: Path) -> bool:
         return False
 
 
+def _checksum(values: dict[str, Any]) -> str:
+    """Of the settings that the graphs were written with. Where the checkpoints are may be edited."""
+    return fingerprint({key: value for key, value in values.items() if key != "files" and not key.endswith("_source")})
+
+
 def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
@@ -110,6 +117,8 @@ def _read_manifest(folder: Path) -> Manifest:
         raise DFlashError(
             f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade dflash-trt."
         )
+    if values.pop("checksum", None) != _checksum(values):
+        raise DFlashError(f"The settings in {path} have changed since export, so they no longer describe the graphs. {_AGAIN}")
     try:
         manifest = from_json(Manifest, values, str(path))
         check_bounds(manifest.target, path)

@@ -14,6 +14,7 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.export.pair import Pair
 from dflash_trt.export.trace import check_graph, write_graph
 from dflash_trt.export.weights_file import WeightsFile, converted
+from dflash_trt.files import read_json_object, write_json
 from dflash_trt.progress import progress_bar
 
 _QUANTIZED_BYTES = {"int8": 1.05, "fp8": 1.05, "int4": 0.6}
@@ -46,4 +47,4 @@ def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
     pair.tokenizer.backend.save_pretrained(folder / TOKENIZER)
     for name in ("config.json", "generation_config.json"):  # Dynamo's frontend reads these
         if (pair.model.folder / name).is_file():
-            shutil.copyfile(pair.model.folder / name, folder / TOKENIZER / name)
+            write_json(folder / TOKENIZER / name, read_json_object(pair.model.folder / name))

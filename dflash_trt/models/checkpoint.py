@@ -1,6 +1,7 @@
 """A checkpoint's files, from a folder or the Hugging Face Hub. None of its Python is ever run."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,12 +12,16 @@ from safetensors import SafetensorError, safe_open
 
 from dflash_trt.errors import DFlashError
 from dflash_trt.fields import Fields
-from dflash_trt.files import LFS_POINTER, inside, lfs_pointer_error, read_json_object
+from dflash_trt.files import LFS_POINTER, inside, lfs_pointer_error, read_json_object, read_text
 from dflash_trt.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
 SHORTLIST = "shortlist.json"
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+MAX_TOKENIZER_BYTES = 256 << 20
+_TOKENIZER_FILES = [
+    *("tokenizer.json", "vocab.json", "tokenizer.model", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("tokenizer_config.json", "chat_template.jinja", "config.json"),
+]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -50,10 +55,15 @@ class Checkpoint:
         return self.source if self.on_hub else self.folder.resolve().name
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:
-        self._download(_TEXT_FILES)
-        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        self._download([*_TOKENIZER_FILES, "generation_config.json"])
+        if not any((self.folder / name).is_file() for name in _TOKENIZER_FILES[:3]):
             raise DFlashError(f"{self.source} has no tokenizer. Copy the model's tokenizer.json into it.")
-        return Tokenizer(self.folder, vocab_size, exported=False)
+        # Transformers reads only plain UTF-8, so it is given clean copies.
+        with tempfile.TemporaryDirectory() as clean:
+            for path in (self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).is_file()):
+                data = path.read_bytes() if path.suffix == ".model" else read_text(path, MAX_TOKENIZER_BYTES).encode()
+                Path(clean, path.name).write_bytes(data)
+            return Tokenizer(Path(clean), vocab_size, checkpoint=self.source)
 
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         path = self.folder / "generation_config.json"

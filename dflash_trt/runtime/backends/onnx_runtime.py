@@ -72,8 +72,7 @@ class OnnxRuntimeBackend(Backend):
         return binding, staged, outputs
 
 
-def _session(bundle: Bundle, graph: str, threads: int) -> Any:
-    read_graph(bundle, graph)
+def session_options(threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
@@ -81,9 +80,14 @@ def _session(bundle: Bundle, graph: str, threads: int) -> Any:
     # Each graph has its own workers, which must stop spinning when the next graph starts.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    return options
+
+
+def _session(bundle: Bundle, graph: str, threads: int) -> Any:
+    read_graph(bundle, graph)  # for its check of where the weights are
     path = bundle.path(f"{graph}.onnx")
     try:
-        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(path, session_options(threads), providers=["CPUExecutionProvider"])
     except Exception as error:  # its error types share no base
         raise DFlashError(
             f"ONNX Runtime {ort.__version__} cannot load {path}: {str(error)[:300]}. "

@@ -1,0 +1,51 @@
+# `make demo` and `make test` need only Python 3.11 or later. Both install into .venv, at the locked versions.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-dynamo test-trtllm-pins lock
+
+demo: .venv/installed
+	$(BIN)/dflash-trt demo
+
+test: .venv/installed-for-tests
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+# The authors' package pins an older torch, and works with ours.
+.venv/installed-for-tests: .venv/installed
+	$(INSTALL) --editable ".[test]"
+	$(INSTALL) --no-deps dflash
+	touch $@
+
+# A venv for packages that must stay out of .venv. It finds everything else there.
+.venv-%/layered: .venv/installed-for-tests
+	$(BIN)/python -m venv --clear $(@D)
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	touch $@
+
+# Needs root, for a network namespace. Dynamo asks for a simulator that it does not use here, hence --no-deps.
+test-dynamo: .venv-dynamo/layered
+	.venv-dynamo/bin/python -m pip install --quiet --no-deps ai-dynamo==1.6.1
+	.venv-dynamo/bin/python -m pip install --quiet --no-warn-conflicts --requirement runtime/dynamo-requirements.txt
+	DYNAMO_PYTHON=$(CURDIR)/.venv-dynamo/bin/python $(BIN)/pytest tests/test_dynamo.py
+
+# The runtime under the versions that TensorRT-LLM 1.2.1 pins.
+test-trtllm-pins: .venv-pins/layered
+	.venv-pins/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.3 "numpy<2" "onnx<1.20" "scipy<1.17"
+	.venv-pins/bin/python -m pytest -n 2 --dist loadfile tests/test_reference.py tests/test_stops.py tests/test_slots.py tests/test_trtllm.py
+
+lock: .venv/installed-for-tests
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

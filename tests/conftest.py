@@ -1,0 +1,64 @@
+import os
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+from dflash_trt import export_bundle
+from tests.pairs import REFERENCE
+
+# Tests run two at a time, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["DFLASH_TRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A reference pair's bundle, exported once and not to be changed."""
+
+    @cache
+    def export(name="qwen3", dtype="float32", **options):
+        folder = tmp_path_factory.mktemp("bundle") / name
+        return export_bundle(REFERENCE / name / "target", REFERENCE / name / "drafter", folder, dtype=dtype, **options)
+
+    return export
+
+
+@pytest.fixture
+def own_bundle(exported, tmp_path):
+    """A copy that a test may change."""
+
+    def copy(name="qwen3", **options):
+        return shutil.copytree(exported(name, **options), tmp_path / f"bundle-{name}")
+
+    return copy
+
+
+@pytest.fixture
+def run():
+    """Run the command line in this process. Any exception but an exit would be a traceback, and fails."""
+    from click.testing import CliRunner
+
+    from dflash_trt.cli.main import cli
+    from dflash_trt.progress import log
+
+    def invoke(*arguments, status=0, stdin=None):
+        result = CliRunner().invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    yield invoke
+    log.handlers.clear()
+    log.setLevel("NOTSET")

@@ -1,0 +1,77 @@
+"""CUDA graphs on a CPU: record the operations with their very tensors, undo them, and replay them later.
+
+As on a GPU, a replay sees the tensors' current values and none of Python's, and reading a value while recording fails.
+"""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from dflash_trt.runtime.cuda_graphs import CudaGraphs
+
+HOST_READS = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal", "aten.lift_fresh")
+recording = None
+
+
+class Graph(TorchDispatchMode):
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.undo = [], []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        if str(function).startswith(HOST_READS):
+            raise RuntimeError(f"{function} needs the host during capture")
+        for schema, argument in zip(function._schema.arguments, arguments, strict=False):
+            if schema.alias_info and schema.alias_info.is_write:
+                self.undo.append((argument, argument.clone()))
+        result = function(*arguments, **keywords)
+
+        def step():
+            for kept, new in zip(tree_leaves(result), tree_leaves(function(*arguments, **keywords)), strict=True):
+                if kept.data_ptr() != new.data_ptr():
+                    kept.copy_(new)
+
+        self.steps.append(step)
+        return result
+
+    def replay(self):
+        Graph.replays += 1
+        for step in self.steps:
+            step()
+
+
+def launch(kernel, written):
+    """Run work from outside torch, such as an engine, which changes the tensors `written`."""
+    if recording is None:
+        kernel()
+        return
+    recording.steps.append(kernel)
+    with _disable_current_modes():
+        recording.undo += [(tensor, tensor.clone()) for tensor in written]
+        kernel()
+
+
+@contextmanager
+def capture(graph, pool, stream, capture_error_mode):
+    global recording
+    recording = graph
+    try:
+        with graph:
+            yield
+    finally:
+        recording = None
+        for tensor, before in reversed(graph.undo):
+            tensor.copy_(before)
+        graph.undo.clear()
+
+
+def enable_graphs(monkeypatch, backend):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    backend.graphs = CudaGraphs(None)

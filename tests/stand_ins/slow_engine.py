@@ -1,0 +1,34 @@
+"""The command line with a slow device, on which some prompts go wrong, so that tests can catch each stage."""
+
+import time
+
+import torch
+
+from dflash_trt.cli.main import main
+from dflash_trt.runtime.decoder import Decoder
+
+OVERFLOW, CRASH = 270, 271  # as a prompt's first token
+
+
+def slow_down():
+    prefill, launch = Decoder.prefill, Decoder.launch
+
+    def slow_prefill(decoder, index, tokens, needs):
+        time.sleep(1.0 if needs is None else 0)
+        if tokens[0] == CRASH:
+            raise RuntimeError("the device fell off the bus")
+        outcome = prefill(decoder, index, tokens, needs)
+        if tokens[0] == OVERFLOW:
+            decoder.target.cache.tensor[:, :, index] = decoder.drafter.cache.tensor[:, :, index] = torch.nan
+        return outcome
+
+    def slow_launch(*arguments):
+        time.sleep(0.1)
+        launch(*arguments)
+
+    Decoder.prefill, Decoder.launch = slow_prefill, slow_launch
+
+
+if __name__ == "__main__":
+    slow_down()
+    main()

@@ -1,0 +1,197 @@
+"""Real engines from TensorRT-RTX's builder, and what the runtime makes of engines that do not fit."""
+
+import inspect
+import json
+import re
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+from dflash_trt import DFlashError, build_engines, load
+from dflash_trt.bundle.engine_sets import engine_sets
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.engines import build, toolchain
+from dflash_trt.engines.prepare import prepared_graph, profiles
+from dflash_trt.progress import progress_bar
+from tests.pairs import edit_json, rehash, snapshot
+from tests.stand_ins import tensorrt
+
+rtx = pytest.importorskip("tensorrt_rtx")
+SMALL = {"max_model_len": 128, "max_num_seqs": 2}
+# Those of onnx-tensorrt's operator list for 10.3 that the graphs may use.
+OLDER_PARSER = """Add And Cast Concat Constant Cos DequantizeLinear Div Expand GatherElements Greater GreaterOrEqual
+Less MatMul Max Min Mul Or Pad Range ReduceMean Reshape Shape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub
+Transpose Unsqueeze Where"""
+
+
+@pytest.fixture
+def only_rtx(monkeypatch):
+    monkeypatch.setattr("dflash_trt.bundle.engine_sets.installed_flavours", lambda: ["tensorrt_rtx"])
+    monkeypatch.setattr("dflash_trt.api.find_gpu", lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3", {}),
+        ("window", {"dtype": "float16"}),
+        ("dflash2", {"dtype": "bfloat16"}),
+        ("llama", {"dtype": "float16", "quantize": "int8", "draft_vocab": 256}),
+        ("llama", {"dtype": "float16", "quantize": "int4"}),
+        ("llama", {"dtype": "bfloat16", "quantize": "fp8"}),
+    ],
+)
+def test_real_engines_build(own_bundle, only_rtx, name, options):
+    bundle = Bundle.open(own_bundle(name, **options))
+    folder = build_engines(bundle.folder, sm=120, **SMALL)
+    (engines,) = engine_sets(bundle)
+    assert engines.folder == folder and not list(bundle.folder.rglob(".*"))
+    assert not engines.faults(bundle, {"tensorrt_rtx": rtx.__version__}, 120, 128, 2)
+    for graph in bundle.manifest.graphs:
+        assert (folder / f"{graph}.engine").stat().st_size > (bundle.folder / f"{graph}.weights").stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "no GPU here.*--sm"), ({"sm": 90}, "does not build for sm 90"), ({"sm": 89, "kv_inject": "plugin"}, "takes no plugins"), ({"sm": 89, "max_model_len": 513}, "from 2 to 512")],
+)
+def test_what_cannot_be_built(own_bundle, only_rtx, options, message):
+    folder = own_bundle()
+    with pytest.raises(DFlashError, match=message):
+        build_engines(folder, **options)
+    assert not (folder / "engines").exists()
+
+
+def build_head(bundle, change=lambda model: None, plugins=0):
+    limits = Limits(128, 1)
+    model, shapes = prepared_graph(bundle, "head", limits, plugin=False, lowered=False), profiles(bundle.manifest, "head", limits)
+    change(model)
+    ir.save(model, bundle.folder / "changed.onnx")
+    return toolchain.Toolchain("tensorrt_rtx").build(bundle.folder / "changed.onnx", shapes, plugins, 89, bundle.folder / "cache", progress_bar("", 1))
+
+
+def test_an_unused_input_a_missing_plugin_and_an_unknown_operator_are_errors(own_bundle):
+    bundle = Bundle.open(own_bundle())
+    for _ in range(2):  # Polygraphy's own logger would warn only once
+        with pytest.raises(DFlashError, match=r"ignore an input.*spare"):
+            build_head(bundle, lambda model: model.graph.inputs.append(ir.val("spare", ir.DataType.FLOAT, [2])))
+    with pytest.raises(DFlashError, match="0 plugin layers for 4"):
+        build_head(bundle, plugins=4)
+    with pytest.raises(DFlashError, match="cannot build this graph"):
+        build_head(bundle, lambda model: setattr(model.graph[0], "op_type", "Unknown"))
+
+
+@pytest.mark.parametrize(("name", "graph"), [("qwen3", "target"), ("window", "drafter"), ("dflash2", "drafter")])
+def test_lowered_graphs_hold_older_operators_and_give_the_same(own_bundle, name, graph):
+    bundle = Bundle.open(own_bundle(name))
+    model = prepared_graph(bundle, graph, Limits(64, 2), plugin=False, lowered=True)
+    assert {node.op_type for node in model.graph} <= {*OLDER_PARSER.split(), "KvInject"}
+    ir.save(model, bundle.folder / "lowered.onnx")
+    torch.manual_seed(0)
+    sizes = {"B": 2, "S": 5, "W": 64}
+    feeds = {v.name: torch.randn([sizes.get(str(size), size) for size in v.shape]) for v in model.graph.inputs}
+    given = {"position": torch.tensor([30, 3]), "count": torch.tensor([5, 2]), "span": torch.arange(64)}
+    given |= {"depth": torch.arange(5).repeat(2, 1), "ancestors": torch.ones(2, 5, 5, dtype=torch.bool).tril()}
+    feeds = {name: given.get(name, tensor).numpy() for name, tensor in feeds.items()}
+    results = [onnxruntime.InferenceSession(bundle.folder / f"{file}.onnx").run(None, feeds) for file in (graph, "lowered")]
+    torch.testing.assert_close(results[1], results[0], atol=2e-4, rtol=1e-4)
+
+
+def test_lowered_graphs_build(own_bundle, only_rtx, monkeypatch):
+    prepare, kinds = build.prepared_graph, set()
+
+    def lowered(*arguments, plugin, lowered):
+        model = prepare(*arguments, plugin=plugin, lowered=True)
+        kinds.update(node.op_type for node in model.graph)
+        return model
+
+    monkeypatch.setattr(build, "prepared_graph", lowered)
+    assert (build_engines(own_bundle("dflash2", dtype="bfloat16"), sm=86, **SMALL) / "target.engine").exists()
+    assert "Softmax" in kinds
+
+
+@pytest.mark.parametrize("stand_in", [tensorrt.Runtime, tensorrt.ICudaEngine, tensorrt.IExecutionContext, tensorrt.Logger])
+def test_the_stand_in_has_the_real_signatures(stand_in):
+    real = getattr(rtx, stand_in.__name__)
+    for name, member in vars(stand_in).items():
+        if isinstance(member, property):
+            assert isinstance(getattr(real, name), property)
+        elif callable(member) and (name[0] != "_" or (name == "__init__" and stand_in in (tensorrt.Runtime, tensorrt.Logger))):
+            overloads = [re.findall(r"(\w+): ", line) for line in getattr(real, name).__doc__.splitlines() if f"{name}(self" in line]
+            assert list(inspect.signature(member).parameters) in overloads, name
+    assert {strategy.name for strategy in tensorrt.ExecutionContextAllocationStrategy} <= rtx.ExecutionContextAllocationStrategy.__members__.keys()
+
+
+@pytest.fixture
+def built(own_bundle, monkeypatch):
+    """Stand-in engines, on a stand-in GPU of sm 89."""
+    tensorrt.install(monkeypatch)
+    folder = own_bundle()
+    return folder, build_engines(folder, kv_inject="native", **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": "10.15.1"}, "built with tensorrt 10.15.1, and this is tensorrt 11.1.0"),
+        ({"flavour": "tensorrt_rtx"}, "built with tensorrt_rtx"),
+        ({"sm": 120}, "built for sm 120, and this GPU is sm 89"),
+        ({"graph_hashes": {"target": "0"}}, "other graphs"),
+        ({"limits": {"max_model_len": 64}}, "2 sequences of 64 tokens"),
+        ({"files": {"head.engine": {"size": 1, "sha256": ""}}}, "head.engine is missing or cut off"),
+    ],
+)
+def test_engines_that_do_not_fit_are_refused_with_the_command(built, changes, message, caplog):
+    folder, engines = built
+    edit_json(engines / "record.json", **changes)
+    with pytest.raises(DFlashError, match=f"{message}.*Run `dflash-trt build {folder} --max-model-len 100`"):
+        load(folder, backend="tensorrt", max_model_len=100)
+    with load(folder, speculation="off", max_model_len=100) as engine:
+        assert engine.backend.startswith("torch") and message in caplog.text
+
+
+def test_auto_takes_the_engines_and_their_limits(built):
+    with load(built[0], speculation="off") as engine:
+        assert (engine.backend, engine.max_model_len) == ("tensorrt on CPU", 128)
+
+
+def test_an_engine_of_another_graph_is_refused_by_its_tensors(built):
+    folder, engines = built
+    (engines / "drafter.engine").write_bytes((engines / "target.engine").read_bytes())
+    files = json.loads((engines / "record.json").read_text())["files"]
+    edit_json(engines / "record.json", files={"drafter.engine": files["target.engine"]})
+    with pytest.raises(DFlashError, match="does not match the bundle"):
+        load(folder, backend="tensorrt")
+
+
+def test_an_interrupted_or_faulty_build_leaves_the_earlier_engines(built, monkeypatch):
+    folder = built[0]
+    model = onnx.load(folder / "drafter.onnx", load_external_data=False)
+    next(node for node in model.graph.node if node.op_type == "Sin").op_type = "Cos"
+    onnx.save(model, folder / "drafter.onnx")
+    rehash(folder)
+    before = snapshot(folder)
+    with pytest.raises(DFlashError, match=r"were not kept \(drafter"):
+        build_engines(folder, kv_inject="native", **SMALL)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(toolchain.Toolchain, "build", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        build_engines(folder, kv_inject="native", **SMALL)
+    assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "message"),
+    [("10.14.1", {"kv_inject": "native"}, "--kv-inject plugin"), ("8.6.1", {}, "10.3 or later"), ("11.1.0", {"sm": 87}, "only for the GPU at hand")],
+)
+def test_what_full_tensorrt_cannot_build(own_bundle, monkeypatch, version, options, message):
+    tensorrt.install(monkeypatch, version)
+    with pytest.raises(DFlashError, match=message):
+        build_engines(own_bundle(), **options)

@@ -1,0 +1,183 @@
+import os
+import json
+import random
+import shutil
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dflash_trt import DFlashError
+from dflash_trt.train import run as training
+from dflash_trt.train.blocks import Blocks, draft_blocks
+from dflash_trt.train.loop import Loop
+from dflash_trt.train.options import TrainOptions
+from tests.driving import Driver, record_drafts
+from tests.pairs import REFERENCE, authors_run, copy_pair, edit_json, recorded, snapshot, torch_models
+
+TARGET = REFERENCE / "qwen3" / "target"
+SMALL = {"max_new_tokens": 24, "block_size": 4, "layers": 2, "anchors": 16, "learning_rate": 3e-3, "epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    rng, path = random.Random(0), tmp_path_factory.mktemp("data") / "prompts.txt"
+    path.write_text("\n".join("".join(rng.choices("abcdef", k=rng.randint(2, 9))) for _ in range(100)))
+    return path
+
+
+def options_for(folder, prompts, **changes):
+    return TrainOptions(str(TARGET), (str(prompts),), folder / "drafter", **SMALL | changes)
+
+
+def weights(folder):
+    return load_file(folder / "drafter" / "model.safetensors")
+
+
+@pytest.mark.parametrize("flex", [False, True])
+@pytest.mark.parametrize(("name", "changes"), [("qwen3", {}), ("window", {}), ("window", {"is_causal": False, "sliding_window": 3})])
+def test_blocks_under_the_training_mask_equal_the_runtimes(tmp_path, name, changes, flex):
+    """The runtime knows neither the future nor any other block, so nothing leaks from them."""
+    pair = copy_pair(name, tmp_path)
+    edit_json(pair / "drafter", **changes)
+    models, batch, expected = torch_models(pair), [], []
+    driver = Driver(models)
+    seen = record_drafts(driver.decoder.drafter)
+    for row in recorded(name)[:2]:
+        seen.clear()
+        tokens = torch.tensor(row["prompt_ids"] + driver.answer(row["prompt_ids"], limit=32).token_ids)
+        _, taps = models.decoder().target.prefill(0, 0, tokens, torch.arange(128), False)
+        anchors = torch.tensor([position for position, _ in seen])
+        batch.append(Blocks(taps[0], anchors, tokens[anchors]))
+        expected += [logits for _, logits in seen]
+    hidden = draft_blocks(models.backend.modules["drafter"], models.tables["embedding"], batch, flex=flex)
+    torch.testing.assert_close(models.backend.modules["head"](hidden), torch.stack(expected), atol=3e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, prompts):
+    folder = tmp_path_factory.mktemp("trained")
+    shutil.copytree(TARGET, folder / "target")
+    return folder, training.train(options_for(folder, prompts, epochs=8, save_every=10))
+
+
+def test_acceptance_rises(trained):
+    lengths = [length for _, length in trained[1].acceptance]
+    assert lengths[0] < 1.25 and lengths[-1] > 1.5
+
+
+def test_the_authors_package_loads_the_checkpoint_and_gives_the_same_rounds(trained):
+    models = torch_models(trained[0])
+    prompt = models.tokenizer.encode("abcab")
+    result, (tokens, rounds, _) = Driver(models).answer(prompt, limit=24), authors_run(trained[0], prompt, 32)
+    assert (result.token_ids, result.rounds[:-1]) == (tokens[:24], rounds[: len(result.rounds) - 1])
+    assert result.acceptance_length > 1.2
+
+
+def test_the_card_repeats_the_command_without_local_paths(trained):
+    folder = trained[0] / "drafter"
+    card = (folder / "README.md").read_text()
+    assert "dflash-trt train --model target --prompts prompts.txt --output drafter --max-new-tokens 24" in card
+    assert str(trained[0].parent) not in card + (folder / "training.json").read_text()
+    assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_init_continues_from_a_drafter(trained, tmp_path, prompts):
+    start = str(trained[0] / "drafter")
+    history = training.train(options_for(tmp_path, prompts, init=start, learning_rate=1e-6, epochs=0.1))
+    assert history.acceptance[-1][1] == pytest.approx(trained[1].acceptance[-1][1], abs=0.05)
+    with pytest.raises(DFlashError, match="--layers differs"):
+        training.train(options_for(tmp_path, prompts, init=start, layers=3))
+
+
+@pytest.mark.parametrize("extras", [{}, {"optimizer": "soap", "distill": 0.5, "miss_weight": 0.3, "loss_vocab": 32, "feature_dropout": 0.1}])
+def test_an_interrupted_run_resumes_exactly(tmp_path, prompts, monkeypatch, extras):
+    whole, broken = (options_for(tmp_path / name, prompts, save_every=8, epochs=1.2, **extras) for name in "ab")
+    expected, step, ran = training.train(whole), Loop._step, []
+    assert sum(expected.losses[-3:]) < 0.9 * sum(expected.losses[:3])
+
+    def interrupted_once(loop, number, rate):
+        ran.append(number)
+        if len(ran) == 12:
+            raise KeyboardInterrupt
+        return step(loop, number, rate)
+
+    monkeypatch.setattr(Loop, "_step", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        training.train(broken)
+    assert training.train(broken).losses == expected.losses and ran[12] == 8
+    torch.testing.assert_close(weights(tmp_path / "b"), weights(tmp_path / "a"), atol=0, rtol=0)
+
+
+def test_online_features_equal_cached_ones(tmp_path, prompts):
+    cached, online = (training.train(options_for(tmp_path / way, prompts, features=way, epochs=0.2)) for way in ("disk", "online"))
+    assert online.losses == pytest.approx(cached.losses, rel=1e-3)
+    assert all("features" not in load_file(path) for path in (tmp_path / "online").rglob("*cache/*/*.safetensors"))
+
+
+def test_loss_decay_weighs_the_first_rows_most(tmp_path, prompts):
+    assert [TrainOptions("", (), tmp_path).loss_decay(size) for size in (8, 10, 16)] == [4, 5, 7]
+
+    def first_loss(**changes):
+        return training.train(options_for(tmp_path, prompts, epochs=0.01, **changes)).losses[0]
+
+    # With the harshest decay only the first row counts, as it does if every draft is wrong and a miss ends the block.
+    assert first_loss(gamma=1e-3) == pytest.approx(first_loss(gamma=float("inf"), miss_weight=0), rel=0.02)
+    assert first_loss(gamma=1e-3) != first_loss(gamma=float("inf"))
+
+
+def test_the_minutes_end_a_run(tmp_path, prompts):
+    history = training.train(options_for(tmp_path, prompts, minutes=0.01, epochs=1e9))
+    assert history.acceptance[-1][0] == len(history.losses) and weights(tmp_path)
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(tmp_path, prompts, monkeypatch):
+    step, kept = Loop._step, {}
+
+    def blowing_up(loop, number, rate):
+        if number == 7:
+            kept.update(snapshot(tmp_path))
+        return step(loop, number, 1e36 if number == 7 else rate)
+
+    monkeypatch.setattr(Loop, "_step", blowing_up)
+    with pytest.raises(DFlashError, match=r"stopped being finite.*step 5 is kept"):
+        training.train(options_for(tmp_path, prompts, save_every=5))
+    assert snapshot(tmp_path) == kept
+
+
+def test_refusals_touch_nothing(run, trained, tmp_path, prompts, monkeypatch):
+    output = shutil.copytree(trained[0] / "drafter", tmp_path / "drafter")
+    for name, text in (("empty.jsonl", ""), ("bad.jsonl", '{"prompt": "a"}\n{oops')):
+        (tmp_path / name).write_text(text)
+    before = snapshot(tmp_path)
+
+    def message(*flags):
+        return run("train", "--model", TARGET, "--output", output, "--max-new-tokens", 24, "--prompts", prompts, *flags, status=1).stderr
+
+    assert "empty.jsonl holds no prompts" in message(tmp_path / "empty.jsonl")
+    assert "bad.jsonl, line 2" in message(tmp_path / "bad.jsonl")
+    assert "leave no room" in message("--max-length", 30)
+    assert "taps layer 9" in message("--taps", "1,9")
+    assert "not a drafter trained by this command" in message("--output", tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert "feature cache" in message() and "--features online" in message()
+    assert snapshot(tmp_path) == before
+
+
+def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, prompts):
+    """With every anchor taken, so that the processes' batches weigh the same."""
+    options = options_for(tmp_path / "one", prompts, anchors=64, batch_size=4, epochs=0.3)
+    alone = training.train(options)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | {"anchors": 64, "batch_size": 2, "epochs": 0.3}).items()]
+    command = [sys.executable, "-m", "dflash_trt", "train", "--model", TARGET, "--prompts", prompts, "--output", tmp_path / "drafter", *flags]
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    done = subprocess.run([*launcher, *command], env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "drafter" / "training.json").read_text())["losses"] == pytest.approx(alone.losses, rel=0.01)

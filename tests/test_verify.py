@@ -1,0 +1,121 @@
+"""`verify` against planted faults. Each bundle is rehashed, as if a bug had written it that way."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dflash_trt import build_engines, export_bundle
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.runtime.loading import Models
+from dflash_trt.verify.checks import findings
+from tests.pairs import REFERENCE, copy_pair, edit_tensors, recorded, rehash
+from tests.stand_ins import cuda, tensorrt
+
+PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
+
+
+def change_weight(folder, graph, name, change):
+    tensor = next(t for t in onnx.load(folder / f"{graph}.onnx", load_external_data=False).graph.initializer if t.name == name)
+    offset = int(next(entry.value for entry in tensor.external_data if entry.key == "offset"))
+    values = np.memmap(folder / f"{graph}.weights", onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), "r+", offset, tuple(tensor.dims))
+    values[:] = change(values)
+    values.flush()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "backend"),
+    [
+        ("dflash2", {}, "onnxruntime"),
+        ("window", {"dtype": "float16"}, "onnxruntime"),
+        ("llama", {"dtype": "bfloat16"}, "torch"),
+        ("qwen3", {"quantize": "int4", "draft_vocab": 256}, "onnxruntime"),
+    ],
+)
+def test_a_sound_bundle_passes(run, exported, name, options, backend):
+    assert "No fault found" in run("verify", exported(name, **options), "--backend", backend).stdout
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("graph", "name", "change"),
+    [
+        ("head", "lm_head.weight", lambda w: w[::-1].copy()),
+        ("target", "layers.3.down_proj.weight", lambda w: w * 0.7),
+        ("target", "rope.frequencies", lambda w: w**1.5),
+        ("drafter", "rope.frequencies", lambda w: w ** (4 / 6)),
+        ("drafter", "fc.weight", lambda w: np.roll(w, 64, axis=0)),
+    ],
+)
+def test_wrong_weights_or_rope_are_traced_to_their_graph(run, own_bundle, dtype, graph, name, change):
+    folder = own_bundle(dtype=dtype)
+    change_weight(folder, graph, name, change)
+    assert f"{graph}.weights has changed since export" in run("verify", folder, status=1).stderr
+    rehash(folder)
+    assert f"The first fault is in {graph}," in run("verify", folder, status=1).stderr
+
+
+def test_a_tap_off_by_one(run, own_bundle):
+    folder = own_bundle()
+    model = onnx.load(folder / "target.onnx", load_external_data=False)
+    sums = [node.output[0] for node in model.graph.node if node.op_type == "Add"]
+    taps = next(node for node in model.graph.node if node.output[0] == "taps")
+    taps.input[0] = sums[sums.index(taps.input[0]) + 2]  # a layer adds to the stream twice
+    onnx.save(model, folder / "target.onnx")
+    rehash(folder)
+    assert "target, prefill in one chunk: taps off by" in run("verify", folder, "--backend", "onnxruntime", status=1).stderr
+
+
+def test_an_overflow(run, own_bundle):
+    folder = own_bundle(dtype="float16")
+    change_weight(folder, "drafter", "layers.0.down_proj.weight", lambda w: np.full_like(w, 6e4))
+    rehash(folder)
+    assert "drafter, hidden states: draft_hidden not finite" in run("verify", folder, "--backend", "torch", status=1).stderr
+
+
+@pytest.mark.parametrize(("margin", "verdict"), [(1e-4, "near-tie"), (2.0, "fault")])
+def test_another_token_is_a_fault_unless_it_was_a_near_tie(run, own_bundle, margin, verdict):
+    folder = own_bundle(dtype="float16")
+    expected = {name: tensor.clone() for name, tensor in load_file(folder / "expected.safetensors").items()}
+    expected["answer"][1] += 1
+    expected["margins"][1] = margin
+    save_file(expected, folder / "expected.safetensors")
+    rehash(folder)
+    output = run("verify", folder, status=int(verdict == "fault")).stdout
+    assert any(verdict in line and "token 2 differs" in line for line in output.splitlines())
+
+
+def test_every_built_shape_and_cuda_graphs_are_checked(own_bundle, monkeypatch):
+    tensorrt.install(monkeypatch)
+    bundle = Bundle.open(own_bundle())
+    build_engines(bundle.folder, kv_inject="native", max_model_len=256, max_num_seqs=2)
+
+    def last_finding():
+        models = Models.open(bundle, "tensorrt", max_num_seqs=2)
+        cuda.enable_graphs(monkeypatch, models.backend)
+        return findings(bundle, models)[-1]
+
+    assert str(last_finding()) == "round, CUDA graphs on and off: the same tokens and rounds"
+    with monkeypatch.context() as patch:  # a graph that froze something
+        patch.setattr(cuda.Graph, "replay", lambda graph: [step() for step in graph.steps[len(graph.steps) // 2 :]])
+        assert (last_finding().graph, last_finding().verdict) == ("round", "fault")
+    convert = tensorrt.to_torch
+    monkeypatch.setattr(tensorrt, "to_torch", lambda array: convert(array) * (1 + (array.shape == (2, 12, 128))))
+    assert "taps off by 1 with 2 slots, tree:12" in str(last_finding())
+
+
+def test_low_acceptance_is_diagnosed(run, exported, tmp_path):
+    output = run("verify", exported(), "--prompts", PROMPTS).stdout
+    assert "Draft position" in output and "another target" not in output
+
+    pair = copy_pair("qwen3", tmp_path)
+    edit_tensors(pair / "drafter", lambda tensors: tensors["norm.weight"].copy_(torch.tensor([1, -1]).repeat(32) * -1))
+    template = pair / "target" / "chat_template.jinja"
+    template.write_text(template.read_text() + "{% if enable_thinking is false %}<think></think>{% endif %}")
+    (tmp_path / "prompts.json").write_text(json.dumps([row["prompt"] for row in recorded("qwen3")]))
+    folder = export_bundle(pair / "target", pair / "drafter", pair / "bundle", dtype="float32")
+    output = run("verify", folder, "--prompts", tmp_path / "prompts.json").stdout
+    assert "another target" in output and "With --no-thinking the acceptance length is" in output
