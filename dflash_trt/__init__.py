@@ -11,7 +11,18 @@ if TYPE_CHECKING:
     from dflash_trt.runtime.request import Result, Update
 
 __version__ = "0.1.0"
-__all__ = ["BusyError", "DFlashError", "Engine", "Options", "Result", "Stream", "Update", "build_engines", "export_bundle", "load"]
+__all__ = [
+    "BusyError",
+    "DFlashError",
+    "Engine",
+    "Options",
+    "Result",
+    "Stream",
+    "Update",
+    "build_engines",
+    "export_bundle",
+    "load",
+]
 
 _HOMES = {
     "api": ("build_engines", "export_bundle", "load"),

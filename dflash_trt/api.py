@@ -78,7 +78,9 @@ def build_engines(
     _require_choice("kv_inject", kv_inject or "native", ("plugin", "native"))
     _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
     opened, gpu = Bundle.open(bundle), find_gpu()
-    limits = Limits.resolve(opened.manifest.target, max_model_len, DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs)
+    limits = Limits.resolve(
+        opened.manifest.target, max_model_len, DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
+    )
     with build_engine_set(opened, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend, model) as engines:
         if gpu and gpu.sm == engines.record.sm:
             check_engines(opened, engines, gpu.device)

@@ -107,9 +107,7 @@ def inside(folder: Path, name: object, named_by: object, *, follow_links: bool =
         plain = name.isprintable() and not relative.is_absolute() and ".." not in relative.parts
         if plain and (follow_links or (folder / name).resolve().is_relative_to(folder.resolve())):
             return folder / name
-    raise DFlashError(
-        f"{named_by} names {name!r:.80}, which is not a path inside {folder}. Get a clean copy of it."
-    )
+    raise DFlashError(f"{named_by} names {name!r:.80}, which is not a path inside {folder}. Get a clean copy of it.")
 
 
 def cache_folder() -> Path:

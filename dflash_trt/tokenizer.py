@@ -30,7 +30,9 @@ class Tokenizer:
         try:
             # Transformers 4 knows neither this class nor a list of extra tokens, both of which 5 writes.
             if not checkpoint or "TokenizersBackend" in _configuration(folder):
-                self.backend: Any = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens={})
+                self.backend: Any = transformers.PreTrainedTokenizerFast.from_pretrained(
+                    folder, extra_special_tokens={}
+                )
             else:
                 self.backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the library raises many types, and plain Exception

@@ -1,6 +1,6 @@
 """Stream one answer from `dflash-trt serve` or from Dynamo's frontend.
 
-    python runtime/client.py "Why is the sky blue?" [http://127.0.0.1:8000/v1]
+python runtime/client.py "Why is the sky blue?" [http://127.0.0.1:8000/v1]
 """
 
 import os

@@ -17,11 +17,23 @@ electric cars, climate change, the printing press, online privacy, earthquakes, 
 the immune system, space exploration, modern art, democracy, recycling, chess, the Roman Empire, genetics,
 time management, coral reefs, interest rates, urban gardening, cloud computing, Greek philosophy, sleep,
 the Cold War, electric circuits, small businesses, learning a language, evolution, film making, statistics,
-bridges, world trade, poetry, chemical reactions, team leadership, volcanoes, encryption""".replace("\n", " ").split(", ")
+bridges, world trade, poetry, chemical reactions, team leadership, volcanoes, encryption""".replace("\n", " ").split(
+    ", "
+)
 PEOPLE = """a detective, a ship's captain, a chef, a history teacher, a robot, a nurse, a football coach, a farmer,
 an astronaut, a lawyer, a travel guide, a software engineer, a medieval knight, a journalist, a shop owner,
 a physicist, a student, a musician""".replace("\n", " ").split(", ")
-PLACES = "Lisbon, Kyoto, Peru, a mountain village, Cairo, an old library, Iceland, a space station, Nairobi".split(", ")
+PLACES = [
+    "Lisbon",
+    "Kyoto",
+    "Peru",
+    "a mountain village",
+    "Cairo",
+    "an old library",
+    "Iceland",
+    "a space station",
+    "Nairobi",
+]
 REQUESTS = [
     "Explain {topic} to {person}, with examples.",
     "What are the main advantages and disadvantages of {topic}?",

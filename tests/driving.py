@@ -19,7 +19,9 @@ class Driver:
     def submit(self, prompt_ids, limit=24, stop_ids=(), **options):
         """Gives the request, whose `sent` collects what it is told."""
         sent = []
-        request = Request(prompt_ids, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer, sent.append)
+        request = Request(
+            prompt_ids, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer, sent.append
+        )
         request.sent = sent
         self.scheduler.waiting.append(request)
         return request

@@ -66,7 +66,9 @@ def authors_run(pair, prompt, new_tokens, block_size=None):
     drafter = getattr(package, kind).from_pretrained(pair / "drafter", dtype=torch.float32)
     target, hidden = AutoModelForCausalLM.from_pretrained(pair / "target", dtype=torch.float32), []
     drafter.register_forward_hook(lambda _module, _inputs, output: hidden.append(output))
-    run = package.dflash_generate(drafter, target, torch.tensor([prompt]), new_tokens, None, block_size=block_size, return_stats=True)
+    run = package.dflash_generate(
+        drafter, target, torch.tensor([prompt]), new_tokens, None, block_size=block_size, return_stats=True
+    )
     with torch.inference_mode():
         logits = drafter.compute_logits(hidden[0][0, 1:], target.lm_head)
     return run.output_ids[0, len(prompt) :].tolist(), run.acceptance_lengths, logits

@@ -33,7 +33,9 @@ class Server:
         """Gives the connection, with the reply unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, {"content-type": "application/json"} | (headers or {}))
+        connection.request(
+            "GET" if body is None else "POST", path, data, {"content-type": "application/json"} | (headers or {})
+        )
         return connection
 
     def fetch(self, path, body=None, headers=None):
@@ -48,7 +50,9 @@ class Server:
         return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.fetch("/metrics")[1], re.M)))
 
     def wait_for_load(self, running, waiting=0):
-        wait_until(lambda: (self.metric("num_requests_running"), self.metric("num_requests_waiting")) == (running, waiting))
+        wait_until(
+            lambda: (self.metric("num_requests_running"), self.metric("num_requests_waiting")) == (running, waiting)
+        )
 
 
 @contextmanager

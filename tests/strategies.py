@@ -2,8 +2,16 @@ import copy
 
 from hypothesis import strategies as st
 
-scalars = st.sampled_from([None, True, False, 0, 1, -1, 2, 3, 64, 10**30, 0.5, 1e308, float("nan"), "", "8", "../x", "yarn"])
-json_values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "type", "role"]), inner, max_size=2), max_leaves=4)
+scalars = st.sampled_from(
+    [None, True, False, 0, 1, -1, 2, 3, 64, 10**30, 0.5, 1e308, float("nan"), "", "8", "../x", "yarn"]
+)
+json_values = st.recursive(
+    scalars,
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "type", "role"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
 
 
 @st.composite

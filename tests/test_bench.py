@@ -18,11 +18,28 @@ PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
 def test_the_full_benchmark(run, exported, tmp_path):
     awkward = shutil.copy(PROMPTS, tmp_path / "a|b <i>$x^$ [bold].jsonl")
     sweeps = ("--concurrency", "1,2", "--context", "64,128", "--draft-cost", "--compare", "tree:8")
-    flags = ("--prompts", awkward, "--max-samples", 2, "--max-new-tokens", 24, "--speculation", "chain", "--output", tmp_path / "out")
+    flags = (
+        "--prompts",
+        awkward,
+        "--max-samples",
+        2,
+        "--max-new-tokens",
+        24,
+        "--speculation",
+        "chain",
+        "--output",
+        tmp_path / "out",
+    )
     output = run("bench", exported(), *flags, *sweeps).stdout
     results = json.loads((tmp_path / "out" / "bench.json").read_text())
     arms = results["sets"][awkward.stem]
-    assert list(arms) == ["Transformers", *["dflash package"] * bool(find_spec("dflash")), "ours, no drafter", "ours, chain", "ours, tree:8"]
+    assert list(arms) == [
+        "Transformers",
+        *["dflash package"] * bool(find_spec("dflash")),
+        "ours, no drafter",
+        "ours, chain",
+        "ours, tree:8",
+    ]
     assert all((row["same_output"], row["tokens"]) == (2, 48) for row in arms.values())
     assert arms["Transformers"]["speedup"] == 1 and arms["ours, no drafter"]["acceptance_length"] == 1
     assert arms["ours, chain"]["acceptance_length"] > 2
@@ -59,13 +76,18 @@ def test_the_references_definitions():
 
 def test_arms_take_turns():
     order = []
-    arms = [SimpleNamespace(name=name, answer=lambda ids, _, name=name: order.append(f"{name}{ids[0]}")) for name in "ab"]
+    arms = [
+        SimpleNamespace(name=name, answer=lambda ids, _, name=name: order.append(f"{name}{ids[0]}")) for name in "ab"
+    ]
     measure.interleaved(arms, [[0], [1], [2]], Options(), "")
     assert order == ["a0", "b0", "b1", "a1", "a2", "b2"]
 
 
 def test_data_sets_are_worded_and_sampled_as_in_the_reference(run, exported, monkeypatch):
-    rows = {"openai/gsm8k": [{"question": f"Q{n}"} for n in range(5)], "HuggingFaceH4/mt_bench_prompts": [{"prompt": ["One", "Two"]}]}
+    rows = {
+        "openai/gsm8k": [{"question": f"Q{n}"} for n in range(5)],
+        "HuggingFaceH4/mt_bench_prompts": [{"prompt": ["One", "Two"]}],
+    }
     monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=lambda path, name, split: rows[path]))
     ending = "\nPlease reason step by step, and put your final answer within \\boxed{}."
     assert [entry.prompt for entry in load_dataset("gsm8k", 2)] == [f"Q3{ending}", f"Q1{ending}"]

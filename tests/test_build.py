@@ -57,7 +57,12 @@ def test_real_engines_build(own_bundle, only_rtx, name, options):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "no GPU here.*--sm"), ({"sm": 90}, "does not build for sm 90"), ({"sm": 89, "kv_inject": "plugin"}, "takes no plugins"), ({"sm": 89, "max_model_len": 513}, "from 2 to 512")],
+    [
+        ({}, "no GPU here.*--sm"),
+        ({"sm": 90}, "does not build for sm 90"),
+        ({"sm": 89, "kv_inject": "plugin"}, "takes no plugins"),
+        ({"sm": 89, "max_model_len": 513}, "from 2 to 512"),
+    ],
 )
 def test_what_cannot_be_built(own_bundle, only_rtx, options, message):
     folder = own_bundle()
@@ -68,10 +73,15 @@ def test_what_cannot_be_built(own_bundle, only_rtx, options, message):
 
 def build_head(bundle, change=lambda model: None, plugins=0):
     limits = Limits(128, 1)
-    model, shapes = prepared_graph(bundle, "head", limits, plugin=False, lowered=False), profiles(bundle.manifest, "head", limits)
+    model, shapes = (
+        prepared_graph(bundle, "head", limits, plugin=False, lowered=False),
+        profiles(bundle.manifest, "head", limits),
+    )
     change(model)
     ir.save(model, bundle.folder / "changed.onnx")
-    return toolchain.Toolchain("tensorrt_rtx").build(bundle.folder / "changed.onnx", shapes, plugins, 89, bundle.folder / "cache", progress_bar("", 1))
+    return toolchain.Toolchain("tensorrt_rtx").build(
+        bundle.folder / "changed.onnx", shapes, plugins, 89, bundle.folder / "cache", progress_bar("", 1)
+    )
 
 
 def test_an_unused_input_a_missing_plugin_and_an_unknown_operator_are_errors(own_bundle):
@@ -97,7 +107,9 @@ def test_lowered_graphs_hold_older_operators_and_give_the_same(own_bundle, name,
     given = {"position": torch.tensor([30, 3]), "count": torch.tensor([5, 2]), "span": torch.arange(64)}
     given |= {"depth": torch.arange(5).repeat(2, 1), "ancestors": torch.ones(2, 5, 5, dtype=torch.bool).tril()}
     feeds = {name: given.get(name, tensor).numpy() for name, tensor in feeds.items()}
-    results = [onnxruntime.InferenceSession(bundle.folder / f"{file}.onnx").run(None, feeds) for file in (graph, "lowered")]
+    results = [
+        onnxruntime.InferenceSession(bundle.folder / f"{file}.onnx").run(None, feeds) for file in (graph, "lowered")
+    ]
     torch.testing.assert_close(results[1], results[0], atol=2e-4, rtol=1e-4)
 
 
@@ -114,16 +126,26 @@ def test_lowered_graphs_build(own_bundle, only_rtx, monkeypatch):
     assert "Softmax" in kinds
 
 
-@pytest.mark.parametrize("stand_in", [tensorrt.Runtime, tensorrt.ICudaEngine, tensorrt.IExecutionContext, tensorrt.Logger])
+@pytest.mark.parametrize(
+    "stand_in", [tensorrt.Runtime, tensorrt.ICudaEngine, tensorrt.IExecutionContext, tensorrt.Logger]
+)
 def test_the_stand_in_has_the_real_signatures(stand_in):
     real = getattr(rtx, stand_in.__name__)
     for name, member in vars(stand_in).items():
         if isinstance(member, property):
             assert isinstance(getattr(real, name), property)
-        elif callable(member) and (name[0] != "_" or (name == "__init__" and stand_in in (tensorrt.Runtime, tensorrt.Logger))):
-            overloads = [re.findall(r"(\w+): ", line) for line in getattr(real, name).__doc__.splitlines() if f"{name}(self" in line]
+        elif callable(member) and (
+            name[0] != "_" or (name == "__init__" and stand_in in (tensorrt.Runtime, tensorrt.Logger))
+        ):
+            overloads = [
+                re.findall(r"(\w+): ", line)
+                for line in getattr(real, name).__doc__.splitlines()
+                if f"{name}(self" in line
+            ]
             assert list(inspect.signature(member).parameters) in overloads, name
-    assert {strategy.name for strategy in tensorrt.ExecutionContextAllocationStrategy} <= rtx.ExecutionContextAllocationStrategy.__members__.keys()
+    assert {
+        strategy.name for strategy in tensorrt.ExecutionContextAllocationStrategy
+    } <= rtx.ExecutionContextAllocationStrategy.__members__.keys()
 
 
 @pytest.fixture
@@ -189,7 +211,11 @@ def test_an_interrupted_or_faulty_build_leaves_the_earlier_engines(built, monkey
 
 @pytest.mark.parametrize(
     ("version", "options", "message"),
-    [("10.14.1", {"kv_inject": "native"}, "--kv-inject plugin"), ("8.6.1", {}, "10.3 or later"), ("11.1.0", {"sm": 87}, "only for the GPU at hand")],
+    [
+        ("10.14.1", {"kv_inject": "native"}, "--kv-inject plugin"),
+        ("8.6.1", {}, "10.3 or later"),
+        ("11.1.0", {"sm": 87}, "only for the GPU at hand"),
+    ],
 )
 def test_what_full_tensorrt_cannot_build(own_bundle, monkeypatch, version, options, message):
     tensorrt.install(monkeypatch, version)

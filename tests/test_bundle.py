@@ -81,12 +81,20 @@ def test_export_checks_the_numbers_of_its_graphs(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("dtype", "backend", "tolerance"), [("float16", "onnxruntime", 0.05), ("float16", "torch", 0.05), ("bfloat16", "torch", 0.5)])
+@pytest.mark.parametrize(
+    ("dtype", "backend", "tolerance"),
+    [("float16", "onnxruntime", 0.05), ("float16", "torch", 0.05), ("bfloat16", "torch", 0.5)],
+)
 def test_half_precision_differs_only_at_a_near_tie(exported, dtype, backend, tolerance):
-    exact, half = Driver(Models.open(Bundle.open(exported()))), Driver(Models.open(Bundle.open(exported(dtype=dtype)), backend))
+    exact, half = (
+        Driver(Models.open(Bundle.open(exported()))),
+        Driver(Models.open(Bundle.open(exported(dtype=dtype)), backend)),
+    )
     for row in recorded("qwen3"):
         expected, found = (driver.answer(row["prompt_ids"], limit=48, logprobs=2) for driver in (exact, half))
-        differing = [entry for entry, token in zip(expected.logprobs, found.token_ids, strict=True) if entry.top[0][0] != token]
+        differing = [
+            entry for entry, token in zip(expected.logprobs, found.token_ids, strict=True) if entry.top[0][0] != token
+        ]
         assert all(entry.top[0][1] - entry.top[1][1] < tolerance for entry in differing[:1])
         assert differing or found.acceptance_length > 0.8 * expected.acceptance_length
 
@@ -99,7 +107,11 @@ def test_float16_bears_features_of_real_size(tmp_path, backend):
     edit_tensors(pair / "drafter", lambda tensors: tensors["fc.weight"].mul_(100))
     lengths = []
     for dtype in ("float32", "float16"):
-        driver = Driver(Models.open(Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / dtype, dtype=dtype)), backend))
+        driver = Driver(
+            Models.open(
+                Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / dtype, dtype=dtype)), backend
+            )
+        )
         lengths.append(sum(driver.answer(row["prompt_ids"], limit=32).acceptance_length for row in recorded("qwen3")))
         assert not driver.scheduler.drafter_overflowed and driver.decoder.drafter.cache.tensor.isfinite().all()
     assert lengths[0] > 5 and lengths[1] == pytest.approx(lengths[0], rel=0.2)
@@ -125,9 +137,13 @@ def test_onnx_runtime_uses_its_integer_kernels(exported, kind, tmp_path):
     assert kinds.count("MatMulNBits") == 16 and "DequantizeLinear" not in kinds
 
 
-@given(st.sampled_from([("int8", 0.012), ("fp8", 0.04), ("int4", 0.13)]), st.sampled_from([32, 64, 96]), st.integers(0, 99))
+@given(
+    st.sampled_from([("int8", 0.012), ("fp8", 0.04), ("int4", 0.13)]), st.sampled_from([32, 64, 96]), st.integers(0, 99)
+)
 def test_quantising_keeps_a_matrix_close(case, inputs, seed):
-    matrix = torch.randn(inputs, 6, generator=torch.Generator().manual_seed(seed)) * torch.tensor([0, 1e-3, 1, 1, 5, 99])
+    matrix = torch.randn(inputs, 6, generator=torch.Generator().manual_seed(seed)) * torch.tensor(
+        [0, 1e-3, 1, 1, 5, 99]
+    )
     codes, scale = quantization.quantize(matrix, case[0], torch.float32)
     assert (scale > 0).all()
     assert (quantization.dequantize(codes, scale) - matrix).norm() < case[1] * matrix.norm()
@@ -136,8 +152,13 @@ def test_quantising_keeps_a_matrix_close(case, inputs, seed):
 
 def test_a_shortlist_limits_the_drafts_and_not_the_text(tmp_path):
     pair = copy_pair("qwen3", tmp_path)
-    (pair / "drafter" / "shortlist.json").write_text(json.dumps({"token_ids": [token for token in range(272) if token != 169]}))
-    with load(export_bundle(pair / "target", pair / "drafter", pair / "b", dtype="float32", draft_vocab=264), speculation="chain") as engine:
+    (pair / "drafter" / "shortlist.json").write_text(
+        json.dumps({"token_ids": [token for token in range(272) if token != 169]})
+    )
+    with load(
+        export_bundle(pair / "target", pair / "drafter", pair / "b", dtype="float32", draft_vocab=264),
+        speculation="chain",
+    ) as engine:
         updates = list(engine.stream(ROW["prompt"], Options(max_new_tokens=48)))
     assert updates[-1].result.token_ids == ROW["token_ids"] and ROW["token_ids"].count(169) > 10
     accepted = [token for update in updates for token in update.token_ids[:-1]]

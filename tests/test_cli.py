@@ -17,7 +17,13 @@ PAIR = ("--model", REFERENCE / "qwen3" / "target", "--draft", REFERENCE / "qwen3
 
 
 def python(code, *arguments, **environment):
-    done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT, env=os.environ | environment)
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env=os.environ | environment,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -25,7 +31,9 @@ def python(code, *arguments, **environment):
 def test_help_and_completion_import_no_torch():
     code = "import sys; sys.modules['torch'] = None; from dflash_trt.cli.main import main; main()"
     assert "generate" in python(code, "--help") and "--anchors" in python(code, "train", "--help")
-    assert "plain,tensorrt" in python(code, _DFLASH_TRT_COMPLETE="bash_complete", COMP_WORDS="dflash-trt generate b --backend te", COMP_CWORD="4")
+    assert "plain,tensorrt" in python(
+        code, _DFLASH_TRT_COMPLETE="bash_complete", COMP_WORDS="dflash-trt generate b --backend te", COMP_CWORD="4"
+    )
 
 
 def test_a_deployed_runtime_loads_no_exporter(exported):
@@ -38,7 +46,17 @@ def test_the_public_api():
 
 
 def test_the_gpu_check_needs_only_torch_triton_and_transformers():
-    blocked = "pytest hypothesis onnx onnx_ir onnxruntime polygraphy tensorrt_rtx matplotlib fastapi".split()
+    blocked = [
+        "pytest",
+        "hypothesis",
+        "onnx",
+        "onnx_ir",
+        "onnxruntime",
+        "polygraphy",
+        "tensorrt_rtx",
+        "matplotlib",
+        "fastapi",
+    ]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from tests.gpu_check import main; main()"
     output = python(code, "--tiny")
     assert output.count("ok: ") == 5 and "skipped: pytest -m gpu" in output
@@ -46,13 +64,26 @@ def test_the_gpu_check_needs_only_torch_triton_and_transformers():
 
 
 def test_generate_json(run, exported):
-    lines = [{"prompt": ROWS[0]["prompt"]}, {"messages": [{"role": "user", "content": ROWS[1]["prompt"]}]}, {"prompt_ids": ROWS[2]["prompt_ids"]}]
+    lines = [
+        {"prompt": ROWS[0]["prompt"]},
+        {"messages": [{"role": "user", "content": ROWS[1]["prompt"]}]},
+        {"prompt_ids": ROWS[2]["prompt_ids"]},
+    ]
     flags = ("--json", "--max-new-tokens", 48, "--speculation", "chain", "--max-num-seqs", 2)
-    result = run("generate", exported(), "--prompts", "-", *flags, stdin="\r\n".join(map(json.dumps, lines)).encode("utf-16"))
+    result = run(
+        "generate", exported(), "--prompts", "-", *flags, stdin="\r\n".join(map(json.dumps, lines)).encode("utf-16")
+    )
     for line, row in zip(map(json.loads, result.stdout.splitlines()), ROWS[:3], strict=True):
         assert list(line) == ["prompt_ids", "token_ids", "text", "finish_reason", "rounds", "timings"]
-        assert (line["prompt_ids"], line["token_ids"], line["finish_reason"]) == (row["prompt_ids"], row["token_ids"], "length")
-        assert line["rounds"][: len(row["rounds"])] == row["rounds"] and list(line["timings"]) == ["prefill_s", "decode_s"]
+        assert (line["prompt_ids"], line["token_ids"], line["finish_reason"]) == (
+            row["prompt_ids"],
+            row["token_ids"],
+            "length",
+        )
+        assert line["rounds"][: len(row["rounds"])] == row["rounds"] and list(line["timings"]) == [
+            "prefill_s",
+            "decode_s",
+        ]
 
 
 def test_generate_streams_text_then_statistics(run, exported):
@@ -75,7 +106,12 @@ def test_generate_streams_text_then_statistics(run, exported):
         (("Hi", "--max-num-seqs", 10**9), 1, "from 1 to 256"),
         (("Hi", "--verify-rows", 4), 1, "goes with --speculation chain"),
         (("Hi", "--verify-rows", 9, "--speculation", "chain"), 1, "2 to 8 rows"),
-        pytest.param(("Hi", "--backend", "tensorrt"), 1, "no NVIDIA GPU", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="there is one")),
+        pytest.param(
+            ("Hi", "--backend", "tensorrt"),
+            1,
+            "no NVIDIA GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="there is one"),
+        ),
     ],
 )
 def test_mistakes_get_one_message(run, exported, flags, status, message):
@@ -92,7 +128,11 @@ def test_a_bad_prompt_is_reported_before_any_is_answered(run, exported, tmp_path
 
 def test_a_config_gives_defaults_and_flags_win(run, tmp_path):
     config = tmp_path / "recipe.toml"
-    config.write_bytes(f"block_size = 3\r\n[export]\r\ndtype = 'float16'\r\noutput = '{tmp_path / 'b'}'\r\n[build]\r\nsm = 8.9\r\n".encode("utf-16"))
+    config.write_bytes(
+        f"block_size = 3\r\n[export]\r\ndtype = 'float16'\r\noutput = '{tmp_path / 'b'}'\r\n[build]\r\nsm = 8.9\r\n".encode(
+            "utf-16"
+        )
+    )
     run("export", *PAIR, "--config", config, "--dtype", "bfloat16")
     summary = json.loads(run("inspect", tmp_path / "b", "--json").stdout)
     assert (summary["bundle"]["dtype"], summary["drafter"]["block_size"]) == ("bfloat16", 3)
@@ -100,7 +140,14 @@ def test_a_config_gives_defaults_and_flags_win(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("max-model-length = 4", "`max-model-length` is not a flag"), ("[biuld]", "names no command"), ("sm = ", "not valid TOML"), ("[export]\nmodel = 'a'", "no settings for `build`"), ("sm = [89]", "one value"), ("sm = " + "[" * 9999, "not valid TOML")],
+    [
+        ("max-model-length = 4", "`max-model-length` is not a flag"),
+        ("[biuld]", "names no command"),
+        ("sm = ", "not valid TOML"),
+        ("[export]\nmodel = 'a'", "no settings for `build`"),
+        ("sm = [89]", "one value"),
+        ("sm = " + "[" * 9999, "not valid TOML"),
+    ],
     ids=range(6),
 )
 def test_a_bad_config(run, tmp_path, text, message):
@@ -108,7 +155,9 @@ def test_a_bad_config(run, tmp_path, text, message):
     assert message in run("build", "bundle", "--config", tmp_path / "c.toml", status=1).stderr
 
 
-@pytest.mark.parametrize("path", [*ROOT.glob("export/*.toml"), *ROOT.glob("engines/*.toml")], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [*ROOT.glob("export/*.toml"), *ROOT.glob("engines/*.toml")], ids=lambda path: path.stem
+)
 def test_the_recipes_and_presets_are_read(path):
     name, arguments = ("export", []) if path.parent.name == "export" else ("build", ["bundle"])
     flags = cli.commands[name].make_context(name, [*arguments, "--config", str(path)], click.Context(cli)).params

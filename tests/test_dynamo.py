@@ -49,16 +49,22 @@ def scenario(bundle, launcher):
     def ready():
         assert launcher.poll() is None
         with suppress(OSError):
-            return all(w.fetch("/health")[0] == 200 for w in workers) and json.loads(front.fetch("/v1/models")[1])["data"]
+            return (
+                all(w.fetch("/health")[0] == 200 for w in workers) and json.loads(front.fetch("/v1/models")[1])["data"]
+            )
 
     with serving(bundle, "--speculation", "off") as single:
         expected = answers(single)
     wait_until(ready, 200)
     assert answers(front) == expected
-    wait_until(lambda: answers(front) == expected and all(worker.metric("generation_tokens_total") for worker in workers))
+    wait_until(
+        lambda: answers(front) == expected and all(worker.metric("generation_tokens_total") for worker in workers)
+    )
 
     processes = psutil.Process(launcher.pid).children(recursive=True)
-    addresses = {end.ip for process in processes for c in process.net_connections() for end in (c.laddr, c.raddr) if end}
+    addresses = {
+        end.ip for process in processes for c in process.net_connections() for end in (c.laddr, c.raddr) if end
+    }
     assert addresses == {"127.0.0.1"}
 
     finished = sum(worker.metric("request_success_total") for worker in workers)
@@ -82,7 +88,9 @@ def scenario(bundle, launcher):
 def main(bundle):
     bring_up_loopback()
     command = [ROOT / "runtime" / "dynamo.sh", bundle, "2", "--served-model-name", "tiny", "--speculation", "chain"]
-    launcher = subprocess.Popen(command, env=os.environ | {"PYTHON": os.environ["DYNAMO_PYTHON"], "PORT": str(PORT)}, stdout=sys.stderr)
+    launcher = subprocess.Popen(
+        command, env=os.environ | {"PYTHON": os.environ["DYNAMO_PYTHON"], "PORT": str(PORT)}, stdout=sys.stderr
+    )
     try:
         scenario(bundle, launcher)
     finally:

@@ -17,7 +17,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 def exported_answer(pair, prompt=PROMPT, **options):
-    with load(export_bundle(pair / "target", pair / "drafter", pair / "bundle", dtype="float32", **options), speculation="chain") as engine:
+    with load(
+        export_bundle(pair / "target", pair / "drafter", pair / "bundle", dtype="float32", **options),
+        speculation="chain",
+    ) as engine:
         return engine.generate(prompt, Options(max_new_tokens=48))
 
 
@@ -26,14 +29,19 @@ def exported_answer(pair, prompt=PROMPT, **options):
     [
         ("Qwen2", {"tie_word_embeddings": True}),
         ("Qwen3", {"attention_bias": True, "head_dim": 24, "rope_parameters": YARN}),
-        ("Llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+        (
+            "Llama",
+            {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+        ),
     ],
 )
 def test_targets_equal_transformers(tmp_path, family, fields):
     """Sharded, and tapped out of order and on the last layer, which Transformers gives normed."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 4}
-    config = getattr(transformers, f"{family}Config")(num_attention_heads=4, num_key_value_heads=2, eos_token_id=258, **sizes, **fields)
+    config = getattr(transformers, f"{family}Config")(
+        num_attention_heads=4, num_key_value_heads=2, eos_token_id=258, **sizes, **fields
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for weight in model.parameters():
         weight.add_(0.15 * torch.randn_like(weight))
@@ -46,8 +54,13 @@ def test_targets_equal_transformers(tmp_path, family, fields):
     expected = model(torch.tensor([PROMPT]), output_hidden_states=True)
     logits, taps = torch_models(pair).decoder().target.prefill(0, 0, torch.tensor(PROMPT), torch.arange(128), True)
     torch.testing.assert_close(logits, expected.logits[0, -1], atol=2e-4, rtol=1e-4)
-    torch.testing.assert_close(taps, torch.cat([expected.hidden_states[4], expected.hidden_states[2]], -1), atol=5e-4, rtol=1e-4)
-    assert exported_answer(pair).token_ids == model.generate(torch.tensor([PROMPT]), max_new_tokens=48)[0, len(PROMPT) :].tolist()
+    torch.testing.assert_close(
+        taps, torch.cat([expected.hidden_states[4], expected.hidden_states[2]], -1), atol=5e-4, rtol=1e-4
+    )
+    assert (
+        exported_answer(pair).token_ids
+        == model.generate(torch.tensor([PROMPT]), max_new_tokens=48)[0, len(PROMPT) :].tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +92,9 @@ def test_drafter_variants_equal_the_authors(tmp_path, name, changes):
 def test_a_smaller_block_equals_the_authors(tmp_path):
     pair = copy_pair("qwen3", tmp_path)
     result = exported_answer(pair, block_size=3)
-    assert max(result.rounds) == 3 and result.rounds[:-1] == authors_run(pair, PROMPT, 56, 3)[1][: len(result.rounds) - 1]
+    assert (
+        max(result.rounds) == 3 and result.rounds[:-1] == authors_run(pair, PROMPT, 56, 3)[1][: len(result.rounds) - 1]
+    )
 
 
 def test_causal_is_read_from_dflash_config_too(tmp_path):
@@ -135,12 +150,20 @@ def as_speculators(pair, kept, own_tables=True, **fields):
     }
     (pair / "drafter" / "config.json").write_text(json.dumps(config | drafting | fields))
     target = transformers.AutoModelForCausalLM.from_pretrained(pair / "target").state_dict()
-    tables = {"embed_tokens.weight": target["model.embed_tokens.weight"], "lm_head.weight": target["lm_head.weight"][kept]}
+    tables = {
+        "embed_tokens.weight": target["model.embed_tokens.weight"],
+        "lm_head.weight": target["lm_head.weight"][kept],
+    }
     maps = {"d2t": kept - torch.arange(len(kept)), "t2d": torch.isin(torch.arange(272), kept)}
-    edit_tensors(pair / "drafter", lambda tensors: tensors.update((tables if own_tables else {}) | (maps if len(kept) < 272 else {})))
+    edit_tensors(
+        pair / "drafter",
+        lambda tensors: tensors.update((tables if own_tables else {}) | (maps if len(kept) < 272 else {})),
+    )
 
 
-@pytest.mark.parametrize(("name", "reduced", "own_tables"), [("qwen3", False, True), ("window", True, True), ("llama", True, False)])
+@pytest.mark.parametrize(
+    ("name", "reduced", "own_tables"), [("qwen3", False, True), ("window", True, True), ("llama", True, False)]
+)
 def test_the_speculators_layout_gives_the_same_rounds(tmp_path, name, reduced, own_tables):
     pair, row = copy_pair(name, tmp_path), recorded(name)[0]
     drafted = torch.tensor(sorted({token for draft in row["drafts"] for token in draft}))

@@ -23,7 +23,9 @@ from tests.stand_ins import tensorrt
 lean = pytest.importorskip("tensorrt_lean")
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-interpreted = pytest.mark.skipif(DEVICE == "cuda", reason="hands the kernel host memory, which only the interpreter takes")
+interpreted = pytest.mark.skipif(
+    DEVICE == "cuda", reason="hands the kernel host memory, which only the interpreter takes"
+)
 every_dtype = pytest.mark.parametrize("dtype", list(device_checks.KERNEL_TOLERANCES))
 
 
@@ -53,8 +55,10 @@ def test_the_kernel_writes_nothing_past_a_slots_end_and_checks_its_arguments():
 
 def test_the_kernel_compiles_for_every_gpu(tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.compile_kernel", *"80 87 89 90 100 110 120".split()]
-    done = subprocess.run(command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.compile_kernel", *["80", "87", "89", "90", "100", "110", "120"]]
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
+    )
     assert done.stdout.count("compiled") == 21, done.stderr
 
 
@@ -66,7 +70,10 @@ def plugin(monkeypatch):
 
 
 def test_the_plugin_survives_serialisation(plugin):
-    assert isinstance(plugin, lean.IPluginV3) and plugin.get_capability_interface(lean.PluginCapabilityType.RUNTIME) is plugin
+    assert (
+        isinstance(plugin, lean.IPluginV3)
+        and plugin.get_capability_interface(lean.PluginCapabilityType.RUNTIME) is plugin
+    )
     assert tensorrt.create_plugin(0.125).clone().epsilon == 0.125
     assert [field.name for field in register(tensorrt.MODULE).field_names] == ["epsilon"]
     assert (plugin.num_outputs, [plugin.get_aliased_input(output) for output in (0, 1)]) == (2, [0, 1])

@@ -39,7 +39,9 @@ def simulate(policy, table, quality, rounds, batch=1, length=100):
 @pytest.mark.parametrize(("free_rows", "batch"), [(1, 1), (6, 1), (6, 8), (64, 1), (64, 8)])
 def test_auto_is_near_the_best_fixed_plan(quality, free_rows, batch):
     table = device(free_rows)
-    best = max(expected_tokens(plan, quality, 7) * table.of(PLAIN, batch, 100) / table.of(plan, batch, 100) for plan in PLANS)
+    best = max(
+        expected_tokens(plan, quality, 7) * table.of(PLAIN, batch, 100) / table.of(plan, batch, 100) for plan in PLANS
+    )
     speed, _ = simulate(Adaptive(PLANS, table, 7), table, quality, 1500, batch)
     assert speed > 0.95 * best
 

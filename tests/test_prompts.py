@@ -38,7 +38,11 @@ def saved_as(kind, prompts, key):
 
 
 @given(
-    st.lists(st.text('ab ,;"\n{[é日😀\u2028\\', min_size=1, max_size=12).map(lambda text: f"x{text}x"), min_size=1, max_size=4),
+    st.lists(
+        st.text('ab ,;"\n{[é日😀\u2028\\', min_size=1, max_size=12).map(lambda text: f"x{text}x"),
+        min_size=1,
+        max_size=4,
+    ),
     st.sampled_from(["jsonl", "json", "csv"]),
     st.sampled_from(["prompt", "question", "text", "Prompt"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]),
@@ -61,7 +65,11 @@ def test_however_it_is_saved_it_reads_the_same(read, prompts, kind, key, encodin
         ("a.jsonl", '{"prompt_ids": [1, 2], "prompt": "Hi"}\n\ufeff{"turns": ["first", "second"]}', [[1, 2], "first"]),
         ("a.jsonl", json.dumps({"messages": CHAT}), [CHAT]),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}', [CHAT[1:]]),
-        ("a.jsonl", '{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}', [CHAT[1:]]),
+        (
+            "a.jsonl",
+            '{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}',
+            [CHAT[1:]],
+        ),
         ("a.csv", "sep=;\nMy prompts;\n\nid; Question \n1;a, b\n;\n", ["a, b"]),
         ("a.tsv", "text\tlabel\nHi\t1\n", ["Hi"]),
     ],
@@ -104,7 +112,10 @@ def test_a_huge_file_is_refused_unread(tmp_path):
 records = st.dictionaries(st.sampled_from(["prompt", "messages", "prompt_ids", "turns", "conversations"]), json_values)
 
 
-@given(st.sampled_from(["a", "a.csv", "a.jsonl"]), st.binary(max_size=30) | st.text('prompt,"\n{}[]:1', max_size=30) | records.map(json.dumps))
+@given(
+    st.sampled_from(["a", "a.csv", "a.jsonl"]),
+    st.binary(max_size=30) | st.text('prompt,"\n{}[]:1', max_size=30) | records.map(json.dumps),
+)
 def test_anything_else_gives_prompts_or_a_message(read, name, content):
     try:
         prompts = read(name, content)

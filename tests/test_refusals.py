@@ -108,12 +108,20 @@ def test_an_overflow_of_float16_is_refused(pair):
 def test_files_that_are_not_what_they_seem(pair):
     weights, index = pair / "target" / "model.safetensors", pair / "target" / "model.safetensors.index.json"
     whole = weights.read_bytes()
-    for content, message in ((b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"), (whole[:-9], "cut off"), (b"", "cut off")):
+    for content, message in (
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (whole[:-9], "cut off"),
+        (b"", "cut off"),
+    ):
         weights.write_bytes(content)
         refused(pair, message)
     weights.rename(weights.with_name("pytorch_model.bin"))
     refused(pair, "Pickle")
-    for name, message in (("model-2.safetensors", "missing the shard"), ("../drafter/model.safetensors", "not a path inside"), (str(pair / "drafter" / "model.safetensors"), "not a path inside")):
+    for name, message in (
+        ("model-2.safetensors", "missing the shard"),
+        ("../drafter/model.safetensors", "not a path inside"),
+        (str(pair / "drafter" / "model.safetensors"), "not a path inside"),
+    ):
         index.write_text(json.dumps({"weight_map": {"lm_head.weight": name}}))
         refused(pair, message)
     for text, message in (("[" * 100_000, "nested"), ("{", "not valid JSON"), ("[]", "JSON object")):
@@ -152,7 +160,11 @@ def test_a_full_disk(pair, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("GatedRepoError", "gated.*hf auth login"), ("RevisionNotFoundError", "no such revision"), ("LocalEntryNotFoundError", "Check the name, the network")],
+    [
+        ("GatedRepoError", "gated.*hf auth login"),
+        ("RevisionNotFoundError", "no such revision"),
+        ("LocalEntryNotFoundError", "Check the name, the network"),
+    ],
 )
 def test_hub_failures(monkeypatch, kind, message):
     def download(*_, **__):
@@ -166,7 +178,9 @@ def test_hub_failures(monkeypatch, kind, message):
 
 def test_a_hub_revision_pins_every_download(monkeypatch, tmp_path):
     folder, asked = shutil.copytree(REFERENCE / "qwen3" / "drafter", tmp_path / "abc123"), []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, revision: asked.append(revision) or folder / name)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, revision: asked.append(revision) or folder / name
+    )
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, revision, **__: asked.append(revision))
     checkpoint = Checkpoint("someone/model", "v2")
     assert asked == ["v2"]
@@ -193,7 +207,13 @@ def test_any_config_is_read_as_written_or_refused(name, side, data):
         settings = (target_settings if side == "target" else drafter_settings)(Fields(config, "config"))
     except DFlashError:
         return
-    for ours, theirs in {"hidden_size": "hidden_size", "layers": "num_hidden_layers", "kv_heads": "num_key_value_heads", "head_size": "head_dim", "norm_epsilon": "rms_norm_eps"}.items():
+    for ours, theirs in {
+        "hidden_size": "hidden_size",
+        "layers": "num_hidden_layers",
+        "kv_heads": "num_key_value_heads",
+        "head_size": "head_dim",
+        "norm_epsilon": "rms_norm_eps",
+    }.items():
         assert config.get(theirs) in (None, getattr(settings, ours)) and not isinstance(config.get(theirs), bool)
     assert rope_weights(settings)["rope.frequencies"].isfinite().all()
     json.dumps(dataclasses.asdict(settings), allow_nan=False)

@@ -49,7 +49,9 @@ def draw(logits, count, **settings):
     options = Options(**settings)
     state = State.empty(1, len(logits), (0, 0), torch.float32, torch.device("cpu"))
     state.configure(0, options, 7, [0], [])
-    return sampling.choose(logits.expand(1, count, -1), None, torch.arange(count)[None], state, sampling.Needs.of([options]))[0][0]
+    return sampling.choose(
+        logits.expand(1, count, -1), None, torch.arange(count)[None], state, sampling.Needs.of([options])
+    )[0][0]
 
 
 @pytest.mark.parametrize("vocab_size", [101, 4096])
@@ -59,7 +61,10 @@ def test_draws_follow_the_distribution(vocab_size, filters):
     assert_drawn_from(draw(logits, 5000, temperature=1.3, **filters), exact(logits, 1.3, **filters))
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 1e-6}, {"temperature": 1e-44}, {"temperature": 99, "top_k": 1}, {"temperature": 1, "top_p": 0}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 1e-6}, {"temperature": 1e-44}, {"temperature": 99, "top_k": 1}, {"temperature": 1, "top_p": 0}],
+)
 def test_extreme_settings_are_greedy(settings):
     logits = 30 * torch.randn(272, generator=torch.Generator().manual_seed(0))
     assert (draw(logits, 200, **settings) == logits.argmax()).all()
@@ -118,7 +123,9 @@ def test_penalties_and_logprobs_follow_their_definitions(models, oracle, plan, p
     for index, (token, entry) in enumerate(zip(result.token_ids, result.logprobs, strict=True)):
         counts = torch.bincount(torch.tensor(result.token_ids[:index], dtype=torch.long), minlength=272)
         logits = repetition(torch.tensor([prompt + result.token_ids[:index]]), every[None, index])[0]
-        logits = logits - counts * penalty.get("frequency_penalty", 0) - (counts > 0) * penalty.get("presence_penalty", 0)
+        logits = (
+            logits - counts * penalty.get("frequency_penalty", 0) - (counts > 0) * penalty.get("presence_penalty", 0)
+        )
         assert token == logits.argmax()
         assert entry.logprob == pytest.approx(float(every[index].log_softmax(-1)[token]), abs=1e-3)
         assert [top for top, _ in entry.top] == every[index].topk(3).indices.tolist()
@@ -136,7 +143,18 @@ def test_ranking_equals_torchs(vocab_size, k, seed, with_ties):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 1.5}, {"top_k": 1.5}, {"seed": 2**64}, {"stop": ""}, {"stop": 3}, {"logprobs": 21}, {"max_new_tokens": 0}, {"min_p": True}],
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"top_k": 1.5},
+        {"seed": 2**64},
+        {"stop": ""},
+        {"stop": 3},
+        {"logprobs": 21},
+        {"max_new_tokens": 0},
+        {"min_p": True},
+    ],
 )
 def test_a_bad_option_is_named(bad):
     with pytest.raises(DFlashError, match=f"`{next(iter(bad))}`"):

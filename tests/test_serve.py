@@ -36,7 +36,9 @@ def server(exported):
 
 @pytest.fixture(scope="module")
 def slow(exported):
-    with serving(exported(), "--speculation", "chain", "--max-num-seqs", 2, "--max-num-queued-reqs", 1, **SLOW) as started:
+    with serving(
+        exported(), "--speculation", "chain", "--max-num-seqs", 2, "--max-num-queued-reqs", 1, **SLOW
+    ) as started:
         yield started
 
 
@@ -47,16 +49,30 @@ def alone(exported):
 
 
 def test_concurrent_requests_give_what_they_give_alone(server, alone):
-    extras = [{}, {"top_p": 0.8}, {"top_k": 5, "min_p": 0.05}, {"presence_penalty": 1.0, "frequency_penalty": 0.3}, {"stop": ["e", "00"]}, {"repetition_penalty": 1.3, "min_tokens": 5}, {"ignore_eos": True}]
+    extras = [
+        {},
+        {"top_p": 0.8},
+        {"top_k": 5, "min_p": 0.05},
+        {"presence_penalty": 1.0, "frequency_penalty": 0.3},
+        {"stop": ["e", "00"]},
+        {"repetition_penalty": 1.3, "min_tokens": 5},
+        {"ignore_eos": True},
+    ]
 
     def ask(number):
         settings = {"temperature": number % 3 * 0.5, "seed": number, **extras[number % len(extras)]}
         messages = [{"role": "user", "content": ROWS[number % 4]["prompt"]}]
         call = {"model": "tiny", "messages": messages, "max_completion_tokens": 10 + number, "extra_body": settings}
         whole = server.client.chat.completions.create(**call)
-        chunks = list(server.client.chat.completions.create(**call, stream=True, stream_options={"include_usage": True}))
+        chunks = list(
+            server.client.chat.completions.create(**call, stream=True, stream_options={"include_usage": True})
+        )
         expected = alone(messages, Options(max_new_tokens=10 + number, **settings))
-        assert whole.choices[0].message.content == "".join(c.choices[0].delta.content or "" for c in chunks[:-1]) == expected.text
+        assert (
+            whole.choices[0].message.content
+            == "".join(c.choices[0].delta.content or "" for c in chunks[:-1])
+            == expected.text
+        )
         assert whole.choices[0].finish_reason == chunks[-2].choices[0].finish_reason == expected.finish_reason
         assert chunks[0].choices[0].delta.role == "assistant" and not chunks[-1].choices
         for usage in (whole.usage, chunks[-1].usage):
@@ -74,11 +90,16 @@ def test_completions_take_text_ids_batches_and_n(server, alone):
         assert choice.logprobs.token_logprobs == pytest.approx([entry.logprob for entry in expected.logprobs], abs=1e-3)
     assert reply.usage.prompt_tokens == 4 and [choice.index for choice in reply.choices] == [0, 1, 2, 3]
     ids = ROWS[0]["prompt_ids"]
-    assert server.client.completions.create(model="tiny", prompt=ids).choices[0].text == alone(ids, Options(max_new_tokens=16)).text
+    assert (
+        server.client.completions.create(model="tiny", prompt=ids).choices[0].text
+        == alone(ids, Options(max_new_tokens=16)).text
+    )
 
 
 def test_chat_logprobs_carry_the_bytes_of_split_characters(server):
-    (choice,) = server.client.chat.completions.create(model="tiny", messages=HI, max_tokens=12, logprobs=True, top_logprobs=3).choices
+    (choice,) = server.client.chat.completions.create(
+        model="tiny", messages=HI, max_tokens=12, logprobs=True, top_logprobs=3
+    ).choices
     entries = choice.logprobs.content
     assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == choice.message.content
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in entries)
@@ -87,7 +108,9 @@ def test_chat_logprobs_carry_the_bytes_of_split_characters(server):
 def test_a_second_turn_is_served_from_the_cache(server):
     messages = [{"role": "user", "content": "Tell me more. " * 20}]
     first = server.client.chat.completions.create(model="tiny", messages=messages, max_tokens=4)
-    second = server.client.chat.completions.create(model="tiny", messages=[*messages, {"role": "assistant", "content": "No"}, *HI], max_tokens=4)
+    second = server.client.chat.completions.create(
+        model="tiny", messages=[*messages, {"role": "assistant", "content": "No"}, *HI], max_tokens=4
+    )
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
 
 
@@ -127,7 +150,16 @@ def test_neutral_values_bad_bodies_and_other_routes(server):
 
 @given(st.booleans(), st.data())
 def test_any_body_is_a_call_or_a_message(chat, data):
-    body = {"model": "tiny", "max_tokens": 4, "n": 1, "stop": ["a"], "seed": 1, "top_k": 2, "min_tokens": 1, "stream_options": {"include_usage": True}}
+    body = {
+        "model": "tiny",
+        "max_tokens": 4,
+        "n": 1,
+        "stop": ["a"],
+        "seed": 1,
+        "top_k": 2,
+        "min_tokens": 1,
+        "stream_options": {"include_usage": True},
+    }
     body |= {"messages": HI, "logprobs": True, "top_logprobs": 1} if chat else {"prompt": [[1, 2]], "logprobs": 1}
     try:
         call = parse_call(data.draw(mutated(body)), chat, {})
@@ -140,7 +172,16 @@ def test_any_body_is_a_call_or_a_message(chat, data):
 def test_the_example_client_and_the_benchmark_arm(server, alone, run, exported):
     done = subprocess.run([sys.executable, ROOT / "runtime" / "client.py", "Hi", server.url], capture_output=True)
     assert done.stdout.decode() == alone("Hi", Options(max_new_tokens=256)).text + "\n"
-    flags = ("--prompts", REFERENCE / "qwen3" / "expected.jsonl", "--max-new-tokens", 12, "--baselines", "none", "--concurrency", 2)
+    flags = (
+        "--prompts",
+        REFERENCE / "qwen3" / "expected.jsonl",
+        "--max-new-tokens",
+        12,
+        "--baselines",
+        "none",
+        "--concurrency",
+        2,
+    )
     results = json.loads(run("bench", exported(), "--base-url", server.url, "--json", *flags).stdout)
     row = results["sets"]["expected"]["server"]
     assert (row["tokens"], row["same_output"]) == (48, 4) and "server" in results["concurrency"]["2"]
@@ -149,8 +190,16 @@ def test_the_example_client_and_the_benchmark_arm(server, alone, run, exported):
 def test_a_soak_loses_nothing_and_keeps_its_memory(server):
     def one(number):
         rng = random.Random(number)
-        body = {"prompt": rng.choices(range(256), k=rng.randint(1, 60)), "max_tokens": rng.randint(1, 6), "ignore_eos": True}
-        body |= {"temperature": rng.choice([0, 1]), "stream": rng.random() < 0.5, "stream_options": {"include_usage": True}}
+        body = {
+            "prompt": rng.choices(range(256), k=rng.randint(1, 60)),
+            "max_tokens": rng.randint(1, 6),
+            "ignore_eos": True,
+        }
+        body |= {
+            "temperature": rng.choice([0, 1]),
+            "stream": rng.random() < 0.5,
+            "stream_options": {"include_usage": True},
+        }
         if number % 10 == 0:
             server.send(COMPLETIONS, body | {"max_tokens": 400}).close()
         elif number % 10 == 1:
@@ -171,11 +220,25 @@ def test_a_soak_loses_nothing_and_keeps_its_memory(server):
 
 
 def test_metrics_count_the_rounds(slow):
-    names = ["spec_decode_num_drafts", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens", "spec_decode_num_accepted_tokens_per_pos", "generation_tokens", "request_success"]
+    names = [
+        "spec_decode_num_drafts",
+        "spec_decode_num_draft_tokens",
+        "spec_decode_num_accepted_tokens",
+        "spec_decode_num_accepted_tokens_per_pos",
+        "generation_tokens",
+        "request_success",
+    ]
     before, rounds = [slow.metric(f"{name}_total") for name in names], ROWS[0]["rounds"][:6]
     reply = slow.client.chat.completions.create(model="tiny", messages=HI, max_tokens=1 + sum(rounds))
     accepted = sum(rounds) - 6
-    assert [slow.metric(f"{name}_total") - old for name, old in zip(names, before, strict=True)] == [6, 42, accepted, accepted, 1 + sum(rounds), 1]
+    assert [slow.metric(f"{name}_total") - old for name, old in zip(names, before, strict=True)] == [
+        6,
+        42,
+        accepted,
+        accepted,
+        1 + sum(rounds),
+        1,
+    ]
     assert reply.metrics["speculative_decoding"]["acceptance_histogram"] == [rounds.count(size) for size in range(1, 9)]
     assert slow.metric("time_to_first_token_seconds_count") >= 1
 
@@ -214,10 +277,22 @@ def test_a_reader_that_never_reads_and_an_overflow_harm_no_neighbour(slow, alone
 
 
 def test_sigterm_drains_and_the_key_is_required(exported):
-    with serving(exported(), "--speculation", "off", "--shutdown-timeout", 6, "--api-key", "secret", key="secret", **SLOW) as server:
-        wrong = [{}, {"authorization": "Bearer wrong"}, {"authorization": "Basic secret"}, {"authorization": "Bearer sécret"}]
+    with serving(
+        exported(), "--speculation", "off", "--shutdown-timeout", 6, "--api-key", "secret", key="secret", **SLOW
+    ) as server:
+        wrong = [
+            {},
+            {"authorization": "Bearer wrong"},
+            {"authorization": "Basic secret"},
+            {"authorization": "Bearer sécret"},
+        ]
         assert [server.fetch("/v1/models", headers=headers)[0] for headers in wrong] == [401] * 4
-        short, long = (server.client.completions.create(model="tiny", prompt=[1], max_tokens=n, stream=True, extra_body={"ignore_eos": True}) for n in (10, 500))
+        short, long = (
+            server.client.completions.create(
+                model="tiny", prompt=[1], max_tokens=n, stream=True, extra_body={"ignore_eos": True}
+            )
+            for n in (10, 500)
+        )
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.fetch("/health")[0] == 503)
         assert server.fetch(COMPLETIONS, ENDLESS, {"authorization": "Bearer secret"})[0] == 503

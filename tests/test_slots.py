@@ -69,7 +69,9 @@ def test_a_round_writes_only_its_own_rows(models, plan):
     assert [bool(outcome.tokens) for outcome in outcomes] == [True, False, True]
     for old, new, behind in zip(before, caches(driver), ([0] * 4, pending), strict=True):
         for slot in range(3):
-            old[:, :, slot, :, lengths[slot] - behind[slot] : lengths[slot] + 8] = new[:, :, slot, :, lengths[slot] - behind[slot] : lengths[slot] + 8]
+            old[:, :, slot, :, lengths[slot] - behind[slot] : lengths[slot] + 8] = new[
+                :, :, slot, :, lengths[slot] - behind[slot] : lengths[slot] + 8
+            ]
         assert torch.equal(old, new)
 
 
@@ -175,7 +177,9 @@ def test_random_arrivals_and_cancellations(models):
     for _ in range(120):
         if rng.random() < 0.35:
             prompt = LONG[: rng.choice([1, 80, 270])] + rng.choice(PROMPTS)
-            requests.append(driver.submit(prompt, rng.randint(1, 20), temperature=rng.choice([0, 1]), seed=rng.randrange(9)))
+            requests.append(
+                driver.submit(prompt, rng.randint(1, 20), temperature=rng.choice([0, 1]), seed=rng.randrange(9))
+            )
         if requests and rng.random() < 0.1:
             rng.choice(requests[-3:]).cancel()
         driver.step()
@@ -183,7 +187,9 @@ def test_random_arrivals_and_cancellations(models):
     alone = Driver(models, PLAIN, prefix_caching=False)
     for request in requests:
         tokens = [token for update in request.sent for token in update.token_ids]
-        expected = alone.answer(request.prompt_ids, limit=request.limit, temperature=request.options.temperature, seed=request.seed)
+        expected = alone.answer(
+            request.prompt_ids, limit=request.limit, temperature=request.options.temperature, seed=request.seed
+        )
         assert tokens == expected.token_ids[: len(tokens)]
     assert sum(bool(request.sent and request.sent[-1].result) for request in requests) > 25
 
@@ -197,7 +203,9 @@ def test_a_recorded_round_replays_on_other_slots_and_lengths(monkeypatch, name):
 
     def answers():
         driver = Driver(models, policy=Cycling([PLAIN, Plan(4), TREE]))
-        return [driver.finish(request) for request in [driver.submit(ids, limit, **options) for ids, limit, options in jobs]]
+        return [
+            driver.finish(request) for request in [driver.submit(ids, limit, **options) for ids, limit, options in jobs]
+        ]
 
     launched, replays = answers(), cuda.Graph.replays
     cuda.enable_graphs(monkeypatch, models.backend)

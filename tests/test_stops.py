@@ -61,8 +61,13 @@ def test_of_a_stop_and_the_limit_the_earlier_decides(models, right, stop):
     assert models.tokenizer.decode(ANSWER[6:8]) == "M0"
     ends_at = 7 if "stop_ids" in stop else 8
     for limit in (ends_at - 1, ends_at, ends_at + 1):
-        found, plain = (d.answer(PROMPT, limit=limit, logprobs=2, **stop) for d in (scripted(models, right), Driver(models, PLAIN)))
-        assert (found.token_ids, found.finish_reason) == (ANSWER[: min(limit, ends_at)], "length" if limit < ends_at else "stop")
+        found, plain = (
+            d.answer(PROMPT, limit=limit, logprobs=2, **stop) for d in (scripted(models, right), Driver(models, PLAIN))
+        )
+        assert (found.token_ids, found.finish_reason) == (
+            ANSWER[: min(limit, ends_at)],
+            "length" if limit < ends_at else "stop",
+        )
         assert found.text == plain.text
         assert [e.logprob for e in found.logprobs] == pytest.approx([e.logprob for e in plain.logprobs], abs=1e-4)
 
@@ -105,7 +110,9 @@ def test_the_targets_own_stop_tokens(tmp_path):
 
     pair = copy_pair("qwen3", tmp_path)
     edit_json(pair / "target" / "generation_config.json", eos_token_id=[258, ANSWER[5]])
-    with load(export_bundle(pair / "target", pair / "drafter", tmp_path / "b", dtype="float32"), speculation="chain") as engine:
+    with load(
+        export_bundle(pair / "target", pair / "drafter", tmp_path / "b", dtype="float32"), speculation="chain"
+    ) as engine:
         assert engine.generate(PROMPT).token_ids == ANSWER[:6]
         assert engine.generate(PROMPT, Options(ignore_eos=True, max_new_tokens=9)).token_ids == ANSWER[:9]
         held = engine.generate(PROMPT, Options(min_tokens=7, max_new_tokens=7))

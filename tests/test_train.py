@@ -1,5 +1,5 @@
-import os
 import json
+import os
 import random
 import shutil
 import socket
@@ -39,7 +39,9 @@ def weights(folder):
 
 
 @pytest.mark.parametrize("flex", [False, True])
-@pytest.mark.parametrize(("name", "changes"), [("qwen3", {}), ("window", {}), ("window", {"is_causal": False, "sliding_window": 3})])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("qwen3", {}), ("window", {}), ("window", {"is_causal": False, "sliding_window": 3})]
+)
 def test_blocks_under_the_training_mask_equal_the_runtimes(tmp_path, name, changes, flex):
     """The runtime knows neither the future nor any other block, so nothing leaks from them."""
     pair = copy_pair(name, tmp_path)
@@ -94,7 +96,9 @@ def test_init_continues_from_a_drafter(trained, tmp_path, prompts):
         training.train(options_for(tmp_path, prompts, init=start, layers=3))
 
 
-@pytest.mark.parametrize("extras", [{}, {"optimizer": "soap", "distill": 0.5, "miss_weight": 0.3, "loss_vocab": 32, "feature_dropout": 0.1}])
+@pytest.mark.parametrize(
+    "extras", [{}, {"optimizer": "soap", "distill": 0.5, "miss_weight": 0.3, "loss_vocab": 32, "feature_dropout": 0.1}]
+)
 def test_an_interrupted_run_resumes_exactly(tmp_path, prompts, monkeypatch, extras):
     whole, broken = (options_for(tmp_path / name, prompts, save_every=8, epochs=1.2, **extras) for name in "ab")
     expected, step, ran = training.train(whole), Loop._step, []
@@ -114,7 +118,9 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, prompts, monkeypatch, extr
 
 
 def test_online_features_equal_cached_ones(tmp_path, prompts):
-    cached, online = (training.train(options_for(tmp_path / way, prompts, features=way, epochs=0.2)) for way in ("disk", "online"))
+    cached, online = (
+        training.train(options_for(tmp_path / way, prompts, features=way, epochs=0.2)) for way in ("disk", "online")
+    )
     assert online.losses == pytest.approx(cached.losses, rel=1e-3)
     assert all("features" not in load_file(path) for path in (tmp_path / "online").rglob("*cache/*/*.safetensors"))
 
@@ -156,7 +162,19 @@ def test_refusals_touch_nothing(run, trained, tmp_path, prompts, monkeypatch):
     before = snapshot(tmp_path)
 
     def message(*flags):
-        return run("train", "--model", TARGET, "--output", output, "--max-new-tokens", 24, "--prompts", prompts, *flags, status=1).stderr
+        return run(
+            "train",
+            "--model",
+            TARGET,
+            "--output",
+            output,
+            "--max-new-tokens",
+            24,
+            "--prompts",
+            prompts,
+            *flags,
+            status=1,
+        ).stderr
 
     assert "empty.jsonl holds no prompts" in message(tmp_path / "empty.jsonl")
     assert "bad.jsonl, line 2" in message(tmp_path / "bad.jsonl")
@@ -174,10 +192,40 @@ def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, prompts):
     alone = training.train(options)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SMALL | {"anchors": 64, "batch_size": 2, "epochs": 0.3}).items()]
-    command = [sys.executable, "-m", "dflash_trt", "train", "--model", TARGET, "--prompts", prompts, "--output", tmp_path / "drafter", *flags]
-    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python"]
+    flags = [
+        f"--{name.replace('_', '-')}={value}"
+        for name, value in (SMALL | {"anchors": 64, "batch_size": 2, "epochs": 0.3}).items()
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "dflash_trt",
+        "train",
+        "--model",
+        TARGET,
+        "--prompts",
+        prompts,
+        "--output",
+        tmp_path / "drafter",
+        *flags,
+    ]
+    environment = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "--no-python",
+    ]
     done = subprocess.run([*launcher, *command], env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "drafter" / "training.json").read_text())["losses"] == pytest.approx(alone.losses, rel=0.01)
+    assert json.loads((tmp_path / "drafter" / "training.json").read_text())["losses"] == pytest.approx(
+        alone.losses, rel=0.01
+    )

@@ -15,7 +15,9 @@ def best_first(tokens, scores, rows):
         paths.append(path)
         if depth < len(tokens):
             for candidate, score in enumerate(scores[depth][pick % len(scores[depth])]):
-                heapq.heappush(frontier, (cost - score, depth + 1, len(paths), candidate, (*path, tokens[depth][candidate])))
+                heapq.heappush(
+                    frontier, (cost - score, depth + 1, len(paths), candidate, (*path, tokens[depth][candidate]))
+                )
     return paths
 
 
@@ -28,7 +30,10 @@ def drafts(draw):
     depth, k = draw(st.integers(1, 7)), draw(st.integers(1, 5))
     rng = torch.Generator().manual_seed(draw(st.integers(0, 999)))
     # Few distinct values, zero among them, make ties between siblings and between parent and child.
-    scores = -torch.randint(draw(st.sampled_from([1, 3, 1000])), (2, depth, draw(st.sampled_from([1, k])), k), generator=rng) / 4
+    scores = (
+        -torch.randint(draw(st.sampled_from([1, 3, 1000])), (2, depth, draw(st.sampled_from([1, k])), k), generator=rng)
+        / 4
+    )
     scores[:, 0] = scores[:, 0, :1]
     tokens = torch.rand(2, depth, 20, generator=rng).argsort()[..., :k]
     return trees.Candidates(tokens, scores), draw(st.integers(2, min(32, sum(k**level for level in range(depth + 1)))))

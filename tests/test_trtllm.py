@@ -37,7 +37,9 @@ def test_recorded_tokens_and_rounds_in_a_ragged_batch(built, name):
     driver, rows = Driver(opened(built(name)[0])), recorded(name)
     requests, exact = [driver.submit(row["prompt_ids"], limit=48, logprobs=2) for row in rows], 0
     for result, row in zip(map(driver.finish, requests), rows, strict=True):
-        differing = [entry for entry, token in zip(result.logprobs, row["token_ids"], strict=True) if entry.top[0][0] != token]
+        differing = [
+            entry for entry, token in zip(result.logprobs, row["token_ids"], strict=True) if entry.top[0][0] != token
+        ]
         assert all(entry.top[0][1] - entry.top[1][1] < 0.05 for entry in differing[:1])
         exact += not differing and result.rounds[: len(row["rounds"])] == row["rounds"]
     assert exact >= len(rows) - 1  # float16 may flip a near-tie

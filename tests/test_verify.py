@@ -19,9 +19,17 @@ PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
 
 
 def change_weight(folder, graph, name, change):
-    tensor = next(t for t in onnx.load(folder / f"{graph}.onnx", load_external_data=False).graph.initializer if t.name == name)
+    tensor = next(
+        t for t in onnx.load(folder / f"{graph}.onnx", load_external_data=False).graph.initializer if t.name == name
+    )
     offset = int(next(entry.value for entry in tensor.external_data if entry.key == "offset"))
-    values = np.memmap(folder / f"{graph}.weights", onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type), "r+", offset, tuple(tensor.dims))
+    values = np.memmap(
+        folder / f"{graph}.weights",
+        onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type),
+        "r+",
+        offset,
+        tuple(tensor.dims),
+    )
     values[:] = change(values)
     values.flush()
 
@@ -66,14 +74,20 @@ def test_a_tap_off_by_one(run, own_bundle):
     taps.input[0] = sums[sums.index(taps.input[0]) + 2]  # a layer adds to the stream twice
     onnx.save(model, folder / "target.onnx")
     rehash(folder)
-    assert "target, prefill in one chunk: taps off by" in run("verify", folder, "--backend", "onnxruntime", status=1).stderr
+    assert (
+        "target, prefill in one chunk: taps off by"
+        in run("verify", folder, "--backend", "onnxruntime", status=1).stderr
+    )
 
 
 def test_an_overflow(run, own_bundle):
     folder = own_bundle(dtype="float16")
     change_weight(folder, "drafter", "layers.0.down_proj.weight", lambda w: np.full_like(w, 6e4))
     rehash(folder)
-    assert "drafter, hidden states: draft_hidden not finite" in run("verify", folder, "--backend", "torch", status=1).stderr
+    assert (
+        "drafter, hidden states: draft_hidden not finite"
+        in run("verify", folder, "--backend", "torch", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(("margin", "verdict"), [(1e-4, "near-tie"), (2.0, "fault")])

@@ -50,7 +50,9 @@ class OurArm(Arm):
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
         result = self.engine.generate(prompt_ids, options)
         first = result.timings.queue_s + result.timings.prefill_s
-        return Sample(len(result.token_ids), first, result.timings.decode_s, result.token_ids, result.text, result.rounds)
+        return Sample(
+            len(result.token_ids), first, result.timings.decode_s, result.token_ids, result.text, result.rounds
+        )
 
 
 class TransformersArm(Arm):
@@ -65,7 +67,12 @@ class TransformersArm(Arm):
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
         from transformers import GenerationConfig
 
-        filters = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p, "min_p": options.min_p}
+        filters = {
+            "temperature": options.temperature,
+            "top_k": options.top_k,
+            "top_p": options.top_p,
+            "min_p": options.min_p,
+        }
         # A fresh config, since the checkpoint's own may ask for sampling or penalties.
         self.model.generation_config = GenerationConfig(
             max_new_tokens=options.max_new_tokens,
@@ -117,7 +124,9 @@ class ReferenceArm(Arm):
                 return_stats=True,
             )
         new = run.output_ids[0, len(prompt_ids) :].tolist()
-        return Sample(len(new), run.time_to_first_token, run.time_per_output_token * len(new), new, None, run.acceptance_lengths)
+        return Sample(
+            len(new), run.time_to_first_token, run.time_per_output_token * len(new), new, None, run.acceptance_lengths
+        )
 
 
 class ServerArm(Arm):
@@ -130,11 +139,15 @@ class ServerArm(Arm):
         try:
             self._openai: Any = import_module("openai")
         except ImportError:
-            raise DFlashError('--base-url needs the bench extra: in the checkout, run `pip install ".[bench]"`.') from None
+            raise DFlashError(
+                '--base-url needs the bench extra: in the checkout, run `pip install ".[bench]"`.'
+            ) from None
         if not base_url.startswith(("http://", "https://")):
             raise DFlashError(f"--base-url is {base_url!r}. Give an address such as http://127.0.0.1:8000/v1.")
         self._url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._client = self._openai.OpenAI(base_url=self._url, api_key=os.environ.get("OPENAI_API_KEY") or "none", max_retries=0)
+        self._client = self._openai.OpenAI(
+            base_url=self._url, api_key=os.environ.get("OPENAI_API_KEY") or "none", max_retries=0
+        )
         with self._explaining_errors():
             self._model = next(iter(self._client.models.list())).id
 
@@ -190,4 +203,6 @@ def _load(kind: Any, checkpoint: Checkpoint, backend: Backend) -> Any:
     except torch.OutOfMemoryError:
         raise DFlashError("The GPU cannot hold a second copy of the models. Use --baselines none.") from None
     except (OSError, ValueError) as error:
-        raise DFlashError(f"Transformers cannot load {checkpoint.source} ({error!s:.200}). Use --baselines none.") from None
+        raise DFlashError(
+            f"Transformers cannot load {checkpoint.source} ({error!s:.200}). Use --baselines none."
+        ) from None

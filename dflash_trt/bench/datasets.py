@@ -35,11 +35,15 @@ def load_dataset(name: str, count: int) -> list[Entry]:
     try:
         library = import_module("datasets")
     except ImportError:
-        raise DFlashError('--dataset needs the bench extra: in the checkout, run `pip install ".[bench]"`. Or use --prompts.') from None
+        raise DFlashError(
+            '--dataset needs the bench extra: in the checkout, run `pip install ".[bench]"`. Or use --prompts.'
+        ) from None
     try:
         rows = library.load_dataset(source.path, source.subset, split=source.split)
     except Exception as error:  # the library and its HTTP client raise many types
-        raise DFlashError(f"Cannot fetch {source.path} ({str(error)[:160]}). Check the network, or use --prompts.") from None
+        raise DFlashError(
+            f"Cannot fetch {source.path} ({str(error)[:160]}). Check the network, or use --prompts."
+        ) from None
     order = list(range(len(rows)))
     random.Random(42).shuffle(order)
     entries = []

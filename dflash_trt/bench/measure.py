@@ -24,7 +24,9 @@ def warm_up(arms: Sequence[Arm], prompt: list[int], options: Options) -> None:
         arm.answer(prompt, dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
 
 
-def interleaved(arms: Sequence[Arm], prompts: Sequence[list[int]], options: Options, title: str) -> dict[str, list[Sample]]:
+def interleaved(
+    arms: Sequence[Arm], prompts: Sequence[list[int]], options: Options, title: str
+) -> dict[str, list[Sample]]:
     """Each prompt goes to every arm before the next, in rotating order, so that drift touches all alike."""
     samples: dict[str, list[Sample]] = {arm.name: [] for arm in arms}
     with progress_bar(title, len(prompts) * len(arms), unit="answer", leave=False) as bar:
@@ -64,7 +66,10 @@ def under_load(arms: Sequence[Arm], prompts: Sequence[list[int]], options: Optio
     """Keep that many requests in flight. Arms take turns twice, the second time in reverse."""
     batch = list(islice(cycle(prompts), max(2 * concurrency, min(len(prompts), 4))))
     seconds, samples = {arm.name: 0.0 for arm in arms}, {arm.name: list[Sample]() for arm in arms}
-    with ThreadPoolExecutor(concurrency) as pool, progress_bar(f"{concurrency} at once", 2 * len(arms), leave=False) as bar:
+    with (
+        ThreadPoolExecutor(concurrency) as pool,
+        progress_bar(f"{concurrency} at once", 2 * len(arms), leave=False) as bar,
+    ):
         for arm in chain(arms, reversed(arms)):
             started = time.perf_counter()
             samples[arm.name] += pool.map(arm.answer, batch, [options] * len(batch))
@@ -91,7 +96,9 @@ def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) ->
             if path.startswith("round"):
                 spent[path.rpartition("/")[2]] += value
     total = sum(spent.values())
-    phases = {"host" if name == "round" else name: value for name, value in sorted(spent.items(), key=lambda item: -item[1])}
+    phases = {
+        "host" if name == "round" else name: value for name, value in sorted(spent.items(), key=lambda item: -item[1])
+    }
     return {
         "round_s": total / max(1, rounds),
         "shares": {name: value / total for name, value in phases.items()},

@@ -50,7 +50,12 @@ def _draft_cost(axes: Any, rows: list[dict[str, Any]]) -> None:
     for layers in dict.fromkeys(row["layers"] for row in rows):
         points = [(row["block_size"], row["draft_s"] * 1e3) for row in rows if row["layers"] == layers]
         axes.plot(*zip(*points, strict=True), marker="o", label=f"depth {layers}")
-    axes.set(xlabel="block size", ylabel="ms per pass", title="Draft cost", xticks=sorted({row["block_size"] for row in rows}))
+    axes.set(
+        xlabel="block size",
+        ylabel="ms per pass",
+        title="Draft cost",
+        xticks=sorted({row["block_size"] for row in rows}),
+    )
     axes.set_ylim(bottom=0)
 
 

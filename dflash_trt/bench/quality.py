@@ -15,7 +15,9 @@ from dflash_trt.runtime.options import Options
 from dflash_trt.runtime.trees import chain_of
 
 
-def quantisation_cost(models: Models, exact: Models, prompts: Sequence[list[int]], max_new_tokens: int | None) -> dict[str, Any]:
+def quantisation_cost(
+    models: Models, exact: Models, prompts: Sequence[list[int]], max_new_tokens: int | None
+) -> dict[str, Any]:
     if models.backend.manifest.target != exact.backend.manifest.target:
         raise DFlashError("--against is a bundle of another target. Export the same pair in float32.")
     results = []
@@ -25,7 +27,9 @@ def quantisation_cost(models: Models, exact: Models, prompts: Sequence[list[int]
     decoders = [side.decoder(drafting=False, slots=1) for side in (exact, models)]
     divergences, agreements = [], []
     for result in results[0]:
-        reference, found = (_answer_log_probabilities(decoder, result.prompt_ids, result.token_ids) for decoder in decoders)
+        reference, found = (
+            _answer_log_probabilities(decoder, result.prompt_ids, result.token_ids) for decoder in decoders
+        )
         divergences += (reference.exp() * (reference - found)).sum(-1).tolist()
         agreements += (reference.argmax(-1) == found.argmax(-1)).tolist()
     lengths = [fmean(result.acceptance_length for result in side) for side in results]

@@ -52,7 +52,16 @@ def _latency(title: str, arms: dict[str, Any]) -> Table:
         spread = " ({:.2f} to {:.2f})".format(*row["speedup_p10_p90"]) if row["speedup_p10_p90"] else ""
         accepted = f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "-"
         same = "-" if row["same_output"] is None else f"{row['same_output']}/{row['answers']}"
-        rows.append([name, *_milliseconds(row), _times(row["speedup"]) + spread, _times(row["speedup_over_plain"]), accepted, same])
+        rows.append(
+            [
+                name,
+                *_milliseconds(row),
+                _times(row["speedup"]) + spread,
+                _times(row["speedup_over_plain"]),
+                accepted,
+                same,
+            ]
+        )
     return title, header, rows
 
 

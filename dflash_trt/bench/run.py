@@ -56,19 +56,26 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
     options, manifest = settings.options, models.backend.manifest
     with ExitStack() as stack:
         ours = []
-        for speculation, rows in dict.fromkeys([("off", None), (settings.speculation, settings.verify_rows), *settings.plans]):
+        for speculation, rows in dict.fromkeys(
+            [("off", None), (settings.speculation, settings.verify_rows), *settings.plans]
+        ):
             name = measure.PLAIN_ARM if speculation == "off" else f"ours, {speculation}" + (f":{rows}" if rows else "")
             # Every answer is to pay for its own prefill.
             ours.append(OurArm(name, stack.enter_context(models.start(speculation, rows, prefix_caching=False))))
         main = ours[min(1, len(ours) - 1)]
-        prompts = {name: [ids for entry in entries for ids in _turns(main.engine, entry, options)] for name, entries in sets.items()}
+        prompts = {
+            name: [ids for entry in entries for ids in _turns(main.engine, entry, options)]
+            for name, entries in sets.items()
+        }
         first = next(iter(prompts.values()))
         long = {length: _long_prompts(main.engine, first, length, options) for length in settings.context or ()}
         arms = [*_baselines(models, settings), *ours, *([ServerArm(settings.base_url)] if settings.base_url else [])]
         measure.warm_up(arms, first[-1], options)
 
         def compare(ids: list[list[int]], title: str, how: Options = options) -> dict[str, Any]:
-            return measure.summarise(measure.interleaved(arms, ids, how, title), manifest.drafter.depth, how.temperature > 0)
+            return measure.summarise(
+                measure.interleaved(arms, ids, how, title), manifest.drafter.depth, how.temperature > 0
+            )
 
         results: dict[str, Any] = {
             "conditions": _conditions(models, options),
@@ -78,7 +85,9 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
             results["phases"] = {"arm": main.name, **measure.phase_shares(main, first[:2], options)}
         if settings.concurrency:
             concurrent = [arm for arm in arms if arm.takes_concurrent_requests]
-            results["concurrency"] = {str(n): measure.under_load(concurrent, first, options, n) for n in settings.concurrency}
+            results["concurrency"] = {
+                str(n): measure.under_load(concurrent, first, options, n) for n in settings.concurrency
+            }
         if long:
             whole = dataclasses.replace(options, ignore_eos=True)
             results["context"] = {str(length): compare(ids, f"{length} tokens", whole) for length, ids in long.items()}
@@ -108,7 +117,9 @@ def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
 def _long_prompts(engine: Engine, prompts: list[list[int]], length: int, options: Options) -> list[list[int]]:
     """Real text, since random tokens distort acceptance: earlier prompts, then the one to answer."""
     if length + (options.max_new_tokens or 1) > engine.max_model_len:
-        raise DFlashError(f"--context {length} and the answer exceed the limit of {engine.max_model_len}. Raise --max-model-len.")
+        raise DFlashError(
+            f"--context {length} and the answer exceed the limit of {engine.max_model_len}. Raise --max-model-len."
+        )
     filler = list(islice(cycle(token for prompt in reversed(prompts) for token in prompt), length))
     return [(filler + prompt)[-length:] for prompt in prompts[:LONG_PROMPTS]]
 
@@ -118,7 +129,9 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
         try:
             return Checkpoint(given) if given else Checkpoint(source.name, source.revision)
         except DFlashError as error:
-            raise DFlashError(f"The baselines need the checkpoint: name it with {flag}, or use --baselines none. {error}") from None
+            raise DFlashError(
+                f"The baselines need the checkpoint: name it with {flag}, or use --baselines none. {error}"
+            ) from None
 
     if not settings.baselines:
         return []
@@ -132,10 +145,14 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
         drafter = manifest.drafter
         if not find_spec("dflash"):
             log.info("The authors' package is left out. To compare with it, run `pip install --no-deps dflash`.")
-        elif drafter.head_vocab_size or drafter.drafts_from_anchor or drafter.interleaved_rope or settings.options.min_p:
+        elif (
+            drafter.head_vocab_size or drafter.drafts_from_anchor or drafter.interleaved_rope or settings.options.min_p
+        ):
             log.info("The authors' package is left out: it does not implement this drafter's layout, or min-p.")
         else:
-            arms.append(ReferenceArm(checkpoint(settings.draft, manifest.drafter_source, "--draft"), target, models.backend))
+            arms.append(
+                ReferenceArm(checkpoint(settings.draft, manifest.drafter_source, "--draft"), target, models.backend)
+            )
     return arms
 
 

@@ -55,7 +55,10 @@ def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: tor
     manifest, limits = dataclasses.replace(manifest, drafter=settings), Limits(CONTEXT, 1)
     backend = TorchBackend(manifest, {"drafter": random_weights(manifest, "drafter", device)}, limits, device)
     with backend.active():
-        taps, block = (torch.randn(1, block_size, size, device=device).to(backend.dtype) for size in (settings.tap_width, settings.hidden_size))
+        taps, block = (
+            torch.randn(1, block_size, size, device=device).to(backend.dtype)
+            for size in (settings.tap_width, settings.hidden_size)
+        )
         position, count = torch.tensor([[CONTEXT - 2 * block_size], [block_size]], device=device)
         inputs = (taps, position, count, block, torch.arange(CONTEXT, device=device))
         caches = empty_caches(settings, 1, limits.cache_rows, backend.dtype, device)

@@ -21,7 +21,9 @@ class Builder:
         self.nodes: list[ir.Node] = []
         self._made: dict[object, ir.Value] = {}
 
-    def node(self, kind: str, inputs: Sequence[ir.Value], outputs: int, domain: str = "", **attributes: Any) -> list[ir.Value]:
+    def node(
+        self, kind: str, inputs: Sequence[ir.Value], outputs: int, domain: str = "", **attributes: Any
+    ) -> list[ir.Value]:
         node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=outputs)
         self.nodes.append(node)
         for output in node.outputs:

@@ -30,7 +30,9 @@ def import_tensorrt(flavour: str | None = None) -> Any:
     try:
         return import_module(flavours[0])
     except (ImportError, OSError) as error:
-        raise DFlashError(f"{flavours[0]} does not load ({error}). Install it again; see `dflash-trt doctor`.") from None
+        raise DFlashError(
+            f"{flavours[0]} does not load ({error}). Install it again; see `dflash-trt doctor`."
+        ) from None
 
 
 @dataclass(frozen=True)

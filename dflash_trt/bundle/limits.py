@@ -43,7 +43,13 @@ class Limits:
     def largest(self, depth: int) -> dict[str, int]:
         """The most that each symbolic size reaches while decoding, for a drafter of that depth."""
         rows = max(DECODE_ROWS, depth + 1)
-        return {"B": self.max_num_seqs, "S": rows, "N": self.max_num_seqs * rows, "W": self.cache_rows, "C": self.cache_rows}
+        return {
+            "B": self.max_num_seqs,
+            "S": rows,
+            "N": self.max_num_seqs * rows,
+            "W": self.cache_rows,
+            "C": self.cache_rows,
+        }
 
     def largest_prefill(self, depth: int) -> dict[str, int]:
         return self.largest(depth) | {"B": 1, "S": PREFILL_ROWS}

@@ -35,7 +35,9 @@ def file_records(folder: Path) -> dict[str, FileRecord]:
 
 
 def changed_files(folder: Path, records: dict[str, FileRecord]) -> list[str]:
-    return [name for name, record in records.items() if sha256(inside(folder, name, "A list of files")) != record.sha256]
+    return [
+        name for name, record in records.items() if sha256(inside(folder, name, "A list of files")) != record.sha256
+    ]
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         values = asdict(self)
-        write_json(folder / MANIFEST, {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _checksum(values), **values})
+        write_json(
+            folder / MANIFEST,
+            {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _checksum(values), **values},
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,9 @@ def _read_manifest(folder: Path) -> Manifest:
             f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade dflash-trt."
         )
     if values.pop("checksum", None) != _checksum(values):
-        raise DFlashError(f"The settings in {path} have changed since export, so they no longer describe the graphs. {_AGAIN}")
+        raise DFlashError(
+            f"The settings in {path} have changed since export, so they no longer describe the graphs. {_AGAIN}"
+        )
     try:
         manifest = from_json(Manifest, values, str(path))
         check_bounds(manifest.target, path)

@@ -31,7 +31,9 @@ def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
         "target": recorded["target"],
         "drafter": recorded["drafter"],
         "engines": {
-            engines.folder.name: {name: getattr(engines.record, name) for name in ("flavour", "version", "sm", "kv_inject")}
+            engines.folder.name: {
+                name: getattr(engines.record, name) for name in ("flavour", "version", "sm", "kv_inject")
+            }
             | asdict(engines.record.limits)
             for engines in engine_sets(bundle)
         },
@@ -49,10 +51,19 @@ def checkpoint_summary(source: str, length: int | None, slots: int) -> Summary:
         kind, tables = "target", 2 * settings.vocab_size * settings.hidden_size
         shapes = weight_shapes(lambda: Target(settings, (), torch.bfloat16))
     weights = 2 * (tables + sum(map(math.prod, shapes.values())))
-    return {kind: asdict(settings), "memory": _memory("bfloat16", weights, [settings], Limits.resolve(settings, length, slots))}
+    return {
+        kind: asdict(settings),
+        "memory": _memory("bfloat16", weights, [settings], Limits.resolve(settings, length, slots)),
+    }
 
 
 def _memory(dtype: str, weights: int, stacks: list[StackSettings], limits: Limits) -> dict[str, Any]:
     """Without the backend's own scratch space, which only building it tells."""
     caches = limits.cache_bytes(stacks, dtype)
-    return {"dtype": dtype, **asdict(limits), "weights_bytes": weights, "caches_bytes": caches, "total_bytes": weights + caches}
+    return {
+        "dtype": dtype,
+        **asdict(limits),
+        "weights_bytes": weights,
+        "caches_bytes": caches,
+        "total_bytes": weights + caches,
+    }

@@ -17,23 +17,31 @@ from dflash_trt.prompts import read_prompts
 @click.command()
 @common.bundle_argument
 @click.option("--prompts", multiple=True, metavar="FILE", help="A set of prompts. May be repeated.")
-@click.option("--dataset", multiple=True, type=click.Choice(list(DATASETS)), help="One of the paper's. May be repeated.")
+@click.option(
+    "--dataset", multiple=True, type=click.Choice(list(DATASETS)), help="One of the paper's. May be repeated."
+)
 @click.option("--max-samples", type=common.POSITIVE, default=16, show_default=True, help="From each set.")
 @click.option("--max-new-tokens", type=common.POSITIVE, default=128, show_default=True)
 @common.sampling_options
 @click.option("--baselines", default="transformers,dflash", show_default=True, help="Which others to run, or none.")
-@click.option("--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16.")
+@click.option(
+    "--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16."
+)
 @click.option("--base-url", help="An OpenAI-compatible server as a further arm. Its key is read from OPENAI_API_KEY.")
 @click.option("--concurrency", type=common.Numbers(1), help="Also sweep over this many requests at once.")
 @click.option("--context", type=common.Numbers(16), help="Also sweep over prompts of this many tokens.")
 @click.option("--draft-cost", is_flag=True, help="Also time drafters of other depths and block sizes.")
 @click.option("--against", type=click.Path(path_type=Path), help="A float32 bundle, to measure what quantising cost.")
-@click.option("--model", metavar="ID|DIR", help="The target's checkpoint, for the baselines.  [default: the one exported]")
+@click.option(
+    "--model", metavar="ID|DIR", help="The target's checkpoint, for the baselines.  [default: the one exported]"
+)
 @click.option("--draft", metavar="ID|DIR", help="The drafter's.")
 @click.option("--output", type=click.Path(path_type=Path), help="Write JSON, Markdown and plots into this folder.")
 @click.option("--json", "as_json", is_flag=True, help="Print the JSON instead of tables.")
 @common.runtime_options
-def bench(bundle: Path, prompts: tuple[str, ...], dataset: tuple[str, ...], output: Path | None, as_json: bool, **flags: Any) -> None:
+def bench(
+    bundle: Path, prompts: tuple[str, ...], dataset: tuple[str, ...], output: Path | None, as_json: bool, **flags: Any
+) -> None:
     """Compare speed and acceptance with Transformers and others."""
     if not prompts and not dataset:
         raise click.UsageError("Give --prompts FILE or --dataset NAME.")
@@ -47,7 +55,10 @@ def bench(bundle: Path, prompts: tuple[str, ...], dataset: tuple[str, ...], outp
     if output:
         require_replaceable(output, (output / report.RESULTS).is_file(), "an earlier benchmark")
     count, stems = flags["max_samples"], [Path(path).stem for path in prompts]
-    sets = {stem if stems.count(stem) == 1 else path: read_prompts(path)[:count] for stem, path in zip(stems, prompts, strict=True)}
+    sets = {
+        stem if stems.count(stem) == 1 else path: read_prompts(path)[:count]
+        for stem, path in zip(stems, prompts, strict=True)
+    }
     sets |= {name: load_dataset(name, count) for name in dataset}
     if dataset and flags["thinking"] is None:  # as in the paper
         flags["thinking"] = False
@@ -56,7 +67,19 @@ def bench(bundle: Path, prompts: tuple[str, ...], dataset: tuple[str, ...], outp
         baselines=baselines,
         plans=[run.parse_plan(plan) for plan in flags["compare"].split(",") if plan],
         against=Bundle.open(flags["against"]) if flags["against"] else None,
-        **{name: flags[name] for name in ("speculation", "verify_rows", "base_url", "concurrency", "context", "draft_cost", "model", "draft")},
+        **{
+            name: flags[name]
+            for name in (
+                "speculation",
+                "verify_rows",
+                "base_url",
+                "concurrency",
+                "context",
+                "draft_cost",
+                "model",
+                "draft",
+            )
+        },
     )
     if flags["context"] and not flags["max_model_len"]:
         flags["max_model_len"] = max(flags["context"]) + flags["max_new_tokens"]

@@ -22,7 +22,9 @@ DIAGNOSED_PROMPTS = 16
 @click.option("--dtype", type=click.Choice(DTYPES), help="[default: bfloat16 with a GPU, float32 without]")
 @click.option("--block-size", type=int, help="Draft smaller blocks than the drafter was trained with.")
 @click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the matrices quantised.")
-@click.option("--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]")
+@click.option(
+    "--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]"
+)
 @click.option("--revision", help="The target's branch, tag or commit on the hub.")
 @click.option("--draft-revision", help="The drafter's.")
 @common.config_option
@@ -31,7 +33,9 @@ def export(**flags: Any) -> None:
     from dflash_trt.api import export_bundle
 
     folder = shlex.quote(str(export_bundle(**flags)))
-    log.info("Wrote %s. Next: `dflash-trt build %s` for TensorRT, or `dflash-trt generate %s Hello`.", folder, folder, folder)
+    log.info(
+        "Wrote %s. Next: `dflash-trt build %s` for TensorRT, or `dflash-trt generate %s Hello`.", folder, folder, folder
+    )
     if flags["quantize"]:
         log.info("`dflash-trt bench %s --against FLOAT32_BUNDLE` measures what quantising cost.", folder)
 
@@ -47,7 +51,9 @@ def _compute_capability(_ctx: click.Context, _param: click.Parameter, value: str
 
 @click.command()
 @common.bundle_argument
-@click.option("--sm", callback=_compute_capability, help="Build for this compute capability, such as 89.  [default: this GPU's]")
+@click.option(
+    "--sm", callback=_compute_capability, help="Build for this compute capability, such as 89.  [default: this GPU's]"
+)
 @common.limit_options
 @click.option("--kv-inject", type=click.Choice(["plugin", "native"]), help="[default: plugin; native on TensorRT-RTX]")
 @click.option("--target-backend", type=click.Choice(["tensorrt", "trtllm"]), default="tensorrt", show_default=True)
@@ -80,20 +86,26 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     built = engine_sets(opened)
     for engines in built:
         if changed := changed_files(engines.folder, engines.record.files):
-            raise DFlashError(f"{engines.path(changed[0])} has changed since it was built. Run `dflash-trt build` again.")
+            raise DFlashError(
+                f"{engines.path(changed[0])} has changed since it was built. Run `dflash-trt build` again."
+            )
     slots = max((engines.record.limits.max_num_seqs for engines in built), default=2) if find_gpu() else 2
     models = common.open_models(bundle, flags, slots)
     found = findings(opened, models)
     rows = [("files", "hashes", "ok", "as recorded"), *((f.graph, f.check, f.verdict, f.detail) for f in found)]
     common.print_table(models.description, ("Graph", "Check", "Verdict", "Detail"), rows)
     if found[-1].verdict == "fault":
-        raise DFlashError(f"The first fault is in {found[-1]}. Export or build again, with another dtype if it persists.")
+        raise DFlashError(
+            f"The first fault is in {found[-1]}. Export or build again, with another dtype if it persists."
+        )
     if any(finding.verdict == "near-tie" for finding in found):
         click.echo("A near-tie is rounding between two almost equal logits, not a fault.")
     if entries:
         diagnosis = diagnose(models, [entry.prompt for entry in entries], raw)
         shares = [(position, f"{share:.0%}") for position, share in enumerate(diagnosis.by_position, 1)]
-        common.print_table(f"Acceptance length {diagnosis.acceptance_length:.2f}", ("Draft position", "Accepted"), shares)
+        common.print_table(
+            f"Acceptance length {diagnosis.acceptance_length:.2f}", ("Draft position", "Accepted"), shares
+        )
         for note in diagnosis.notes:
             click.echo(note)
         if diagnosis.is_fault:

@@ -52,7 +52,9 @@ def _read_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     commands = getattr(ctx.find_root().command, "commands", {})
     if unknown := tables.keys() - commands.keys():
         raise DFlashError(f"{path}: the table [{min(unknown)}] names no command. Use one of {', '.join(commands)}.")
-    values = {key: value for key, value in document.items() if key not in tables} | tables.get(str(ctx.command.name), {})
+    values = {key: value for key, value in document.items() if key not in tables} | tables.get(
+        str(ctx.command.name), {}
+    )
     if not values:
         raise DFlashError(f"{path} has no settings for `{ctx.command.name}`. Is it meant for another command?")
     flags = {p.opts[0].lstrip("-"): p for p in ctx.command.params if p.name != "config"}
@@ -86,13 +88,28 @@ config_option = click.option(
     help="A TOML file of defaults for these flags.",
 )
 limit_options = stacked(
-    click.option("--max-model-len", type=POSITIVE, help="The most tokens of prompt and answer.  [default: 4096, or the engines']"),
-    click.option("--max-num-seqs", type=POSITIVE, help="How many sequences decode at once.  [default: 8 to build and serve, else 1]"),
+    click.option(
+        "--max-model-len", type=POSITIVE, help="The most tokens of prompt and answer.  [default: 4096, or the engines']"
+    ),
+    click.option(
+        "--max-num-seqs",
+        type=POSITIVE,
+        help="How many sequences decode at once.  [default: 8 to build and serve, else 1]",
+    ),
 )
 runtime_options = stacked(
-    click.option("--backend", type=click.Choice(["auto", "tensorrt", "trtllm", "onnxruntime", "torch"]), default="auto", show_default=True),
-    click.option("--speculation", type=click.Choice(["auto", "chain", "tree", "off"]), default="auto", show_default=True),
-    click.option("--verify-rows", type=POSITIVE, help="The size of a fixed chain or tree.  [default: the block, or 16]"),
+    click.option(
+        "--backend",
+        type=click.Choice(["auto", "tensorrt", "trtllm", "onnxruntime", "torch"]),
+        default="auto",
+        show_default=True,
+    ),
+    click.option(
+        "--speculation", type=click.Choice(["auto", "chain", "tree", "off"]), default="auto", show_default=True
+    ),
+    click.option(
+        "--verify-rows", type=POSITIVE, help="The size of a fixed chain or tree.  [default: the block, or 16]"
+    ),
     limit_options,
     click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]"),
     click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),

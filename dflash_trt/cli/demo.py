@@ -33,7 +33,9 @@ The same for Qwen3-8B, on a GPU with 24 GB:
 
 
 @click.command()
-@click.option("--output", type=click.Path(path_type=Path), help="Where to keep the bundle.  [default: the user's cache]")
+@click.option(
+    "--output", type=click.Path(path_type=Path), help="Where to keep the bundle.  [default: the user's cache]"
+)
 @click.option("--prompt", default=QUESTIONS[0], help="What to ask.")
 def demo(output: Path | None, prompt: str) -> None:
     """Watch speculation on a small model, and compare it with Transformers. Needs no GPU."""
@@ -50,12 +52,17 @@ def demo(output: Path | None, prompt: str) -> None:
             # A round's last token is the target's own. Those before it are accepted drafts.
             own = models.tokenizer.decode(update.token_ids[-1:])
             drafts = update.text.removesuffix(own)
-            click.echo(click.style(common.printable(drafts), fg="green") + common.printable(update.text[len(drafts) :]), nl=False)
+            click.echo(
+                click.style(common.printable(drafts), fg="green") + common.printable(update.text[len(drafts) :]),
+                nl=False,
+            )
         click.echo(f"\n\n{click.style('Green', fg='green')} tokens are drafts that the target accepted.")
         click.echo(statistics_line([stream.result()], time.perf_counter() - started) + "\n")
 
     questions = {"Two questions": [Entry(question, "") for question in QUESTIONS]}
-    results = run.benchmark(models, questions, run.Settings(Options(max_new_tokens=64), baselines=["transformers"], profile=False))
+    results = run.benchmark(
+        models, questions, run.Settings(Options(max_new_tokens=64), baselines=["transformers"], profile=False)
+    )
     common.print_table(*report.tables(results)[0])
     click.echo(f'Ask your own: dflash-trt generate {shlex.quote(str(folder))} "Hello"\n\n{NEXT_STEPS}')
 

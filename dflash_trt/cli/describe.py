@@ -10,7 +10,17 @@ import click
 
 from dflash_trt.cli import common
 
-PACKAGES = ("torch", "transformers", "onnx", "onnxruntime", "triton", "polygraphy", "tensorrt", "tensorrt_rtx", "tensorrt_llm")
+PACKAGES = (
+    "torch",
+    "transformers",
+    "onnx",
+    "onnxruntime",
+    "triton",
+    "polygraphy",
+    "tensorrt",
+    "tensorrt_rtx",
+    "tensorrt_llm",
+)
 EXTRAS = {"serve": "fastapi", "bench": "datasets", "dynamo": "ai-dynamo"}
 
 
@@ -30,7 +40,9 @@ def inspect(source: str, max_model_len: int | None, max_num_seqs: int | None, as
         click.echo(json.dumps(summary, indent=2))
         return
     for title, section in summary.items():
-        rows = [(name.removesuffix("_bytes").replace("_", " "), _readable(name, value)) for name, value in section.items()]
+        rows = [
+            (name.removesuffix("_bytes").replace("_", " "), _readable(name, value)) for name, value in section.items()
+        ]
         common.print_table(title.capitalize(), None, rows or [("none",)])
 
 
@@ -57,13 +69,19 @@ def doctor() -> None:
         card = torch.cuda.get_device_properties(gpu.device)
         machine.append(("GPU", f"{card.name}, sm {gpu.sm}, {card.total_memory / 1e9:.0f} GB"))
     else:
-        machine.append(("GPU", "none that torch can use" + ("" if torch.version.cuda else " (this torch is a CPU build)")))
+        machine.append(
+            ("GPU", "none that torch can use" + ("" if torch.version.cuda else " (this torch is a CPU build)"))
+        )
     common.print_table("Machine", None, machine)
     common.print_table("Packages", None, [(name, _version(name) or "not installed") for name in PACKAGES])
     backends = [(name, obstacles(name)) for name in ("tensorrt", "trtllm", "onnxruntime", "torch")]
-    common.print_table("Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends])
+    common.print_table(
+        "Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends]
+    )
     install = 'in the checkout, run `pip install ".[{}]"`'.format
-    common.print_table("Extras", None, [(extra, "installed" if _version(sign) else install(extra)) for extra, sign in EXTRAS.items()])
+    common.print_table(
+        "Extras", None, [(extra, "installed" if _version(sign) else install(extra)) for extra, sign in EXTRAS.items()]
+    )
 
 
 def _version(name: str) -> str | None:

@@ -28,7 +28,9 @@ class Commands(click.Group):
         except OSError as error:
             if error.errno == errno.EPIPE or not error.filename:
                 raise
-            raise click.ClickException(f"{error.filename}: {error.strerror}. Check the path and its permissions.") from None
+            raise click.ClickException(
+                f"{error.filename}: {error.strerror}. Check the path and its permissions."
+            ) from None
 
 
 class Notes(logging.Handler):

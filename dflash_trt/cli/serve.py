@@ -15,11 +15,25 @@ from dflash_trt.errors import DFlashError
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
 @click.option("--api-key", envvar="DFLASH_TRT_API_KEY", show_envvar=True, help="Require this bearer token on /v1.")
-@click.option("--served-model-name", multiple=True, help="A name that clients may ask for.  [default: the target's and the bundle's]")
-@click.option("--max-num-queued-reqs", type=click.IntRange(min=0), default=256, show_default=True, help="More get a 429.")
-@click.option("--shutdown-timeout", type=click.IntRange(min=0), default=30, show_default=True, help="Seconds to drain after SIGTERM.")
+@click.option(
+    "--served-model-name",
+    multiple=True,
+    help="A name that clients may ask for.  [default: the target's and the bundle's]",
+)
+@click.option(
+    "--max-num-queued-reqs", type=click.IntRange(min=0), default=256, show_default=True, help="More get a 429."
+)
+@click.option(
+    "--shutdown-timeout",
+    type=click.IntRange(min=0),
+    default=30,
+    show_default=True,
+    help="Seconds to drain after SIGTERM.",
+)
 @click.option("--prefix-caching/--no-prefix-caching", default=True, help="Reuse the caches of earlier prompts.")
-@click.option("--thinking/--no-thinking", default=None, help="The chat template's thinking mode, unless a request sets it.")
+@click.option(
+    "--thinking/--no-thinking", default=None, help="The chat template's thinking mode, unless a request sets it."
+)
 @common.runtime_options
 def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any) -> None:
     """Serve a bundle over the OpenAI API."""

@@ -28,7 +28,9 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--answer-minutes", ABOVE_ZERO, "Stop answering after this time.  [default: 40% of --minutes]")
 @_option("--init", str, "Continue from this drafter.")
 @_option("--revision", str, "The target's branch, tag or commit on the hub.")
-@_option("--cache-dir", click.Path(path_type=Path), "For answers and the state to resume from.  [default: OUTPUT.cache]")
+@_option(
+    "--cache-dir", click.Path(path_type=Path), "For answers and the state to resume from.  [default: OUTPUT.cache]"
+)
 @_option("--max-new-tokens", click.IntRange(min=2), "The longest answer.")
 @_option("--max-length", POSITIVE, "The longest sequence; longer prompts are skipped.")
 @_option("--features", click.Choice(["disk", "online"]), "Keep the target's features, or recompute them at every step.")
@@ -41,7 +43,9 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--taps", common.Numbers(0), "The target layers to read.  [default: five, evenly spread]")
 @_option("--mask-token-id", int, "[default: an unused token]")
 @_option("--anchors", POSITIVE, "Blocks drawn from each sequence.")
-@_option("--gamma", click.FloatRange(0, min_open=True), "Loss decay along the block; inf is none.  [default: by block size]")
+@_option(
+    "--gamma", click.FloatRange(0, min_open=True), "Loss decay along the block; inf is none.  [default: by block size]"
+)
 @_option("--miss-weight", SHARE, "Scale a row's loss by this for each wrong draft before it.")
 @_option("--distill", SHARE, "The share of the loss against the target's probabilities.")
 @_option("--loss-vocab", POSITIVE, "Take the loss over this many common tokens and the batch's own.  [default: all]")

@@ -70,14 +70,18 @@ def build_engine_set(
         yield EngineSet(folder, record)
 
 
-def _build_graph(toolchain: Toolchain, bundle: Bundle, graph: str, record: EngineRecord, timing_cache: Path, bar: Any) -> Any:
+def _build_graph(
+    toolchain: Toolchain, bundle: Bundle, graph: str, record: EngineRecord, timing_cache: Path, bar: Any
+) -> Any:
     plugin = record.kv_inject == "plugin"
     model = prepared_graph(bundle, graph, record.limits, plugin=plugin, lowered=toolchain.needs_lowering)
     plugins = sum(node.op_type == KV_INJECT for node in model.graph) if plugin else 0
     path = bundle.folder / f".{graph}.{os.getpid()}.onnx"  # beside the weights, where the parser looks for them
     try:
         ir.save(model, path)
-        return toolchain.build(path, profiles(bundle.manifest, graph, record.limits), plugins, record.sm, timing_cache, bar)
+        return toolchain.build(
+            path, profiles(bundle.manifest, graph, record.limits), plugins, record.sm, timing_cache, bar
+        )
     finally:
         path.unlink(missing_ok=True)
 
@@ -86,7 +90,9 @@ def _choose_sm(toolchain: Toolchain, wanted: int | None, present: int | None) ->
     sm, offline = wanted or present, toolchain.offline_targets()
     if toolchain.is_rtx and sm not in offline:
         cause = f"TensorRT-RTX does not build for sm {sm}" if sm else "There is no GPU here to build for"
-        raise DFlashError(f"{cause}. Give --sm with one of {', '.join(map(str, offline))}, or use full TensorRT on the device.")
+        raise DFlashError(
+            f"{cause}. Give --sm with one of {', '.join(map(str, offline))}, or use full TensorRT on the device."
+        )
     if sm is None or (not toolchain.is_rtx and sm != present):
         here = f"is sm {present}" if present else "is absent"
         raise DFlashError(

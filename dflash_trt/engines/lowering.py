@@ -22,7 +22,9 @@ def _rotary_embedding(g: Builder, node: ir.Node, stack: StackSettings, x: Value,
     return g.op("Concat", left, g.op("Add", g.op("Mul", second, cos), g.op("Mul", first, sin)), axis=-1)
 
 
-def _attention(g: Builder, node: ir.Node, stack: StackSettings, query: Value, key: Value, value: Value, mask: Value) -> Value:
+def _attention(
+    g: Builder, node: ir.Node, stack: StackSettings, query: Value, key: Value, value: Value, mask: Value
+) -> Value:
     # Heads that share keys get an axis of their own, over which the keys broadcast.
     query = g.op("Mul", query, g.constant(stack.head_size**-0.5, query.dtype))
     query = g.reshape(query, 0, stack.kv_heads, stack.heads // stack.kv_heads, -1, stack.head_size)

@@ -43,7 +43,9 @@ class Toolchain:
             parsed = backend.network_from_onnx_path(str(path), strongly_typed=True)
             builder, network, _ = parsed
             if plugins and (found := sum(layer.type.name == "PLUGIN_V3" for layer in network)) != plugins:
-                raise DFlashError(f"TensorRT made {found} plugin layers for {plugins} KvInject nodes. Use --kv-inject native.")
+                raise DFlashError(
+                    f"TensorRT made {found} plugin layers for {plugins} KvInject nodes. Use --kv-inject native."
+                )
             # TensorRT-RTX times nothing while building, so it has no use for the cache.
             cache = None if self.is_rtx else str(timing_cache)
             with _progress_monitor(self.trt, bar) as monitor:
@@ -57,12 +59,17 @@ class Toolchain:
                     config = create(compute_capabilities=[divmod(sm, 10)], **options)(builder, network)
                 else:
                     config = backend.CreateConfig(**options)(builder, network)
-                if plugins and (aliasing := getattr(self.trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)) is not None:
+                if (
+                    plugins
+                    and (aliasing := getattr(self.trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)) is not None
+                ):
                     config.set_preview_feature(aliasing, True)
                 engine = backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
         # The only sign that the parser has dropped part of an operator is this warning.
         if unused := [message for message in self._messages if "unused input" in message.lower()]:
-            raise DFlashError(f"The engine would ignore an input and compute the wrong thing ({unused[0]}). Use another TensorRT.")
+            raise DFlashError(
+                f"The engine would ignore an input and compute the wrong thing ({unused[0]}). Use another TensorRT."
+            )
         return engine
 
     def _polygraphy(self) -> Any:
@@ -71,8 +78,10 @@ class Toolchain:
             backend = import_module("polygraphy.backend.trt")
         except ImportError:
             raise DFlashError("Building engines needs Polygraphy. Run `pip install polygraphy`.") from None
-        if import_module("polygraphy.config").USE_TENSORRT_RTX != self.is_rtx:
-            raise DFlashError(f"Polygraphy is in use with another TensorRT than {self.flavour}. Build in a new process.")
+        if self.is_rtx != import_module("polygraphy.config").USE_TENSORRT_RTX:
+            raise DFlashError(
+                f"Polygraphy is in use with another TensorRT than {self.flavour}. Build in a new process."
+            )
         backend.util.TRT_LOGGER = self._logger
         return backend
 

@@ -25,7 +25,9 @@ def refuse_unsupported(manifest: Manifest) -> None:
             "ignores the cache. Export with --dtype bfloat16."
         )
     if target.family == "qwen3" and target.heads == target.kv_heads:
-        raise DFlashError("TensorRT-LLM misreads a Qwen3 with as many KV heads as heads. Use --target-backend tensorrt.")
+        raise DFlashError(
+            "TensorRT-LLM misreads a Qwen3 with as many KV heads as heads. Use --target-backend tensorrt."
+        )
     if rope.get("truncate") is False or rope.keys() & _YARN_FIELDS_IGNORED:
         raise DFlashError("TensorRT-LLM does not follow this target's YaRN settings. Use --target-backend tensorrt.")
     import_trtllm()
@@ -47,7 +49,9 @@ def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, f
             temporary, dtype=manifest.dtype, mapping=trtllm.Mapping(), quant_config=None, trust_remote_code=False
         )
         if network.config.rotary_base != target.rope["rope_theta"]:
-            raise DFlashError(f"TensorRT-LLM read a RoPE base of {network.config.rotary_base}. Use --target-backend tensorrt.")
+            raise DFlashError(
+                f"TensorRT-LLM read a RoPE base of {network.config.rotary_base}. Use --target-backend tensorrt."
+            )
         network.config.logits_dtype = "float32"
         for layer in network.transformer.layers if target.qk_norm else ():
             # These two keep the library's default of 1e-5 instead of the config's value.
@@ -66,7 +70,9 @@ def _write_readable_checkpoint(folder: Path, checkpoint: Checkpoint, target: Tar
     for path in [*checkpoint.weight_files, *([index] if index.is_file() else [])]:
         (folder / path.name).symlink_to(path.resolve())
     scaling = {key: value for key, value in target.rope.items() if key not in ("rope_theta", "truncate")}
-    config = {key: value for key, value in checkpoint.config.values.items() if key not in ("rope_parameters", "auto_map")}
+    config = {
+        key: value for key, value in checkpoint.config.values.items() if key not in ("rope_parameters", "auto_map")
+    }
     config |= {
         "rope_theta": target.rope["rope_theta"],
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
@@ -99,7 +105,9 @@ def _tap(network: Any, taps: tuple[int, ...], layers: int) -> None:
 
 def _build_config(depth: int, limits: Limits, timing_cache: Path) -> Any:
     verified = limits.max_num_seqs * (depth + 1)
-    plugins = import_trtllm("plugin").PluginConfig(context_fmha=True, use_paged_context_fmha=True, remove_input_padding=True)
+    plugins = import_trtllm("plugin").PluginConfig(
+        context_fmha=True, use_paged_context_fmha=True, remove_input_padding=True
+    )
     return import_trtllm().BuildConfig(
         max_batch_size=limits.max_num_seqs,
         max_seq_len=limits.cache_rows,

@@ -63,9 +63,13 @@ class Pair:
 
     def manifest(self, dtype: str, quantization: str | None = None) -> Manifest:
         """The manifest of this pair's bundle, with no files yet."""
-        sources = [Source(c.source if c.on_hub else str(c.folder.resolve()), c.revision) for c in (self.model, self.draft)]
+        sources = [
+            Source(c.source if c.on_hub else str(c.folder.resolve()), c.revision) for c in (self.model, self.draft)
+        ]
         vocab_size = None if self.draft_vocabulary is None else len(self.draft_vocabulary)
-        return Manifest(dtype, quantization, self.target, self.drafter, sources[0], sources[1], self.stop_token_ids, vocab_size, {})
+        return Manifest(
+            dtype, quantization, self.target, self.drafter, sources[0], sources[1], self.stop_token_ids, vocab_size, {}
+        )
 
     def readers(self) -> dict[str, ReadWeight]:
         """For each graph, the source of its weights."""

@@ -55,7 +55,9 @@ def kv_inject_function(settings: StackSettings, dtype: ir.DataType) -> ir.Functi
         for cache, rows in ((key_cache, rope(g, key, cos, sin)), (value_cache, value))
     ]
     body = ir.Graph(inputs, outputs, nodes=g.nodes, opset_imports={"": OPSET})
-    kinds = {"epsilon": ir.AttributeType.FLOAT} | dict.fromkeys(["plugin_namespace", "plugin_version"], ir.AttributeType.STRING)
+    kinds = {"epsilon": ir.AttributeType.FLOAT} | dict.fromkeys(
+        ["plugin_namespace", "plugin_version"], ir.AttributeType.STRING
+    )
     return ir.Function(DOMAIN, KV_INJECT, graph=body, attributes=[ir.Attr(n, kind, None) for n, kind in kinds.items()])
 
 

@@ -40,11 +40,18 @@ def write_graph(path: Path, module: nn.Module, signature: Signature, weights: We
             values[node] = known[node.target] = known.get(node.target) or weights.add(g, node.target)
 
     outputs = [_declare(value, *named) for value, named in zip(results, signature.outputs.items(), strict=True)]
-    outputs += [_declare(value, name, cache) for value, (_, name) in zip(new_caches, signature.cache_names, strict=True)]
+    outputs += [
+        _declare(value, name, cache) for value, (_, name) in zip(new_caches, signature.cache_names, strict=True)
+    ]
     functions = [kv_inject_function(signature.stack, ONNX_TYPES[dtype])] if signature.stack else []
     opsets = {"": OPSET} | ({DOMAIN: 1} if functions else {})
     graph = ir.Graph(
-        list(inputs.values()), outputs, nodes=g.nodes, initializers=weights.initializers, opset_imports=opsets, name=path.stem
+        list(inputs.values()),
+        outputs,
+        nodes=g.nodes,
+        initializers=weights.initializers,
+        opset_imports=opsets,
+        name=path.stem,
     )
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="dflash-trt", functions=functions)
     RemoveUnusedNodesPass()(model)

@@ -21,7 +21,12 @@ OUTPUTS_AT_ONCE = 2048  # bounds the float32 copies of a large head
 
 class WeightsFile:
     def __init__(
-        self, file: BinaryIO, read: ReadWeight, dtype: torch.dtype, quantize: str | None, advance: Callable[[int], object]
+        self,
+        file: BinaryIO,
+        read: ReadWeight,
+        dtype: torch.dtype,
+        quantize: str | None,
+        advance: Callable[[int], object],
     ) -> None:
         self._file, self._read, self._dtype, self._quantize, self._advance = file, read, dtype, quantize, advance
         self.initializers: list[ir.Value] = []

@@ -24,7 +24,9 @@ def bundle_size(manifest: Manifest) -> int:
     """About how many bytes the bundle will take."""
     itemsize: int = getattr(torch, manifest.dtype).itemsize
     table = manifest.target.vocab_size * manifest.target.hidden_size * itemsize
-    return table + int(sum(weight_counts(manifest).values()) * _QUANTIZED_BYTES.get(manifest.quantization or "", itemsize))
+    return table + int(
+        sum(weight_counts(manifest).values()) * _QUANTIZED_BYTES.get(manifest.quantization or "", itemsize)
+    )
 
 
 def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:

@@ -121,7 +121,9 @@ def _stack(config: Fields, family: str) -> dict[str, Any]:
     hidden_size = config.integer("hidden_size", 2, MAX_SIZES["hidden_size"])
     heads = config.integer("num_attention_heads", 1, MAX_SIZES["heads"])
     kv_heads = config.integer("num_key_value_heads", 1, heads, heads if family == "llama" else 32)
-    head_size = config.integer("head_dim", 2, MAX_SIZES["head_size"], 128 if family == "qwen3" else hidden_size // heads)
+    head_size = config.integer(
+        "head_dim", 2, MAX_SIZES["head_size"], 128 if family == "qwen3" else hidden_size // heads
+    )
     if heads % kv_heads:
         raise config.error("num_key_value_heads", f"a divisor of the {heads} attention heads")
     if head_size % 2:

@@ -81,7 +81,9 @@ def kv_inject(
     # Past the launch, a wrong size or stride gives wrong numbers and no error.
     for name, (tensor, shape, dtype) in expected.items():
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, key.device):
-            raise ValueError(f"{name} must be {dtype} {list(shape)} on {key.device}, not {tensor.dtype} {list(tensor.shape)}")
+            raise ValueError(
+                f"{name} must be {dtype} {list(shape)} on {key.device}, not {tensor.dtype} {list(tensor.shape)}"
+            )
     if size % 2 or not (key_cache.is_contiguous() and value_cache.is_contiguous()):
         raise ValueError("the head size must be even and the caches contiguous")
     # Keys and values are usually columns of one fused projection, which need no copy.

@@ -115,7 +115,9 @@ def check_pair(target: TargetSettings, drafter: DrafterSettings) -> None:
         "vocabulary size": (drafter.vocab_size, target.vocab_size),
         "number of target layers": (drafter.target_layers or target.layers, target.layers),
     }
-    faults = [f"its {name} is {ours}, the target's {theirs}" for name, (ours, theirs) in facts.items() if ours != theirs]
+    faults = [
+        f"its {name} is {ours}, the target's {theirs}" for name, (ours, theirs) in facts.items() if ours != theirs
+    ]
     if max(drafter.taps) >= target.layers:
         faults.append(f"it taps layer {max(drafter.taps)} of {target.layers}, counted from 0")
     if faults:

@@ -60,7 +60,10 @@ def rope_weights(settings: StackSettings) -> dict[str, Tensor]:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         # The older spelling, which Transformers 4 and 5 both read.
-        spelling = {"rope_theta": rope["rope_theta"], "rope_scaling": {k: v for k, v in rope.items() if k != "rope_theta"}}
+        spelling = {
+            "rope_theta": rope["rope_theta"],
+            "rope_scaling": {k: v for k, v in rope.items() if k != "rope_theta"},
+        }
         config = Qwen3Config(head_dim=size, max_position_embeddings=settings.max_positions, **spelling)
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, device=torch.device("cpu"))
     return {"rope.frequencies": frequencies.float(), "rope.scale": torch.tensor([float(scale)])}
@@ -147,7 +150,9 @@ class DrafterWeights(_Weights):
 
     def _stored(self, name: str) -> Tensor:
         tensor = super()._stored(name)
-        if self.settings.interleaved_rope and name.rpartition(".")[0].endswith(("q_proj", "k_proj", "q_norm", "k_norm")):
+        if self.settings.interleaved_rope and name.rpartition(".")[0].endswith(
+            ("q_proj", "k_proj", "q_norm", "k_norm")
+        ):
             # Reordering each head's channels turns interleaved pairs into halves and changes no score.
             return tensor.unflatten(0, (-1, self.settings.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
         return tensor
@@ -165,9 +170,11 @@ class DrafterWeights(_Weights):
             return None
         offsets = self.checkpoint.tensor("d2t").long()
         ids = offsets + torch.arange(len(offsets))
-        valid = 0 <= ids.min() and ids.max() < self.settings.vocab_size and len(ids.unique()) == len(ids)
+        valid = ids.min() >= 0 and ids.max() < self.settings.vocab_size and len(ids.unique()) == len(ids)
         if valid and "t2d" in self.checkpoint.shapes:
             valid = torch.equal(self.checkpoint.tensor("t2d").nonzero()[:, 0], ids)
         if not valid:
-            raise DFlashError(f"{self.checkpoint.source}: `d2t` is no valid map to the target's tokens. Get a clean copy.")
+            raise DFlashError(
+                f"{self.checkpoint.source}: `d2t` is no valid map to the target's tokens. Get a clean copy."
+            )
         return ids

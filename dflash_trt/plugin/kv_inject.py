@@ -29,7 +29,9 @@ def register(trt: Any) -> Any:
     if trt.__name__ == "tensorrt_rtx":  # it would abort the process
         raise DFlashError("TensorRT-RTX takes no plugins. Use --kv-inject native, or install full TensorRT.")
     if not find_spec("triton"):
-        raise DFlashError("The KvInject plugin needs Triton. Run `pip install triton`, or build with --kv-inject native.")
+        raise DFlashError(
+            "The KvInject plugin needs Triton. Run `pip install triton`, or build with --kv-inject native."
+        )
     creator = _creator_class(trt, _plugin_class(trt))()
     if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
         raise DFlashError(f"Another library has registered a plugin named {NAME}. Build with --kv-inject native.")
@@ -76,7 +78,9 @@ def _plugin_class(trt: Any) -> Any:
             offered, caches = in_out[pos].desc, in_out[0].desc
             special = {POSITION: trt.DataType.INT64, NORM_WEIGHT: trt.DataType.FLOAT} if pos < num_inputs else {}
             is_float = caches.type in (trt.DataType.FLOAT, trt.DataType.HALF, trt.DataType.BF16)
-            return bool(is_float and offered.format == trt.TensorFormat.LINEAR and offered.type == special.get(pos, caches.type))
+            return bool(
+                is_float and offered.format == trt.TensorFormat.LINEAR and offered.type == special.get(pos, caches.type)
+            )
 
         def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             if len(inputs) not in (NORM_WEIGHT, NORM_WEIGHT + 1):
@@ -97,7 +101,12 @@ def _plugin_class(trt: Any) -> Any:
             workspace: int,
             stream: int,
         ) -> None:
-            _launch(list(map(_tensor_at, inputs, input_desc)), list(map(_tensor_at, outputs, output_desc)), self.epsilon, stream)
+            _launch(
+                list(map(_tensor_at, inputs, input_desc)),
+                list(map(_tensor_at, outputs, output_desc)),
+                self.epsilon,
+                stream,
+            )
 
     return KvInject
 

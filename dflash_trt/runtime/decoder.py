@@ -94,7 +94,9 @@ class Decoder:
         first, finite = sampling.choose(logits, root, state.length[:, None], state, needs)
         self.set_active(index, True)
         emit(state, first, state.active, needs)
-        outcome = Outcome.read(record(state.active, finite[:, 0], finite[:, 0], first, logits if needs.logprobs else None).tolist()[0])
+        outcome = Outcome.read(
+            record(state.active, finite[:, 0], finite[:, 0], first, logits if needs.logprobs else None).tolist()[0]
+        )
         slot.anchor, slot.spoiled = outcome.tokens[0], slot.spoiled or not outcome.finite
         return outcome
 
@@ -132,7 +134,9 @@ class Decoder:
         capture = self.use_graphs and phases.seconds is None  # the stopwatch waits for the device
         run = self._captured.get(key) if capture else None
         if run is None:
-            run = partial(run_round, self.target, self.drafter, self.state.view(slice(batch)), span, plan, needs, phases)
+            run = partial(
+                run_round, self.target, self.drafter, self.state.view(slice(batch)), span, plan, needs, phases
+            )
             if capture:
                 run = self._captured[key] = self.backend.capture(run)
         result = run()
@@ -169,7 +173,9 @@ class Decoder:
             self._span(MIN_SPAN, range(len(self.slots))[slots])
             state = self.state.view(slots)
             with self.backend.phases("catch up"):
-                self.drafter.inject(slots, state.pending[:, :most], state.length - state.pending_count, state.pending_count)
+                self.drafter.inject(
+                    slots, state.pending[:, :most], state.length - state.pending_count, state.pending_count
+                )
             state.pending_count.zero_()
             for slot in self.slots[slots]:
                 slot.pending = 0

@@ -67,7 +67,10 @@ class Proposer:
             scores = scores + self._affinity(hidden, tokens, state.anchor)
         if sampled:
             positions = state.length[:, None] + torch.arange(1, depth + 1, device=span.device)
-            noise = sampling.gumbel(state.seed, positions, tokens % self._noise_groups) * (state.temperature > 0)[:, None, None]
+            noise = (
+                sampling.gumbel(state.seed, positions, tokens % self._noise_groups)
+                * (state.temperature > 0)[:, None, None]
+            )
             scores = scores / sampling.temperatures(state)[..., None] + NOISE_WEIGHT * noise[:, :, None]
         if wanted > 1:  # a tree compares depths, so it needs probabilities
             scores = scores.log_softmax(-1)

@@ -3,8 +3,8 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dflash_trt.errors import BusyError, DFlashError, RequestError
 from dflash_trt.progress import log
@@ -185,8 +185,12 @@ class Engine:
             vocab_size, room = self._tokenizer.vocab_size, self.max_model_len - len(ids)
             if not all(isinstance(token, int) and 0 <= token < vocab_size for token in options.stop_token_ids):
                 raise RequestError(f"`stop_token_ids` must be from 0 to {vocab_size - 1}.", "stop_token_ids")
-            stop_ids = frozenset([*options.stop_token_ids, *(() if options.ignore_eos else self._manifest.stop_token_ids)])
-            requests.append(Request(ids, options, min(options.max_new_tokens or room, room), stop_ids, self._tokenizer, send))
+            stop_ids = frozenset(
+                [*options.stop_token_ids, *(() if options.ignore_eos else self._manifest.stop_token_ids)]
+            )
+            requests.append(
+                Request(ids, options, min(options.max_new_tokens or room, room), stop_ids, self._tokenizer, send)
+            )
         self._worker.submit(requests)
         return requests
 

@@ -55,7 +55,9 @@ class Models:
         if threads is not None and not 1 <= threads <= 1024:
             raise DFlashError(f"--threads is {threads}. Give a number from 1 to 1024.")
         with explaining_memory_errors():
-            opened, limits = open_backend(bundle, backend, max_model_len, max_num_seqs, default_slots, threads, cuda_graphs)
+            opened, limits = open_backend(
+                bundle, backend, max_model_len, max_num_seqs, default_slots, threads, cuda_graphs
+            )
             tables = read_tensors(bundle.path(TABLES), opened.device)
         return cls(opened, tables, Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size), limits)
 
@@ -95,7 +97,9 @@ class Models:
             return Scheduler(decoder, self._policy(decoder, speculation, verify_rows), prefix_caching)
 
         with explaining_memory_errors():
-            return Engine(Worker(self.backend, build, max_queued), self.tokenizer, self.limits.max_model_len, self.description)
+            return Engine(
+                Worker(self.backend, build, max_queued), self.tokenizer, self.limits.max_model_len, self.description
+            )
 
     def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:
         if rows is not None and speculation in ("auto", "off"):

@@ -48,7 +48,10 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for ranges, kinds, noun in ((_REAL_RANGES, (int, float), "a number"), (_WHOLE_RANGES, (int,), "a whole number")):
+        for ranges, kinds, noun in (
+            (_REAL_RANGES, (int, float), "a number"),
+            (_WHOLE_RANGES, (int,), "a whole number"),
+        ):
             for name, (low, high) in ranges.items():
                 value = getattr(self, name)
                 if value is None and name in ("max_new_tokens", "seed", "logprobs"):

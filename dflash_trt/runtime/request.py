@@ -127,7 +127,9 @@ class Request:
             text="".join(update.text for update in updates),
             finish_reason=reason,
             rounds=[len(update.token_ids) for update in updates[1:]],
-            timings=Timings(self.admitted - self.submitted, self._first_token - self.admitted, ended - self._first_token),
+            timings=Timings(
+                self.admitted - self.submitted, self._first_token - self.admitted, ended - self._first_token
+            ),
             cached_tokens=self.cached_tokens,
             logprobs=[entry for update in updates for entry in update.logprobs],
         )

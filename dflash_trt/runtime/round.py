@@ -28,7 +28,13 @@ PLAIN = Plan(1)
 
 
 def run_round(
-    target: Verifier, drafter: Proposer | None, state: State, span: Tensor, plan: Plan, needs: sampling.Needs, phase: Phases
+    target: Verifier,
+    drafter: Proposer | None,
+    state: State,
+    span: Tensor,
+    plan: Plan,
+    needs: sampling.Needs,
+    phase: Phases,
 ) -> Tensor:
     """Advance the active slots of `state`, and give the round's record (see `Outcome`)."""
     depth = min(plan.rows - 1, drafter.settings.depth) if drafter else 0

@@ -35,7 +35,9 @@ class Needs:
         return cls(
             sampling=any(o.temperature > 0 for o in batch),
             filters=any(o.temperature > 0 and (o.top_k or o.top_p < 1 or o.min_p) for o in batch),
-            penalties=any(o.presence_penalty or o.frequency_penalty or o.repetition_penalty != 1 or o.min_tokens for o in batch),
+            penalties=any(
+                o.presence_penalty or o.frequency_penalty or o.repetition_penalty != 1 or o.min_tokens for o in batch
+            ),
             logprobs=any(o.logprobs is not None for o in batch),
         )
 

@@ -31,7 +31,9 @@ class State:
     counts: Tensor  # [B, V], of the generated tokens
 
     @classmethod
-    def empty(cls, slots: int, vocab_size: int, pending: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "State":
+    def empty(
+        cls, slots: int, vocab_size: int, pending: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> "State":
         whole, real = torch.long, torch.float32
         layouts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
             **dict.fromkeys(("active", "length", "anchor", "pending_count", "top_k", "min_length"), ((), whole)),
@@ -41,7 +43,9 @@ class State:
             "seed": ((2,), whole),
             "pending": (pending, dtype),
         }
-        state = cls(**{name: torch.zeros(slots, *shape, dtype=kind, device=device) for name, (shape, kind) in layouts.items()})
+        state = cls(
+            **{name: torch.zeros(slots, *shape, dtype=kind, device=device) for name, (shape, kind) in layouts.items()}
+        )
         state.repetition_penalty.fill_(1)
         return state
 

@@ -20,7 +20,9 @@ class Verifier(ABC):
     can_be_captured: bool
 
     @abstractmethod
-    def prefill(self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool) -> tuple[Tensor | None, Tensor]:
+    def prefill(
+        self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool
+    ) -> tuple[Tensor | None, Tensor]:
         """Cache tokens [S] from `start`. Gives the last row's logits [V] if `is_last`, and taps [1, S, n * H]."""
 
     @abstractmethod
@@ -40,7 +42,9 @@ class GraphVerifier(Verifier):
         self._backend, self._embedding, self.min_rows = backend, embedding, backend.min_rows
         self.cache = DenseCache(backend.manifest.target, slots, backend)
 
-    def prefill(self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool) -> tuple[Tensor | None, Tensor]:
+    def prefill(
+        self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool
+    ) -> tuple[Tensor | None, Tensor]:
         count, device = len(tokens), tokens.device
         padded = tokens.expand(max(count, self.min_rows))[None]
         position = torch.tensor([start], device=device)

@@ -26,12 +26,21 @@ _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 def create_app(service: Service, api_key: str | None) -> FastAPI:
     async def authorise(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (hmac.compare_digest(token.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"):
-            raise HTTPException(401, "Send the server's key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
+        if api_key and not (
+            hmac.compare_digest(token.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
+        ):
+            raise HTTPException(
+                401, "Send the server's key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"}
+            )
 
     app = FastAPI(openapi_url=None)
     api = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
-    card = {"object": "model", "created": int(time.time()), "owned_by": "dflash-trt", "max_model_len": service.engine.max_model_len}
+    card = {
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "dflash-trt",
+        "max_model_len": service.engine.max_model_len,
+    }
 
     @app.get("/health")
     async def health() -> Response:
@@ -108,7 +117,9 @@ class _Answering(Response):
         reply = Reply(call, _known(service, call.model), each_choice, service.engine._tokenizer)
 
         async def event(data: dict[str, Any]) -> None:
-            await send({"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True})
+            await send(
+                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
+            )
 
         try:
             async with service.answering(self._prompts, call.options, call.n) as answers:

@@ -1,6 +1,6 @@
 """A worker behind NVIDIA Dynamo's frontend, which owns HTTP, chat templates, text and routing.
 
-    python -m dflash_trt.serve.dynamo_worker BUNDLE
+python -m dflash_trt.serve.dynamo_worker BUNDLE
 """
 
 import argparse
@@ -29,9 +29,25 @@ except ImportError as missing:
     sys.exit(f'Dynamo does not load ({missing}). In a venv of its own, run `pip install ".[dynamo]"` in the checkout.')
 
 DRAIN_S = 20
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
 # Fields that are refused, and the value of each that asks for nothing.
-_UNSUPPORTED = {"n": 1, "best_of": 1, "length_penalty": 1, "use_beam_search": False, "guided_decoding": {}, "prompt_logprobs": None}
+_UNSUPPORTED = {
+    "n": 1,
+    "best_of": 1,
+    "length_penalty": 1,
+    "use_beam_search": False,
+    "guided_decoding": {},
+    "prompt_logprobs": None,
+}
 
 
 class DFlashWorker(LLMEngine):  # type: ignore[misc]
@@ -147,7 +163,9 @@ def _chunk(update: Update, service: Service) -> dict[str, Any]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m dflash_trt.serve.dynamo_worker", description="Serve a bundle behind Dynamo.")
+    parser = argparse.ArgumentParser(
+        prog="python -m dflash_trt.serve.dynamo_worker", description="Serve a bundle behind Dynamo."
+    )
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--served-model-name")
     parser.add_argument("--namespace", default="dynamo")

@@ -49,11 +49,15 @@ class Metrics:
             self._make(Gauge, name, text).labels(model).set_function(read)
         self._counters = {name: self._make(Counter, name, text).labels(model) for name, text in _COUNTERS.items()}
         self._histograms = {
-            name: self._make(Histogram, name, text, buckets=_SECONDS if name.endswith("seconds") else _TOKENS).labels(model)
+            name: self._make(Histogram, name, text, buckets=_SECONDS if name.endswith("seconds") else _TOKENS).labels(
+                model
+            )
             for name, text in _HISTOGRAMS.items()
         }
         self._finished = self._make(Counter, "request_success", "Requests finished.", "finished_reason")
-        self._by_position = self._make(Counter, "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted.", "position")
+        self._by_position = self._make(
+            Counter, "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted.", "position"
+        )
 
     def observe(self, update: Update, prompt_tokens: int, since: float, is_first: bool) -> None:
         """`since` is when the request arrived or, after its first update, when it had its last."""
@@ -62,7 +66,11 @@ class Metrics:
         self._count(generation_tokens=len(update.token_ids), prompt_tokens=prompt_tokens * is_first)
         if update.drafted:
             accepted = len(update.token_ids) - 1
-            self._count(spec_decode_num_drafts=1, spec_decode_num_draft_tokens=update.drafted, spec_decode_num_accepted_tokens=accepted)
+            self._count(
+                spec_decode_num_drafts=1,
+                spec_decode_num_draft_tokens=update.drafted,
+                spec_decode_num_accepted_tokens=accepted,
+            )
             for position in range(accepted):
                 self._by_position.labels(self._model, position).inc()
         if result := update.result:

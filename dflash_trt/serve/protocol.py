@@ -92,7 +92,9 @@ def _options(body: dict[str, Any], chat: bool, template_defaults: dict[str, Any]
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     wants_logprobs = chat and _typed(body, "logprobs", bool, False)
     fields = {name: body[name] for name in body.keys() & _OPTIONS} | {
-        "max_new_tokens": body.get(limit_name, None if chat else max(COMPLETION_TOKENS, _typed(body, "min_tokens", int, 0))),
+        "max_new_tokens": body.get(
+            limit_name, None if chat else max(COMPLETION_TOKENS, _typed(body, "min_tokens", int, 0))
+        ),
         "logprobs": (body.get("top_logprobs", 0) if wants_logprobs else None) if chat else body.get("logprobs"),
         "top_k": 0 if body.get("top_k") == -1 else body.get("top_k", 0),  # vLLM's way to say none
         "ignore_eos": _typed(body, "ignore_eos", bool, False),

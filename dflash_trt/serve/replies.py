@@ -18,7 +18,11 @@ class Reply:
     def __init__(self, call: Call, model: str, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
         """`prompts` has the prompt of each choice."""
         self._call, self._tokenizer = call, tokenizer
-        self._head = {"id": f"{'chatcmpl' if call.chat else 'cmpl'}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = {
+            "id": f"{'chatcmpl' if call.chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
         self._splitters = [ReasoningSplitter(tokenizer.decode(ids[-8:], skip_special=False)) for ids in prompts]
         self._offsets = [0] * len(prompts)
         self._parts: list[list[Json]] = [[] for _ in prompts]
@@ -38,7 +42,11 @@ class Reply:
         if update.result and index % self._call.n == 0:
             self._cached_tokens += update.result.cached_tokens
         logprobs = self._logprobs(index, update) if self._call.options.logprobs is not None else None
-        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": update.result and update.result.finish_reason}
+        choice: Json = {
+            "index": index,
+            "logprobs": logprobs,
+            "finish_reason": update.result and update.result.finish_reason,
+        }
         if self._call.chat:
             reasoning, answer = self._splitters[index].push(update.text, last=update.result is not None)
             texts = choice["delta"] = {key: text for key, text in _message(reasoning, answer).items() if text}
@@ -58,7 +66,9 @@ class Reply:
             }
             choice = {"index": index, "logprobs": logprobs, "finish_reason": parts[-1]["finish_reason"]}
             if self._call.chat:
-                reasoning, answer = ("".join(part["delta"].get(key, "") for part in parts) for key in ("reasoning", "content"))
+                reasoning, answer = (
+                    "".join(part["delta"].get(key, "") for part in parts) for key in ("reasoning", "content")
+                )
                 choice["message"] = {"role": "assistant", **_message(reasoning or None, answer)}
             else:
                 choice["text"] = "".join(part["text"] for part in parts)
@@ -68,7 +78,9 @@ class Reply:
 
     def _chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._call.chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices} | ({"usage": self._usage()} if self._call.running_usage else {})
+        return {**self._head, "object": kind, "choices": choices} | (
+            {"usage": self._usage()} if self._call.running_usage else {}
+        )
 
     def _usage(self) -> Json:
         return {
@@ -98,7 +110,11 @@ class Reply:
     def _logprobs(self, index: int, update: Update) -> Json:
         def described(token: int, logprob: float) -> Json:
             data = self._tokenizer.token_bytes(token)
-            return {"token": data.decode(errors="replace"), "logprob": max(logprob, _LOWEST_LOGPROB), "bytes": list(data)}
+            return {
+                "token": data.decode(errors="replace"),
+                "logprob": max(logprob, _LOWEST_LOGPROB),
+                "bytes": list(data),
+            }
 
         entries = [
             described(token, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top]}
@@ -113,7 +129,9 @@ class Reply:
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{top["token"]: top["logprob"] for top in reversed(entry["top_logprobs"])} for entry in entries],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in reversed(entry["top_logprobs"])} for entry in entries
+            ],
             "text_offset": offsets,
         }
 

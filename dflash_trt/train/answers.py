@@ -94,5 +94,9 @@ def read_examples(path: Path) -> list[Example]:
     lengths, answers = tensors["sizes"].T.tolist()
     stored = tensors.get("features")
     features = [None] * len(lengths) if stored is None else stored.split([length - 1 for length in lengths])
-    parts = (tensors["tokens"].split(lengths), tensors["choices"].split(answers), tensors["probabilities"].split(answers))
+    parts = (
+        tensors["tokens"].split(lengths),
+        tensors["choices"].split(answers),
+        tensors["probabilities"].split(answers),
+    )
     return [Example(*fields) for fields in zip(*parts, features, strict=True)]

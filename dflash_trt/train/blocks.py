@@ -70,7 +70,9 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
 
 def _keys_and_values(layer: DrafterLayer, x: Tensor, rotation: Rotation) -> Tensor:
     """x [1, R, H] -> [2, 1, kv heads, R, d]."""
-    key, value = (ops.group(part, layer.settings.kv_heads, layer.settings.head_size) for part in layer.keys_and_values(x))
+    key, value = (
+        ops.group(part, layer.settings.kv_heads, layer.settings.head_size) for part in layer.keys_and_values(x)
+    )
     return torch.stack([ops.rope(layer.k_norm(key) if layer.k_norm else key, *rotation), value]).transpose(2, 3)
 
 

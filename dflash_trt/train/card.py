@@ -42,7 +42,9 @@ def command_line(options: TrainOptions, target: str) -> str:
     return shlex.join(words)
 
 
-def write_card(folder: Path, settings: DrafterSettings, options: TrainOptions, data: DataSummary, history: History) -> None:
+def write_card(
+    folder: Path, settings: DrafterSettings, options: TrainOptions, data: DataSummary, history: History
+) -> None:
     command = command_line(options, data.target)
     write_json(folder / RECORD, {"command": command, **dataclasses.asdict(data), **dataclasses.asdict(history)})
     _plot(folder / "curves.png", history)

@@ -62,7 +62,9 @@ class Loop:
                 if (step + 1) % options.save_every == 0:
                     self._save(publish)
                 accepted = f"{history.acceptance[-1][1]:.2f}" if history.acceptance else "-"
-                bar.set_postfix(step=step + 1, loss=f"{fmean(history.losses[-20:]):.3f}", acceptance=accepted, refresh=False)
+                bar.set_postfix(
+                    step=step + 1, loss=f"{fmean(history.losses[-20:]):.3f}", acceptance=accepted, refresh=False
+                )
                 bar.update(100 * done - bar.n)
             self._save(publish)
             bar.update(100 - bar.n)
@@ -105,7 +107,11 @@ class Loop:
 
     def _diverged(self, step: int) -> DFlashError:
         saved = self.history.acceptance
-        kept = f"The checkpoint of step {saved[-1][0]} is kept in {self.options.output}." if saved else "Nothing was saved."
+        kept = (
+            f"The checkpoint of step {saved[-1][0]} is kept in {self.options.output}."
+            if saved
+            else "Nothing was saved."
+        )
         return DFlashError(f"The loss stopped being finite at step {step}. {kept} Try a lower --learning-rate.")
 
 

@@ -58,7 +58,9 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
     output = options.output.resolve()
     cache = options.cache_dir or output.with_name(f"{output.name}.cache")
     stop_ids = checkpoint.stop_token_ids(tokenizer)
-    store = AnswerStore(cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk")
+    store = AnswerStore(
+        cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk"
+    )
     files, examples = _answers(store, prompts, options, group)
 
     held = max(1, min(MAX_HELD_OUT, len(examples) // 10))

@@ -51,7 +51,12 @@ def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokeniz
 
 def continued_config(start: Checkpoint, options: TrainOptions) -> dict[str, Any]:
     settings = drafter_settings(start.config)
-    changes = (settings.logit_cap, settings.logit_multiplier != 1, settings.interleaved_rope, settings.drafts_from_anchor)
+    changes = (
+        settings.logit_cap,
+        settings.logit_multiplier != 1,
+        settings.interleaved_rope,
+        settings.drafts_from_anchor,
+    )
     if settings.dflash2 or settings.head_vocab_size or any(changes):
         raise DFlashError(f"{start.source} can be exported but not trained. Give --init a plain DFlash drafter.")
     for name in ("layers", "intermediate_size", "kv_heads", "taps", "mask_token_id"):

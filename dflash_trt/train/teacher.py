@@ -54,7 +54,9 @@ class Teacher:
         return self._step(tokens, torch.zeros(len(tokens), dtype=torch.long), caches)[1]
 
     @torch.no_grad()
-    def answer(self, prompts: list[list[int]], limit: int, stop_ids: tuple[int, ...], keep_features: bool) -> list[Example]:
+    def answer(
+        self, prompts: list[list[int]], limit: int, stop_ids: tuple[int, ...], keep_features: bool
+    ) -> list[Example]:
         """Answer greedily, all prompts at once. Similar lengths waste the least."""
         count, lengths = len(prompts), torch.tensor([len(prompt) for prompt in prompts])
         caches = empty_caches(self.settings, count, int(lengths.max()) + limit, self.dtype, self.device)

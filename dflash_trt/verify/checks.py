@@ -64,7 +64,9 @@ class Checker:
 
     def run(self) -> Iterator[Finding]:
         expected = self._expected
-        yield self._worst("head", "logits", [("2 rows", "logits", self._head("head", "hidden"), expected["logits"][:2])])
+        yield self._worst(
+            "head", "logits", [("2 rows", "logits", self._head("head", "hidden"), expected["logits"][:2])]
+        )
         yield self._worst("target", "prefill in one chunk", self._prefill([LENGTH]))
         yield self._worst("target", "prefill in two chunks", self._prefill([CONTEXT + 1, LENGTH - CONTEXT - 1]))
         yield self._worst("target", "chains and trees", self._steps())
@@ -123,18 +125,29 @@ class Checker:
 
     def _drafts(self, name: str) -> Iterator[tuple[str, str, Tensor, Tensor]]:
         for batch, width in self._shapes:
-            hidden, logits = draft_at(self._decoder, self._expected["taps"], self._tokens, CONTEXT, batch, self._span(width))
-            yield f"{batch} slots, span {width}", name, hidden if name == "draft_hidden" else some_columns(logits), self._expected[name]
+            hidden, logits = draft_at(
+                self._decoder, self._expected["taps"], self._tokens, CONTEXT, batch, self._span(width)
+            )
+            yield (
+                f"{batch} slots, span {width}",
+                name,
+                hidden if name == "draft_hidden" else some_columns(logits),
+                self._expected[name],
+            )
 
     def _worst(self, graph: str, check: str, comparisons: Any) -> Finding:
         worst, shapes = 0.0, set()
         for shape, name, found, expected in comparisons:
             difference = found.float().cpu() - expected
             if not difference.isfinite().all():
-                return Finding(graph, check, "fault", f"{name} not finite with {shape}: an overflow, or damaged weights")
+                return Finding(
+                    graph, check, "fault", f"{name} not finite with {shape}: an overflow, or damaged weights"
+                )
             error = float((difference.norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
             if error > self._tolerance:
-                return Finding(graph, check, "fault", f"{name} off by {error:.2g} with {shape}; the limit is {self._tolerance:g}")
+                return Finding(
+                    graph, check, "fault", f"{name} off by {error:.2g} with {shape}; the limit is {self._tolerance:g}"
+                )
             if name in self._logit_error:
                 self._logit_error[name] = max(self._logit_error[name], float(difference.abs().max()))
             worst = max(worst, error)
@@ -157,7 +170,9 @@ class Checker:
                 yield Finding("round", "CUDA graphs on and off", "ok", "the same tokens and rounds")
             else:  # without graphs the span is narrower, so each may round its own way
                 worst = max((self._judge(h) for h in [*launched, *histories]), key=lambda f: f.verdict == "fault")
-                yield Finding("round", "CUDA graphs on and off", "fault" if worst.verdict == "fault" else "near-tie", worst.detail)
+                yield Finding(
+                    "round", "CUDA graphs on and off", "fault" if worst.verdict == "fault" else "near-tie", worst.detail
+                )
 
     def _judge(self, history: list[Any]) -> Finding:
         """A choice may differ only where the stored margin is within the rounding error measured above."""
@@ -211,9 +226,13 @@ def check_engines(bundle: Bundle, engines: EngineSet, device: torch.device) -> N
     with explaining_memory_errors():
         backend = TensorRtBackend(bundle.manifest, engines, device)
         tokenizer = Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size)
-        _require_sound(bundle, Models(backend, read_tensors(bundle.path(TABLES), device), tokenizer, backend.limits), "The engines")
+        _require_sound(
+            bundle, Models(backend, read_tensors(bundle.path(TABLES), device), tokenizer, backend.limits), "The engines"
+        )
 
 
 def _require_sound(bundle: Bundle, models: Models, what: str) -> None:
     if (last := findings(bundle, models)[-1]).verdict == "fault":
-        raise DFlashError(f"{what} compute the wrong thing and were not kept ({last}). Try another dtype or --kv-inject.")
+        raise DFlashError(
+            f"{what} compute the wrong thing and were not kept ({last}). Try another dtype or --kv-inject."
+        )

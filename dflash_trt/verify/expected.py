@@ -61,7 +61,9 @@ def some_columns(logits: Tensor) -> Tensor:
     return logits[..., :: max(1, logits.shape[-1] // COLUMNS)].float()
 
 
-def draft_at(decoder: Decoder, taps: Tensor, tokens: Tensor, anchor: int, batch: int, span: Tensor) -> tuple[Tensor, Tensor]:
+def draft_at(
+    decoder: Decoder, taps: Tensor, tokens: Tensor, anchor: int, batch: int, span: Tensor
+) -> tuple[Tensor, Tensor]:
     """The drafter's hidden states and logits after the given taps [S, n * H], in each of `batch` slots."""
     assert decoder.drafter is not None
     state, device = decoder.state.view(slice(batch)), decoder.backend.device
@@ -75,7 +77,9 @@ def draft_at(decoder: Decoder, taps: Tensor, tokens: Tensor, anchor: int, batch:
     return decoder.drafter.logits(state, span, decoder.drafter.settings.depth)
 
 
-def run_rounds(decoder: Decoder, prompt: list[int], plan: Plan, batch: int = 1, rounds: int = ROUNDS) -> list[list[Any]]:
+def run_rounds(
+    decoder: Decoder, prompt: list[int], plan: Plan, batch: int = 1, rounds: int = ROUNDS
+) -> list[list[Any]]:
     """Greedy rounds after the prompt in each of `batch` slots. Gives each slot's outcomes, prefill's first."""
     needs, outcomes = Needs(logprobs=True), []
     for slot in range(batch):
@@ -101,7 +105,9 @@ def write_expected(bundle: Bundle, tokenizer: Tokenizer) -> None:
     if not all(tensor.isfinite().all() for tensor in expected.values()):
         raise DFlashError("These models give values that are not finite even in float32. Download them again.")
     if bundle.manifest.dtype == "float16" and backend.largest > FLOAT16_MAX:
-        raise DFlashError(f"This pair's activations reach {backend.largest:,.0f}, beyond float16. Export with --dtype bfloat16.")
+        raise DFlashError(
+            f"This pair's activations reach {backend.largest:,.0f}, beyond float16. Export with --dtype bfloat16."
+        )
     bundle.path(EXPECTED).write_bytes(save({name: tensor.contiguous().clone() for name, tensor in expected.items()}))
 
 

@@ -45,7 +45,9 @@ def memory(address, size):
 
 
 def to_numpy(tensor):
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    return (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
 
 
 def to_torch(array):
@@ -71,7 +73,9 @@ def create_plugin(epsilon):
     data = np.array([epsilon], np.float32)
     field = lean.PluginField("epsilon", data, lean.PluginFieldType.FLOAT32)
     built = creator.create_plugin("node", lean.PluginFieldCollection([field]), lean.TensorRTPhase.BUILD)
-    return creator.create_plugin("node", built.get_fields_to_serialize(), lean.TensorRTPhase.RUNTIME).attach_to_context(None)
+    return creator.create_plugin("node", built.get_fields_to_serialize(), lean.TensorRTPhase.RUNTIME).attach_to_context(
+        None
+    )
 
 
 def enqueue(plugin, inputs, outputs):
@@ -174,18 +178,30 @@ class IExecutionContext:
 
     def execute_async_v3(self, stream_handle):
         engine, shapes = self._engine, dict(self._shapes)
-        if self._scratch < SCRATCH or shapes.keys() != self._profile.keys() or self._addresses.keys() != engine._types.keys():
+        if (
+            self._scratch < SCRATCH
+            or shapes.keys() != self._profile.keys()
+            or self._addresses.keys() != engine._types.keys()
+        ):
             return False
         assert cuda.recording is None or self._last_run == shapes, "a new shape needs a run before it is captured"
         self._last_run, sizes, tensors = shapes, {}, {}
         for name, kind in engine._types.items():
             for dimension, size in zip(kind.shape.dim, shapes.get(name, ()), strict=False):
                 assert size == (dimension.dim_value or sizes.setdefault(dimension.dim_param, size)), name
-            shape, dtype = [size.dim_value or sizes[size.dim_param] for size in kind.shape.dim], TORCH_TYPES[kind.elem_type]
+            shape, dtype = (
+                [size.dim_value or sizes[size.dim_param] for size in kind.shape.dim],
+                TORCH_TYPES[kind.elem_type],
+            )
             tensors[name] = (self._addresses[name], shape, dtype)
-            assert not name.startswith("new_") or self._addresses[name] == self._addresses[name[4:]], "caches must alias"
+            assert not name.startswith("new_") or self._addresses[name] == self._addresses[name[4:]], (
+                "caches must alias"
+            )
         with cuda._disable_current_modes():
-            views = {n: memory(at, math.prod(shape) * t.itemsize).view(t).view(shape) for n, (at, shape, t) in tensors.items()}
+            views = {
+                n: memory(at, math.prod(shape) * t.itemsize).view(t).view(shape)
+                for n, (at, shape, t) in tensors.items()
+            }
 
         def kernel():
             assert self._shapes == shapes, "a context changed shape after it was captured"

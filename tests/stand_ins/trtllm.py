@@ -39,7 +39,12 @@ BUILD_FIELDS = {
     *("speculative_decoding_mode", "kv_cache_type", "max_beam_width", "gather_context_logits", "output_timing_cache"),
     "plugin_config",
 }
-PLUGIN_DEFAULTS = {"context_fmha": True, "use_paged_context_fmha": True, "remove_input_padding": True, "tokens_per_block": 32}
+PLUGIN_DEFAULTS = {
+    "context_fmha": True,
+    "use_paged_context_fmha": True,
+    "remove_input_padding": True,
+    "tokens_per_block": 32,
+}
 SpeculativeDecodingMode = enum.IntFlag("SpeculativeDecodingMode", "NONE DRAFT_TOKENS_EXTERNAL")
 KVCacheType = enum.Enum("KVCacheType", {"PAGED": "paged", "CONTINUOUS": "continuous"})
 caches = weakref.WeakSet()
@@ -127,7 +132,9 @@ class Session:
         return Session.last
 
     def __init__(self, settings, weights, dtype, limits, norms, outputs):
-        assert dtype != "float32" and limits["plugin_config"]["use_paged_context_fmha"], "attention would ignore the cache"
+        assert dtype != "float32" and limits["plugin_config"]["use_paged_context_fmha"], (
+            "attention would ignore the cache"
+        )
         self.settings, self.limits, self.norms, self.taps = settings, limits, norms, outputs
         self.dtype, self.shapes = getattr(torch, dtype), None
         self.weights = {name.removeprefix("model."): tensor.to(self.dtype).float() for name, tensor in weights.items()}
@@ -155,7 +162,9 @@ class Session:
         head = self.weights.get("lm_head.weight", self.weights["embed_tokens.weight"])
         outputs["logits"].copy_(normed[inputs["last_token_ids"].long() - 1] @ head.T)
         for name, (parts, _) in self.taps.items():
-            outputs[name].copy_(torch.cat([normed if is_normed else layers[index] for index, is_normed in parts], dim=1))
+            outputs[name].copy_(
+                torch.cat([normed if is_normed else layers[index] for index, is_normed in parts], dim=1)
+            )
         return True
 
     def _check_bindings(self, inputs, outputs):
@@ -185,22 +194,32 @@ class Session:
         starts, counts = (totals - counts).tolist(), counts.tolist()
         positions = [start + row for start, count in zip(starts, counts, strict=True) for row in range(count)]
         assert inputs["position_ids"].tolist() == positions, "positions"
-        assert 0 <= tokens.min() and tokens.max() < self.settings.vocab_size, "token ids"
-        assert 1 <= last.min() and last.max() <= len(tokens), "last token ids count from 1"
+        assert tokens.min() >= 0 and tokens.max() < self.settings.vocab_size, "token ids"
+        assert last.min() >= 1 and last.max() <= len(tokens), "last token ids count from 1"
         return starts, counts
 
     def _check_pool(self, inputs, starts, counts):
-        s, size, offsets = self.settings, self.limits["plugin_config"]["tokens_per_block"], inputs["kv_cache_block_offsets"]
-        (address, second), = inputs["host_kv_cache_pool_pointers"].tolist()
+        s, size, offsets = (
+            self.settings,
+            self.limits["plugin_config"]["tokens_per_block"],
+            inputs["kv_cache_block_offsets"],
+        )
+        ((address, second),) = inputs["host_kv_cache_pool_pointers"].tolist()
         pool = next((cache.pool for cache in caches if cache.pool.data_ptr() == address), None)
         assert pool is not None and second == 0, "pool address"
         assert (pool.dtype, pool.shape[1:]) == (self.dtype, (s.layers, 2, s.kv_heads, size, s.head_size)), "pool layout"
-        assert inputs["host_kv_cache_pool_mapping"].tolist() == [[0, layer] for layer in range(s.layers)], "pool mapping"
-        assert inputs["host_sink_token_length"].tolist() == inputs["host_context_progress"].tolist() == [0], "sink, progress"
+        assert inputs["host_kv_cache_pool_mapping"].tolist() == [[0, layer] for layer in range(s.layers)], (
+            "pool mapping"
+        )
+        assert inputs["host_sink_token_length"].tolist() == inputs["host_context_progress"].tolist() == [0], (
+            "sink, progress"
+        )
         assert inputs["host_runtime_perf_knobs"].shape == (16,), "knobs"
         assert inputs["cache_indirection"].shape[1:] == (1, self.limits["max_seq_len"]), "beam width and capacity"
         assert torch.equal(offsets, inputs["host_kv_cache_block_offsets"]), "host copy of the offsets"
-        assert offsets.shape[:3] == (1, len(starts), 2) and offsets.shape[3] <= -(-self.limits["max_seq_len"] // size), "profile"
+        assert offsets.shape[:3] == (1, len(starts), 2) and offsets.shape[3] <= -(
+            -self.limits["max_seq_len"] // size
+        ), "profile"
         pages = []
         for (keys, values), start, count in zip(offsets[0], starts, counts, strict=True):
             used = -(-(start + count) // size)
@@ -241,7 +260,9 @@ class Session:
                 pool[own[new // size], index, :, :, new % size] = torch.stack([k, v], dim=1).to(pool.dtype)
                 rows = torch.arange(int(new[-1]) + 1)
                 keys, values = pool[own[rows // size], index, :, :, rows % size].float().permute(1, 2, 0, 3)
-                out = F.scaled_dot_product_attention(q.transpose(0, 1), keys, values, rows <= new[:, None], enable_gqa=True)
+                out = F.scaled_dot_product_attention(
+                    q.transpose(0, 1), keys, values, rows <= new[:, None], enable_gqa=True
+                )
                 mixed.append(out.transpose(0, 1).flatten(1))
             hidden = hidden + self._linear(torch.cat(mixed), f"{at}.self_attn.o_proj")
             x = self._norm(hidden, f"{at}.post_attention_layernorm", s.norm_epsilon)

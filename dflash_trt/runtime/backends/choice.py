@@ -38,7 +38,9 @@ def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
     """What keeps a backend from running on this machine, each with its remedy."""
     found = []
     if backend in ("tensorrt", "trtllm") and not find_gpu():
-        found.append("torch sees no NVIDIA GPU: check the driver and that torch is a CUDA build, or use --backend onnxruntime")
+        found.append(
+            "torch sees no NVIDIA GPU: check the driver and that torch is a CUDA build, or use --backend onnxruntime"
+        )
     if backend == "tensorrt" and not installed_flavours():
         found.append('TensorRT is not installed: in the checkout, run `pip install ".[tensorrt]"` or `".[rtx]"`')
     if backend == "trtllm" and (obstacle := trtllm_obstacle()):
@@ -46,12 +48,20 @@ def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
     if backend == "onnxruntime" and not find_spec("onnxruntime"):
         found.append("ONNX Runtime is not installed: run `pip install onnxruntime`")
     if backend == "onnxruntime" and manifest and manifest.dtype == "bfloat16":
-        found.append("ONNX Runtime has no bfloat16 kernels for the CPU: export with --dtype float32, or use --backend torch")
+        found.append(
+            "ONNX Runtime has no bfloat16 kernels for the CPU: export with --dtype float32, or use --backend torch"
+        )
     return found
 
 
 def open_backend(
-    bundle: Bundle, name: str, length: int | None, slots: int | None, default_slots: int, threads: int | None, cuda_graphs: bool
+    bundle: Bundle,
+    name: str,
+    length: int | None,
+    slots: int | None,
+    default_slots: int,
+    threads: int | None,
+    cuda_graphs: bool,
 ) -> tuple[Backend, Limits]:
     """The backend, and the limits to run it with. An engine's own limits are the defaults for it."""
     manifest, gpu = bundle.manifest, find_gpu()
@@ -104,5 +114,7 @@ def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None
                 return name
             except DFlashError as error:
                 reasons.append(error)
-    log.warning("Using torch. %s", reasons[0] if reasons else "With TensorRT installed, `dflash-trt build` makes engines.")
+    log.warning(
+        "Using torch. %s", reasons[0] if reasons else "With TensorRT installed, `dflash-trt build` makes engines."
+    )
     return "torch"

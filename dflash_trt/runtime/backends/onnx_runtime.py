@@ -36,7 +36,9 @@ class OnnxRuntimeBackend(Backend):
     def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
         key = (graph, None if caches is None else (caches.data_ptr(), caches.stride()), *(x.shape for x in inputs))
         # Binding every layer's caches takes longer than the rest of a round's bookkeeping.
-        binding, staged, outputs = self._bindings[key] = self._bindings.pop(key, None) or self._bind(graph, inputs, caches)
+        binding, staged, outputs = self._bindings[key] = self._bindings.pop(key, None) or self._bind(
+            graph, inputs, caches
+        )
         if len(self._bindings) > MAX_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
         copy_all(staged, inputs)
@@ -59,7 +61,9 @@ class OnnxRuntimeBackend(Backend):
         finally:
             torch.set_num_threads(usual)
 
-    def _bind(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None) -> tuple[Any, list[Tensor], list[Tensor]]:
+    def _bind(
+        self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None
+    ) -> tuple[Any, list[Tensor], list[Tensor]]:
         signature = self._buffers[graph].signature
         staged, outputs = self._buffers[graph].views(inputs)
         stacked = [] if caches is None else [cache for layer in caches for cache in layer]

@@ -31,7 +31,9 @@ class TorchBackend(Backend):
     ) -> None:
         super().__init__(manifest, limits, device, cuda_graphs)
         self.threads = threads or torch.get_num_threads()
-        self.modules = {graph: self._load(graph_module(manifest, graph, self.dtype), read) for graph, read in readers.items()}
+        self.modules = {
+            graph: self._load(graph_module(manifest, graph, self.dtype), read) for graph, read in readers.items()
+        }
         if device.type == "cuda" and "target" in self.modules:
             self.compile()
 

@@ -70,7 +70,9 @@ class TensorRtBackend(Backend):
         recording = self.graphs is not None and self.graphs.recording
         key = (graph, profile, *(tensor.shape for tensor in inputs if recording))
         if key not in self._contexts:
-            context = self._engines[graph].create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            context = self._engines[graph].create_execution_context(
+                self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            )
             _require(context is not None, f"create a context for the {graph} engine")
             _require(context.set_optimization_profile_async(profile, self.stream_handle), "select a profile")
             context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
@@ -87,12 +89,16 @@ class TensorRtBackend(Backend):
         # Past this point a wrong type or size gives wrong numbers and no error.
         for name in sorted(found | ports.keys()):
             if name not in found or name not in ports or not self._matches(engine, name, ports[name]):
-                raise DFlashError(f"{path} does not match the bundle in its tensor `{name}`. Run `dflash-trt build` again.")
+                raise DFlashError(
+                    f"{path} does not match the bundle in its tensor `{name}`. Run `dflash-trt build` again."
+                )
         return engine
 
     def _matches(self, engine: Any, name: str, port: Port) -> bool:
         shape = tuple(engine.get_tensor_shape(name))
-        sizes_fit = all(size in (-1, ours) or isinstance(ours, str) for size, ours in zip(shape, port.shape, strict=False))
+        sizes_fit = all(
+            size in (-1, ours) or isinstance(ours, str) for size, ours in zip(shape, port.shape, strict=False)
+        )
         return sizes_fit and len(shape) == len(port.shape) and torch_dtype(engine.get_tensor_dtype(name)) == port.dtype
 
 

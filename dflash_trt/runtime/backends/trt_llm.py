@@ -30,7 +30,9 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 class PagedCache:
     """The pool [pages, layers, 2, kv heads, page size, head size], and the pages that each slot owns."""
 
-    def __init__(self, settings: TargetSettings, slots: int, pages: int, page_size: int, backend: TensorRtBackend) -> None:
+    def __init__(
+        self, settings: TargetSettings, slots: int, pages: int, page_size: int, backend: TensorRtBackend
+    ) -> None:
         shape = (slots * pages, settings.layers, 2, settings.kv_heads, page_size, settings.head_size)
         # The kernels mask a page's unused rows by multiplying by zero, so those must be finite.
         self.pool = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
@@ -69,19 +71,27 @@ class TrtLlmVerifier(Verifier):
         plugins = build.child("plugin_config")
         for flag in ("remove_input_padding", "context_fmha", "use_paged_context_fmha"):
             if not plugins.flag(flag):  # the builder turns these off with no more than a warning
-                raise DFlashError(f"{path}: the engine was built without `{flag}`, and would ignore its cache. {_REBUILD}")
+                raise DFlashError(
+                    f"{path}: the engine was built without `{flag}`, and would ignore its cache. {_REBUILD}"
+                )
         self._max_length = build.integer("max_seq_len", backend.limits.cache_rows, MAX_POSITIONS)
         page_size = plugins.integer("tokens_per_block", 1, 1024)
         self.cache = PagedCache(self._settings, slots, -(-self._max_length // page_size), page_size, backend)
 
         verified, device = slots * (backend.manifest.drafter.depth + 1), backend.device
         self._logits = torch.empty(verified, self._settings.vocab_size, device=device)
-        self._taps = torch.empty(max(PREFILL_ROWS, verified), backend.manifest.drafter.tap_width, dtype=backend.dtype, device=device)
+        self._taps = torch.empty(
+            max(PREFILL_ROWS, verified), backend.manifest.drafter.tap_width, dtype=backend.dtype, device=device
+        )
         self._fixed = self._fixed_inputs(slots)
-        self._session = import_trtllm("runtime").Session.from_serialized_engine(path.with_name("rank0.engine").read_bytes())
+        self._session = import_trtllm("runtime").Session.from_serialized_engine(
+            path.with_name("rank0.engine").read_bytes()
+        )
         self._check_tensors()
 
-    def prefill(self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool) -> tuple[Tensor | None, Tensor]:
+    def prefill(
+        self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool
+    ) -> tuple[Tensor | None, Tensor]:
         logits, taps = self._run(self._inputs(slice(slot, slot + 1), [start], tokens[None], every_row=False))
         return logits[0] if is_last else None, taps[None]
 
@@ -101,7 +111,9 @@ class TrtLlmVerifier(Verifier):
             "host_sink_token_length": _int32([0]),
             "host_runtime_perf_knobs": torch.full((16,), -1),
             "host_context_progress": torch.tensor([0]),
-            "cache_indirection": upload(torch.zeros(slots, 1, self._max_length, dtype=torch.int32), self._backend.device),
+            "cache_indirection": upload(
+                torch.zeros(slots, 1, self._max_length, dtype=torch.int32), self._backend.device
+            ),
         }
 
     def _inputs(self, slots: slice, starts: list[int], tokens: Tensor, every_row: bool) -> dict[str, Tensor]:
@@ -141,7 +153,9 @@ class TrtLlmVerifier(Verifier):
         outputs = {"logits": self._logits, TAPS_OUTPUT: self._taps}
         expected = {name: (tensor.dtype, tensor.dim()) for name, tensor in (sample | outputs).items()}
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        found = {name: (torch_dtype(engine.get_tensor_dtype(name)), len(engine.get_tensor_shape(name))) for name in names}
+        found = {
+            name: (torch_dtype(engine.get_tensor_dtype(name)), len(engine.get_tensor_shape(name))) for name in names
+        }
         for name in sorted(found.keys() | expected.keys()):
             fits = found.get(name) == expected.get(name)
             if not fits or (name in outputs and engine.get_tensor_shape(name)[1] != outputs[name].shape[1]):
