@@ -53,7 +53,7 @@ def export_bundle(
         write_expected(Bundle(folder, manifest), pair.tokenizer)
         dataclasses.replace(manifest, files=file_records(folder)).write(folder)
         check_export(Bundle.open(folder), pair.tokenizer)
-        carry_over(output, folder, ours=[ENGINES, "draft_head.onnx", "draft_head.weights"])
+        carry_over(output, folder, ours=["draft_head.onnx", "draft_head.weights"])
     return output
 
 

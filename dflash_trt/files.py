@@ -100,12 +100,12 @@ def fingerprint(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def inside(folder: Path, name: object, named_by: object, *, follow_links: bool = False) -> Path:
-    """The file that `named_by` calls `name`, provided that it lies in `folder`."""
+def inside(folder: Path, name: object, named_by: object, *, linked_from: Path | None = None) -> Path:
+    """The file that `named_by` calls `name`, provided that it lies in `folder` or is a link into `linked_from`."""
     if isinstance(name, str) and 0 < len(name) < 256 and not set(name) & set("\\:\0"):
         relative = PurePosixPath(name)
         plain = name.isprintable() and not relative.is_absolute() and ".." not in relative.parts
-        if plain and (follow_links or (folder / name).resolve().is_relative_to(folder.resolve())):
+        if plain and any((folder / name).resolve().is_relative_to(p.resolve()) for p in (folder, linked_from) if p):
             return folder / name
     raise DFlashError(f"{named_by} names {name!r:.80}, which is not a path inside {folder}. Get a clean copy of it.")
 
@@ -130,6 +130,11 @@ def require_replaceable(folder: Path, is_ours: bool, kind: str) -> None:
     """Refuse an output folder unless it is new, empty or our own earlier output."""
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
         raise DFlashError(f"{folder} holds something that is not {kind}. Choose a new or empty folder.")
+    if Path.cwd().is_relative_to(folder.resolve()) or os.path.ismount(folder.resolve()):
+        raise DFlashError(
+            f"{folder} is replaced as a whole, which a working directory or a mount point cannot be. "
+            "Name a new folder inside it."
+        )
 
 
 def carry_over(old: Path, new: Path, ours: Collection[str]) -> None:
@@ -138,9 +143,17 @@ def carry_over(old: Path, new: Path, ours: Collection[str]) -> None:
         if path.name in ours or (new / path.name).exists():
             continue
         if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, new / path.name, symlinks=True)
+            shutil.copytree(path, new / path.name, symlinks=True, copy_function=_link_or_copy)
         else:
-            shutil.copy2(path, new / path.name, follow_symlinks=False)
+            _link_or_copy(path, new / path.name)
+
+
+def _link_or_copy(source: str | Path, destination: str | Path) -> None:
+    """Engines are large, and a hard link takes no space."""
+    try:
+        os.link(source, destination, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(source, destination, follow_symlinks=False)
 
 
 @contextmanager

@@ -18,7 +18,12 @@ Prompt = str | list[int] | list[Message]
 MAX_FILE_BYTES = 1 << 30
 # In order of preference, where a record has several.
 KEYS = ("prompt_ids", "messages", "conversations", "prompt", "question", "turns", "text")
-ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
+    "tool": "tool",
+}
 _JSON_START = re.compile(r'\s*(\{\s*["\'}]|\[\s*[\[{"\]])')
 
 
@@ -52,7 +57,7 @@ def _records(text: str, name: str) -> Iterator[tuple[str, Any]]:
     first = next((line for line in lines if line.strip()), "")
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and _JSON_START.match(text)):
         return _json_records(text, first.strip(), name)
-    if suffix in (".csv", ".tsv") or (suffix != ".txt" and _csv_header(first)):
+    if suffix in (".csv", ".tsv") or (suffix != ".txt" and _csv_header(first, name)):
         return _csv_records(lines, name)
     return ((f"{name}, line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip())
 
@@ -71,11 +76,12 @@ def _json_records(text: str, first: str, name: str) -> Iterator[tuple[str, Any]]
             yield origin, parse_json(line.strip(), origin)
 
 
-def _csv_header(line: str) -> tuple[str, list[str]] | None:
+def _csv_header(line: str, name: str) -> tuple[str, list[str]] | None:
     """The delimiter and the column names, if `line` names a column of prompts."""
     if len(line) > 1 << 16:
         return None
-    for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+    delimiters = "\t,;|" if name.lower().endswith(".tsv") else ",;\t|"
+    for delimiter in sorted(delimiters, key=line.count, reverse=True):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         columns = [cell.strip().lower() for cell in cells]
         if set(columns) & set(KEYS):
@@ -83,11 +89,17 @@ def _csv_header(line: str) -> tuple[str, list[str]] | None:
     return None
 
 
+def _is_full_row(line: str, delimiter: str, columns: list[str]) -> bool:
+    cells = next(csv.reader([line[: 1 << 16]], delimiter=delimiter), [])
+    return sum(map(bool, cells)) == len(columns) > 1 and not line.startswith("#")
+
+
 def _csv_records(lines: list[str], name: str) -> Iterator[tuple[str, Any]]:
     # Spreadsheets put titles, and Excel a `sep=` line, above the header.
-    headers = ((number, _csv_header(line)) for number, line in enumerate(lines[:20], 1))
+    headers = ((number, _csv_header(line, name)) for number, line in enumerate(lines[:20], 1))
     start, header = next((found for found in headers if found[1]), (0, None))
-    if header is None:
+    # A full row above it is the real header, and this one only data that holds a key's name.
+    if header is None or any(_is_full_row(line, *header) for line in lines[: start - 1]):
         raise DFlashError(f"{name} has no column of prompts. Give it a header row that names one `prompt`.")
     delimiter, columns = header
     key = next(key for key in KEYS if key in columns)
@@ -137,11 +149,13 @@ def _conversation(turns: list[dict[str, Any]], origin: str) -> list[Message]:
         role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
         if not isinstance(role, str) or (text := message_text(content)) is None:
             raise DFlashError(f"{origin}: each message needs a `role` and a `content` that are text.")
-        messages.append({"role": ROLES.get(role.lower(), role.lower()), "content": text})
+        if role.lower() not in ROLES:  # a chat template would leave the message out
+            raise DFlashError(f"{origin}: the role {role!r:.40} is unknown. Use system, user or assistant.")
+        messages.append({"role": ROLES[role.lower()], "content": text})
     # Data sets end with a recorded answer; the model is to give its own.
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if not messages:
+    if not any(message["role"] == "user" for message in messages):
         raise DFlashError(f"{origin} has no message from the user. Add one.")
     return messages
 

@@ -24,6 +24,7 @@ from dflash_trt.runtime.backends.pytorch import TorchBackend
 from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.round import PLAIN, Plan
 from dflash_trt.runtime.sampling import Needs
+from dflash_trt.train.blocks import Blocks, draft_blocks
 from tests import device_checks
 from tests.pairs import PAIRS, REFERENCE, ROOT, torch_models
 
@@ -44,6 +45,18 @@ def check_correctness(device):
         device_checks.check_recorded_tokens_with_trees(models, name)
         assert not (graphs and models.backend.graphs.failed), "CUDA graph capture failed"
         print(f"ok: {name} on torch, CUDA graphs {'on' if graphs else 'off'}")
+    check_training_attention(models, device)
+
+
+def check_training_attention(models, device):
+    drafter, embedding = models.backend.modules["drafter"], models.tables["embedding"]
+    for count in (5, 60):
+        anchors = torch.arange(1, count + 1, device=device)
+        batch = [Blocks(torch.randn(count, drafter.settings.tap_width, device=device), anchors, anchors)]
+        with torch.no_grad():
+            flex, dense = (draft_blocks(drafter, embedding, batch, flex=flex) for flex in (True, False))
+        torch.testing.assert_close(flex, dense, atol=1e-2, rtol=1e-2)
+    print("ok: FlexAttention under the training mask")
 
 
 def run_pytest():
@@ -103,6 +116,7 @@ def main():
     device = "cpu" if tiny else "cuda"
     check_correctness(device)
     status = run_pytest()
+    torch.compiler.reset()  # the tiny pairs have used up the limit on recompiling
     report_costs(TOY if tiny else QWEN3_8B, torch.device(device))
     sys.exit(status)
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 
 import onnx
 import onnx_ir as ir
@@ -10,15 +11,17 @@ import onnxruntime
 import pytest
 import torch
 
-from dflash_trt import DFlashError, build_engines, load
+from dflash_trt import DFlashError, build_engines, export_bundle, load
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.engines import build, toolchain
 from dflash_trt.engines.prepare import prepared_graph, profiles
 from dflash_trt.progress import progress_bar
-from tests.pairs import edit_json, rehash, snapshot
-from tests.stand_ins import tensorrt
+from dflash_trt.runtime.loading import Models
+from tests.driving import Driver
+from tests.pairs import REFERENCE, edit_json, recorded, rehash, snapshot
+from tests.stand_ins import cuda, tensorrt
 
 rtx = pytest.importorskip("tensorrt_rtx")
 SMALL = {"max_model_len": 128, "max_num_seqs": 2}
@@ -127,12 +130,13 @@ def test_lowered_graphs_build(own_bundle, only_rtx, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "stand_in", [tensorrt.Runtime, tensorrt.ICudaEngine, tensorrt.IExecutionContext, tensorrt.Logger]
+    "stand_in",
+    [tensorrt.Runtime, tensorrt.ICudaEngine, tensorrt.IExecutionContext, tensorrt.IRuntimeConfig, tensorrt.Logger],
 )
 def test_the_stand_in_has_the_real_signatures(stand_in):
     real = getattr(rtx, stand_in.__name__)
     for name, member in vars(stand_in).items():
-        if isinstance(member, property):
+        if isinstance(member, property) or (inspect.ismemberdescriptor(member) and name[0] != "_"):
             assert isinstance(getattr(real, name), property)
         elif callable(member) and (
             name[0] != "_" or (name == "__init__" and stand_in in (tensorrt.Runtime, tensorrt.Logger))
@@ -179,6 +183,34 @@ def test_engines_that_do_not_fit_are_refused_with_the_command(built, changes, me
 def test_auto_takes_the_engines_and_their_limits(built):
     with load(built[0], speculation="off") as engine:
         assert (engine.backend, engine.max_model_len) == ("tensorrt on CPU", 128)
+
+
+def test_rtx_contexts_share_kernels_and_compile_them_before_a_capture(built, monkeypatch):
+    folder, engines = built
+    edit_json(engines / "record.json", flavour="tensorrt_rtx")
+    strategies = rtx.DynamicShapesKernelSpecializationStrategy
+    monkeypatch.setitem(vars(tensorrt.MODULE), strategies.__name__, strategies)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", tensorrt.MODULE)
+    monkeypatch.setattr("dflash_trt.bundle.engine_sets.installed_flavours", lambda: ["tensorrt_rtx"])
+    models, row = Models.open(Bundle.open(folder), "tensorrt"), recorded("qwen3")[0]
+    cuda.enable_graphs(monkeypatch, models.backend)
+    assert Driver(models).answer(row["prompt_ids"], limit=16).token_ids == row["token_ids"][:16]
+    configs = models.backend._runtime_configs
+    chosen = {getattr(config, "dynamic_shapes_kernel_specialization_strategy", None) for config in configs}
+    assert len({config._cache for config in configs}) == 3 < len(configs) and chosen == {None, strategies.EAGER}
+
+
+def test_verify_does_not_pass_over_engines_that_do_not_fit(built, run):
+    assert "tensorrt on CPU" in run("verify", built[0]).stdout
+    edit_json(built[1] / "record.json", sm=120)
+    assert "built for sm 120" in run("verify", built[0], status=1).stderr
+
+
+def test_exporting_again_keeps_the_engines(built):
+    pair = REFERENCE / "qwen3"
+    export_bundle(pair / "target", pair / "drafter", built[0], dtype="float32")
+    with load(built[0], speculation="off") as engine:
+        assert engine.backend == "tensorrt on CPU"
 
 
 def test_an_engine_of_another_graph_is_refused_by_its_tensors(built):

@@ -37,7 +37,10 @@ def test_help_and_completion_import_no_torch():
 
 
 def test_a_deployed_runtime_loads_no_exporter(exported):
-    code = "import sys, dflash_trt as d; d.load(sys.argv[1], speculation='chain').generate('Hi', d.Options(max_new_tokens=2)); print(*sys.modules)"
+    code = (
+        "import sys, dflash_trt as d; engine = d.load(sys.argv[1], speculation='chain');"
+        "engine.generate('Hi', d.Options(max_new_tokens=2)); print(*sys.modules)"
+    )
     assert not re.search(r"dflash_trt\.(export|engines|train|bench)", python(code, exported()))
 
 
@@ -46,20 +49,10 @@ def test_the_public_api():
 
 
 def test_the_gpu_check_needs_only_torch_triton_and_transformers():
-    blocked = [
-        "pytest",
-        "hypothesis",
-        "onnx",
-        "onnx_ir",
-        "onnxruntime",
-        "polygraphy",
-        "tensorrt_rtx",
-        "matplotlib",
-        "fastapi",
-    ]
+    blocked = ["pytest", "hypothesis", "onnx", "onnx_ir", "onnxruntime", "polygraphy", "tensorrt_rtx", "matplotlib"]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from tests.gpu_check import main; main()"
     output = python(code, "--tiny")
-    assert output.count("ok: ") == 5 and "skipped: pytest -m gpu" in output
+    assert output.count("ok: ") == 6 and "skipped: pytest -m gpu" in output
     assert re.search(r"chain:16 +[\d.]+ +[\d.]+\n", output) and "Transformers" in output
 
 
@@ -128,11 +121,8 @@ def test_a_bad_prompt_is_reported_before_any_is_answered(run, exported, tmp_path
 
 def test_a_config_gives_defaults_and_flags_win(run, tmp_path):
     config = tmp_path / "recipe.toml"
-    config.write_bytes(
-        f"block_size = 3\r\n[export]\r\ndtype = 'float16'\r\noutput = '{tmp_path / 'b'}'\r\n[build]\r\nsm = 8.9\r\n".encode(
-            "utf-16"
-        )
-    )
+    text = f"block_size = 3\n[export]\ndtype = 'float16'\noutput = '{tmp_path / 'b'}'\n[build]\nsm = 8.9\n"
+    config.write_text(text, encoding="utf-16", newline="\r\n")
     run("export", *PAIR, "--config", config, "--dtype", "bfloat16")
     summary = json.loads(run("inspect", tmp_path / "b", "--json").stdout)
     assert (summary["bundle"]["dtype"], summary["drafter"]["block_size"]) == ("bfloat16", 3)

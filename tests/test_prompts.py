@@ -71,6 +71,8 @@ def test_however_it_is_saved_it_reads_the_same(read, prompts, kind, key, encodin
             [CHAT[1:]],
         ),
         ("a.csv", "sep=;\nMy prompts;\n\nid; Question \n1;a, b\n;\n", ["a, b"]),
+        ("a.tsv", "prompt\none, two\n", ["one, two"]),
+        ("a.jsonl", json.dumps([[{**CHAT[0], "role": "developer"}, CHAT[1]]]), [CHAT]),
         ("a.tsv", "text\tlabel\nHi\t1\n", ["Hi"]),
     ],
 )
@@ -90,6 +92,9 @@ def test_forms(read, name, content, expected):
         ("a.jsonl", " \n", "no prompts"),
         ("a.json", '[{"prompt": "a"},\n 5]', "item 2"),
         ("a.csv", "name,age\na,3\n", "no column of prompts"),
+        ("a.csv", "task,kind\nWhy?,question\nWrite,poem\n", "no column of prompts"),
+        ("a.jsonl", '{"messages": [{"role": "usr", "content": "Hi"}]}', "line 1: the role 'usr'"),
+        ("a.jsonl", json.dumps({"messages": CHAT[:1]}), "no message from the user"),
         ("a.csv", "prompt\na\nb, c\n", "line 3 has more cells"),
         ("a.csv", 'prompt\na\n"b\nc\n', "line 3: not valid CSV"),
         ("a.txt", b"one\ncaf\xe9\n", "line 2: not UTF-8"),

@@ -117,9 +117,11 @@ def test_files_that_are_not_what_they_seem(pair):
         refused(pair, message)
     weights.rename(weights.with_name("pytorch_model.bin"))
     refused(pair, "Pickle")
+    (pair / "target" / "link.safetensors").symlink_to(pair / "drafter" / "model.safetensors")
     for name, message in (
         ("model-2.safetensors", "missing the shard"),
         ("../drafter/model.safetensors", "not a path inside"),
+        ("link.safetensors", "not a path inside"),
         (str(pair / "drafter" / "model.safetensors"), "not a path inside"),
     ):
         index.write_text(json.dumps({"weight_map": {"lm_head.weight": name}}))
@@ -127,6 +129,29 @@ def test_files_that_are_not_what_they_seem(pair):
     for text, message in (("[" * 100_000, "nested"), ("{", "not valid JSON"), ("[]", "JSON object")):
         (pair / "target" / "config.json").write_text(text)
         refused(pair, message)
+
+
+def test_shards_in_the_hubs_cache_are_links_to_its_blobs(tmp_path):
+    folder = shutil.copytree(REFERENCE / "qwen3" / "target", tmp_path / "snapshots" / "commit")
+    (tmp_path / "blobs").mkdir()
+    (folder / "model.safetensors").rename(tmp_path / "blobs" / "hash")
+    (folder / "one.safetensors").symlink_to("../../blobs/hash")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "one.safetensors"}}')
+    assert "lm_head.weight" in Checkpoint(folder).shapes
+
+
+def test_the_working_directory_is_not_replaced(pair, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(DFlashError, match="working directory"):
+        export_bundle(pair / "target", pair / "drafter", ".")
+
+
+def test_added_rope_scaling_keeps_the_base():
+    config = json.loads((REFERENCE / "qwen3" / "target" / "config.json").read_text())
+    config.pop("rope_theta", None)
+    config |= {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    assert target_settings(Fields(config, "config")).rope["rope_theta"] == 1e6
 
 
 def test_a_checkpoints_python_is_never_run(pair):

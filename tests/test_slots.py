@@ -149,6 +149,15 @@ def test_a_long_prefill_lets_others_decode(models):
     assert same_answer(driver.finish(long), Driver(models).answer(LONG))
 
 
+def test_short_prompts_do_not_starve_a_long_one(models):
+    driver = Driver(models, prefix_caching=False)
+    long = driver.submit(LONG)
+    for _ in range(3):
+        driver.submit(PROMPTS[0], limit=1)
+        driver.step()
+    assert long.sent
+
+
 def test_the_next_turn_reuses_both_caches_after_an_unrelated_request(models):
     driver = Driver(models)
     first = driver.answer(LONG[:300])

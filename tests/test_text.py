@@ -20,6 +20,13 @@ def cut_up(text, data):
     return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
 
+def test_a_continuation_keeps_its_leading_space():
+    def decode(tokens):  # as SentencePiece does
+        return "".join([" Hello", " world"][token] for token in tokens).removeprefix(" ")
+
+    assert (Detokenizer(decode).push(1), Detokenizer(decode, [0]).push(1)) == ("world", " world")
+
+
 @given(st.text("a é日本😀\ufffd\n", max_size=20))
 def test_characters_come_whole_and_soon(tokenizer, text):
     ids, detokenizer, sent = tokenizer.encode("." + text, raw=True), Detokenizer(tokenizer.decode), ""

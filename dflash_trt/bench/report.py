@@ -7,7 +7,7 @@ from typing import Any
 from dflash_trt.bench import plots
 from dflash_trt.files import carry_over, staged_folder, write_json
 
-RESULTS = "bench.json"
+RESULTS, PAGE = "bench.json", "bench.md"
 Table = tuple[str, list[str], list[list[str]]]
 
 
@@ -32,7 +32,8 @@ def tables(results: dict[str, Any]) -> list[Table]:
         ]
         found.append(("Under load", ["At once", "Arm", "Tokens/s", "Over plain", "First token ms", "ms/token"], rows))
     if (phases := results.get("phases")) and phases["shares"]:
-        title = f"A round of {phases['arm']}: {phases['round_s'] * 1e3:.2f} ms, {phases['outside_graphs']:.1%} outside the graphs"
+        outside = f"{phases['outside_graphs']:.1%} outside the graphs"
+        title = f"A round of {phases['arm']}: {phases['round_s'] * 1e3:.2f} ms, {outside}"
         found.append((title, ["Phase", "Share"], [[name, f"{share:.1%}"] for name, share in phases["shares"].items()]))
     if costs := results.get("draft_cost"):
         rows = [[str(row["layers"]), str(row["block_size"]), f"{row['draft_s'] * 1e3:.2f}"] for row in costs]
@@ -52,16 +53,8 @@ def _latency(title: str, arms: dict[str, Any]) -> Table:
         spread = " ({:.2f} to {:.2f})".format(*row["speedup_p10_p90"]) if row["speedup_p10_p90"] else ""
         accepted = f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "-"
         same = "-" if row["same_output"] is None else f"{row['same_output']}/{row['answers']}"
-        rows.append(
-            [
-                name,
-                *_milliseconds(row),
-                _times(row["speedup"]) + spread,
-                _times(row["speedup_over_plain"]),
-                accepted,
-                same,
-            ]
-        )
+        speedups = [_times(row["speedup"]) + spread, _times(row["speedup_over_plain"])]
+        rows.append([name, *_milliseconds(row), *speedups, accepted, same])
     return title, header, rows
 
 
@@ -73,6 +66,10 @@ def _times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
 
 
+def is_report(folder: Path) -> bool:
+    return (folder / RESULTS).is_file() and (folder / PAGE).is_file()
+
+
 def write_report(output: Path, results: dict[str, Any]) -> None:
     with staged_folder(output) as folder:
         write_json(folder / RESULTS, results)
@@ -82,7 +79,7 @@ def write_report(output: Path, results: dict[str, Any]) -> None:
             lines += ["", f"## {_escaped(title)}", "", *(f"| {' | '.join(row)} |" for row in cells)]
         for name in plots.draw_all(folder, results):
             lines += ["", f"![{name.removesuffix('.png')}]({name})"]
-        (folder / "bench.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        (folder / PAGE).write_text("\n".join(lines) + "\n", encoding="utf-8")
         carry_over(output, folder, ours=plots.PLOTS)
 
 

@@ -52,4 +52,5 @@ class Limits:
         }
 
     def largest_prefill(self, depth: int) -> dict[str, int]:
-        return self.largest(depth) | {"B": 1, "S": PREFILL_ROWS}
+        # TensorRT refuses a profile whose write could be longer than the cache.
+        return self.largest(depth) | {"B": 1, "S": min(PREFILL_ROWS, self.cache_rows - SPARE_ROWS)}

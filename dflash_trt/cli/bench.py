@@ -50,39 +50,30 @@ def bench(
         raise DFlashError(f"--baselines is {flags['baselines']!r}. Choose from transformers and dflash, or none.")
 
     from dflash_trt.bench import report, run
+    from dflash_trt.bundle.limits import DEFAULT_LENGTH
     from dflash_trt.bundle.manifest import Bundle
 
     if output:
-        require_replaceable(output, (output / report.RESULTS).is_file(), "an earlier benchmark")
+        require_replaceable(output, report.is_report(output), "an earlier benchmark")
     count, stems = flags["max_samples"], [Path(path).stem for path in prompts]
     sets = {
-        stem if stems.count(stem) == 1 else path: read_prompts(path)[:count]
+        stem if [*stems, *dataset].count(stem) == 1 else path: read_prompts(path)[:count]
         for stem, path in zip(stems, prompts, strict=True)
     }
     sets |= {name: load_dataset(name, count) for name in dataset}
     if dataset and flags["thinking"] is None:  # as in the paper
         flags["thinking"] = False
+    as_given = ("speculation", "verify_rows", "base_url", "concurrency", "context", "draft_cost", "model", "draft")
     settings = run.Settings(
         options=common.request_options(flags),
         baselines=baselines,
         plans=[run.parse_plan(plan) for plan in flags["compare"].split(",") if plan],
         against=Bundle.open(flags["against"]) if flags["against"] else None,
-        **{
-            name: flags[name]
-            for name in (
-                "speculation",
-                "verify_rows",
-                "base_url",
-                "concurrency",
-                "context",
-                "draft_cost",
-                "model",
-                "draft",
-            )
-        },
+        **{name: flags[name] for name in as_given},
     )
-    if flags["context"] and not flags["max_model_len"]:
-        flags["max_model_len"] = max(flags["context"]) + flags["max_new_tokens"]
+    longest = max(flags["context"] or [0]) + flags["max_new_tokens"]
+    if flags["context"] and longest > DEFAULT_LENGTH and not flags["max_model_len"]:
+        flags["max_model_len"] = longest
     results = run.benchmark(common.open_models(bundle, flags, max(flags["concurrency"] or [1])), sets, settings)
 
     if as_json:

@@ -78,6 +78,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     from dflash_trt.bundle.engine_sets import engine_sets
     from dflash_trt.bundle.manifest import Bundle, changed_files
     from dflash_trt.runtime.backends.choice import find_gpu
+    from dflash_trt.runtime.options import Options
     from dflash_trt.verify.acceptance import diagnose
     from dflash_trt.verify.checks import findings
 
@@ -89,8 +90,14 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
             raise DFlashError(
                 f"{engines.path(changed[0])} has changed since it was built. Run `dflash-trt build` again."
             )
-    slots = max((engines.record.limits.max_num_seqs for engines in built), default=2) if find_gpu() else 2
+    slots = 2
+    if built and find_gpu():
+        slots = max(engines.record.limits.max_num_seqs for engines in built)
+        if flags["backend"] == "auto":  # falling back to torch would pass engines that cannot even load
+            flags["backend"] = built[0].record.target_backend
     models = common.open_models(bundle, flags, slots)
+    with models.start("off", slots=1) as engine:
+        common.encode_all(engine, entries, Options(raw=raw))
     found = findings(opened, models)
     rows = [("files", "hashes", "ok", "as recorded"), *((f.graph, f.check, f.verdict, f.detail) for f in found)]
     common.print_table(models.description, ("Graph", "Check", "Verdict", "Detail"), rows)

@@ -30,6 +30,8 @@ def generate(bundle: Path, prompt: str | None, prompts: str | None, as_json: boo
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     entries = read_prompts(prompts) if prompts is not None else [Entry(prompt or "", "")]
+    if longer := [entry.origin for entry in entries if entry.later_turns]:
+        log.warning("%s has several turns. Only the first of each record is answered.", longer[0])
     options = common.request_options(flags)
     with common.open_models(bundle, flags).start(flags["speculation"], flags["verify_rows"]) as engine:
         encoded = common.encode_all(engine, entries, options)

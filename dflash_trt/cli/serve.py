@@ -1,5 +1,6 @@
 """`serve`."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ import click
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
 
+KEY_VARIABLE = "DFLASH_TRT_API_KEY"
+
 
 @click.command()
 @common.bundle_argument
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
-@click.option("--api-key", envvar="DFLASH_TRT_API_KEY", show_envvar=True, help="Require this bearer token on /v1.")
+@click.option("--api-key", envvar=KEY_VARIABLE, show_envvar=True, help="Require this bearer token on /v1.")
 @click.option(
     "--served-model-name",
     multiple=True,
@@ -39,8 +42,9 @@ def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any)
     """Serve a bundle over the OpenAI API."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise DFlashError('Serving needs the serve extra. In the checkout, run `pip install ".[serve]"`.')
-    if api_key is not None and not api_key.strip():
-        raise DFlashError("--api-key is empty. Give a key, or leave the flag out.")
+    # Click takes an empty variable for an unset one, which would serve without a key.
+    if not (os.environ.get(KEY_VARIABLE, "unset") if api_key is None else api_key).strip():
+        raise DFlashError(f"--api-key is empty, or {KEY_VARIABLE} is. Give a key, or leave both out.")
 
     from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS
     from dflash_trt.serve.server import bind, run_server

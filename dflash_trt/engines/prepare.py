@@ -6,7 +6,7 @@ from onnx_ir.passes.common import NameFixPass
 
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
-from dflash_trt.bundle.limits import MIN_SPAN, PREFILL_ROWS, Limits
+from dflash_trt.bundle.limits import MIN_SPAN, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines.lowering import lower
 
@@ -41,7 +41,8 @@ def profiles(manifest: Manifest, graph: str, limits: Limits) -> list[Profile]:
     usual = smallest | {"S": depth + 1, "N": depth + 1, "W": min(1024, limits.cache_rows)}
     ranges = [(smallest, usual, limits.largest(depth))]
     if signature.stack:
-        ranges.append((smallest, usual | {"S": PREFILL_ROWS}, limits.largest_prefill(depth)))
+        prefill = limits.largest_prefill(depth)
+        ranges.append((smallest, usual | {"S": prefill["S"]}, prefill))
     ports = signature.inputs | {name: signature.cache for name, _ in signature.cache_names}
     return [
         {name: (port.sized(low), port.sized(middle), port.sized(high)) for name, port in ports.items()}

@@ -57,12 +57,11 @@ class Toolchain:
                 if self.is_rtx:
                     create = import_module("polygraphy.backend.tensorrt_rtx").CreateConfigRTX
                     config = create(compute_capabilities=[divmod(sm, 10)], **options)(builder, network)
+                    config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
                 else:
                     config = backend.CreateConfig(**options)(builder, network)
-                if (
-                    plugins
-                    and (aliasing := getattr(self.trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)) is not None
-                ):
+                aliasing = getattr(self.trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)
+                if plugins and aliasing is not None:
                     config.set_preview_feature(aliasing, True)
                 engine = backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
         # The only sign that the parser has dropped part of an operator is this warning.

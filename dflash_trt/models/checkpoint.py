@@ -103,8 +103,10 @@ class Checkpoint:
         self._download([INDEX, "*.safetensors"])
         if (index := self.folder / INDEX).is_file():
             names = Fields(read_json_object(index), index).child("weight_map").values.values()
-            # The hub's cache is made of links, so they are followed here.
-            paths = sorted({inside(self.folder, name, index, follow_links=True) for name in names})
+            # A snapshot in the hub's cache is made of links to the cache's blobs.
+            above = self.folder.resolve().parent
+            blobs = above.with_name("blobs") if above.name == "snapshots" else None
+            paths = sorted({inside(self.folder, name, index, linked_from=blobs) for name in names})
         elif (single := self.folder / "model.safetensors").exists():
             paths = [single]
         else:

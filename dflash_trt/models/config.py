@@ -155,7 +155,9 @@ def _rope(config: Fields, positions: int) -> dict[str, Any]:
     if unknown := given.values.keys() - general - {*needed, *optional}:
         raise refusals.unknown_field_error(given, min(unknown))
     given.number("partial_rotary_factor", 1, 1, 1)
-    theta = (given if "rope_theta" in given.values else config).number("rope_theta", 2, 1e12, 10000)
+    # A model card's `rope_scaling` may have been added to a config that keeps the base in `rope_parameters`.
+    places = (given, config, config.child("rope_parameters"))
+    theta = next((p for p in places if "rope_theta" in p.values), config).number("rope_theta", 2, 1e12, 10000)
     rope: dict[str, Any] = {"rope_type": kind, "rope_theta": theta}
     if kind == "yarn":
         rope |= {"original_max_position_embeddings": positions, "truncate": given.flag("truncate", True)}

@@ -45,7 +45,7 @@ def kv_inject_kernel(
 
     # The position is read here and not on the host, so a CUDA graph replays with the current one.
     row = tl.load(position + slot) + token % rows
-    writable = in_head & (row >= 0) & (row < cache_rows)
+    writable = lane < tl.where((row >= 0) & (row < cache_rows), HALF, 0)
     place = ((slot * HEADS + head) * cache_rows + row) * 2 * HALF + lane
     stored = key_cache.dtype.element_ty
     tl.store(key_cache + place, (first * cosine - second * sine).to(stored), writable)

@@ -12,6 +12,8 @@ class CudaGraphs:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._pool = torch.cuda.graph_pool_handle()  # shared, since only one graph runs at a time
+        # Destroying a graph frees the cuBLAS workspace that all the stream's graphs use, so none is dropped.
+        self._kept: list[torch.cuda.CUDAGraph] = []
         self.failed = False
         # While true, whatever a backend launches is being recorded or is about to be.
         self.recording = False
@@ -25,11 +27,11 @@ class CudaGraphs:
 
         def call() -> Tensor:
             nonlocal recorded
+            if self.failed:
+                return function()
             if recorded:
                 recorded[0].replay()
                 return recorded[1]
-            if self.failed:
-                return function()
             self.recording = True
             try:
                 result = function()
@@ -42,7 +44,7 @@ class CudaGraphs:
 
     def _record(self, function: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
         """Recording launches nothing, so the function's state does not advance a second time."""
-        graph = torch.cuda.CUDAGraph()
+        self._kept.append(graph := torch.cuda.CUDAGraph())
         try:
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                 result = function()

@@ -41,7 +41,7 @@ class Worker(threading.Thread):
                 while self._wait_for_work():
                     self.scheduler.step()
         except Exception as error:
-            if self._ready.is_set():
+            if self._ready.is_set() and not isinstance(error, DFlashError):
                 log.exception("The engine has failed.")
                 error = RuntimeError(f"The engine has failed: {error}")
             self._set_error(error)

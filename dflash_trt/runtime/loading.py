@@ -1,7 +1,6 @@
 """Putting a backend, its tables, the policy and the scheduler together."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
 from dflash_trt.errors import DFlashError
-from dflash_trt.runtime.backends.base import Backend
+from dflash_trt.runtime.backends.base import Backend, explaining_memory_errors
 from dflash_trt.runtime.backends.choice import open_backend
 from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
 from dflash_trt.runtime.costs import cached_costs
@@ -96,10 +95,8 @@ class Models:
             decoder = self.decoder(drafting=speculation != "off", slots=slots)
             return Scheduler(decoder, self._policy(decoder, speculation, verify_rows), prefix_caching)
 
-        with explaining_memory_errors():
-            return Engine(
-                Worker(self.backend, build, max_queued), self.tokenizer, self.limits.max_model_len, self.description
-            )
+        worker = Worker(self.backend, build, max_queued)
+        return Engine(worker, self.tokenizer, self.limits.max_model_len, self.description)
 
     def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:
         if rows is not None and speculation in ("auto", "off"):
@@ -132,14 +129,3 @@ def read_tensors(path: Path, device: torch.device | str = "cpu") -> dict[str, Te
             return {name: file.get_tensor(name).to(device) for name in file.keys()}
     except SafetensorError as error:
         raise DFlashError(f"{path} is damaged ({error}). Copy the bundle again, or export it anew.") from None
-
-
-@contextmanager
-def explaining_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise DFlashError(
-            "The GPU is out of memory. Lower --max-model-len or --max-num-seqs, or export with --quantize; "
-            "`dflash-trt inspect` shows what each needs."
-        ) from None

@@ -70,7 +70,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.seed = secrets.randbits(64) if self.options.seed is None else self.options.seed
-        self._detokenizer, self._stops = Detokenizer(self.tokenizer.decode), StopMatcher(self.options.stop_strings)
+        self._detokenizer = Detokenizer(self.tokenizer.decode, self.prompt_ids[-1:] if self.options.raw else ())
+        self._stops = StopMatcher(self.options.stop_strings)
         self._undelivered: list[tuple[Outcome, int, float]] = []
         self._taken = 0
         self._updates: list[Update] = []
@@ -79,7 +80,8 @@ class Request:
     def take(self, outcome: Outcome, drafted: int) -> None:
         self._undelivered.append((outcome, drafted, time.perf_counter()))
         self._taken += len(outcome.tokens)
-        self.done |= self._taken >= self.limit or not self.stop_ids.isdisjoint(outcome.tokens)
+        if self._taken >= self.limit or not self.stop_ids.isdisjoint(outcome.tokens):
+            self.done = True  # never set back, since `cancel` may come from another thread
 
     def deliver(self) -> None:
         waiting, self._undelivered = self._undelivered, []

@@ -78,11 +78,10 @@ class Scheduler:
         budget = PREFILL_ROWS
         slots = self.decoder.slots
         starting = [(index, r) for index, r in enumerate(self.running) if r and not r.done and not slots[index].active]
-        # Whoever has least left goes first, so that a long prompt holds up no short one.
+        # Whoever has least left goes first, and a long prompt gets the rows that the short ones leave.
         for index, request in sorted(starting, key=lambda item: len(item[1].prompt_ids) - len(slots[item[0]].tokens)):
             start = len(slots[index].tokens)
-            chunk = request.prompt_ids[start : start + PREFILL_ROWS]
-            if len(chunk) > budget:
+            if not (chunk := request.prompt_ids[start : start + budget]):
                 break
             budget -= len(chunk)
             is_last = start + len(chunk) == len(request.prompt_ids)

@@ -7,12 +7,12 @@ _LONGEST_PARTIAL = 3  # bytes of an unfinished character, each of which may deco
 
 
 class Detokenizer:
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+    def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
+        """`before` ends the text that is continued: some tokenizers drop a text's leading space."""
         self._decode = decode
         # A token's text can depend on the one before, so the window keeps some tokens already sent.
-        self._window: list[int] = []
-        self._context = 0
-        self._sent = 0
+        self._window = [] if decode(before).endswith(_REPLACEMENT) else list(before)
+        self._context, self._sent = len(self._window), len(decode(self._window))
 
     def push(self, token: int) -> str:
         self._window.append(token)

@@ -88,7 +88,7 @@ def _typed(body: dict[str, Any], name: str, kind: type, default: Any) -> Any:
 
 def _options(body: dict[str, Any], chat: bool, template_defaults: dict[str, Any]) -> Options:
     limit_name = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
-    if chat and "top_logprobs" in body and not body.get("logprobs"):
+    if chat and body.get("top_logprobs") and not body.get("logprobs"):
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     wants_logprobs = chat and _typed(body, "logprobs", bool, False)
     fields = {name: body[name] for name in body.keys() & _OPTIONS} | {

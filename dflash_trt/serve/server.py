@@ -23,10 +23,14 @@ def bind(host: str, port: int, has_key: bool) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise DFlashError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from None
+        raise _cannot_listen(host, port, error) from None
     if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
         log.warning("Anyone who can reach %s may use this server. Consider --api-key.", host)
     return listener
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> DFlashError:
+    return DFlashError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.")
 
 
 class _Server(uvicorn.Server):
@@ -62,8 +66,11 @@ def run_server(service: Service, listener: socket.socket, api_key: str | None, s
     config = uvicorn.Config(
         create_app(service, api_key), log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2
     )
-    listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:  # another server bound the port while this one loaded
+        raise _cannot_listen(host, port, error) from None
     log.info("Serving %s at http://%s:%d/v1", service.names[0], f"[{host}]" if ":" in host else host, port)
     _Server(config, service, shutdown_timeout).run([listener])
     if service.failure:

@@ -84,7 +84,9 @@ def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callab
 
         sparse = create_block_mask(visible, None, None, rows, context + rows, device=device)
         run = _flex_attention(compiled=device.type == "cuda")
-        return lambda q, k, v: run(q.to(v.dtype), k.to(v.dtype), v, block_mask=sparse, enable_gqa=True)
+        # Few rows would get the decoding kernel, which has no configuration for most of their counts.
+        options = {"block_mask": sparse, "enable_gqa": True, "kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}}
+        return lambda q, k, v: run(q.to(v.dtype), k.to(v.dtype), v, **options)
     dense = visible(None, None, torch.arange(rows, device=device)[:, None], torch.arange(context + rows, device=device))
     return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dense, enable_gqa=True)
 

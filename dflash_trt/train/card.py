@@ -64,8 +64,9 @@ It drafts {settings.depth} tokens a round for that target, and is of no use with
 | Layers, block size | {settings.layers}, {settings.block_size} |
 | Tapped target layers | {", ".join(map(str, settings.taps))} |
 | Data | {data.answers:,} greedy answers of the target, {data.answer_tokens:,} tokens |
-| Time | {data.answer_seconds / 60:.0f} min answering, {history.seconds / 60:.0f} min for {len(history.losses):,} steps |
-| Greedy chain acceptance length on {data.held_out} held-out answers | {history.acceptance[-1][1]:.2f} |
+| Answering | {data.answer_seconds / 60:.0f} min |
+| Training | {history.seconds / 60:.0f} min, {len(history.losses):,} steps |
+| Chain acceptance length on {data.held_out} held-out answers | {history.acceptance[-1][1]:.2f} |
 
 ![Loss and held-out acceptance length by step](curves.png)
 

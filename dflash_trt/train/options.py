@@ -44,5 +44,5 @@ class TrainOptions:
     save_every: int = 200
 
     def loss_decay(self, block_size: int) -> float:
-        """γ. The default passes through the paper's 4, 5 and 7 for blocks of 8, 10 and 16."""
+        """Gamma. The default passes through the paper's 4, 5 and 7 for blocks of 8, 10 and 16."""
         return self.gamma if self.gamma is not None else min(block_size / 2, 5 + (block_size - 10) / 3)

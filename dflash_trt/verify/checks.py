@@ -14,9 +14,10 @@ from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, TOKENIZER, Bundle
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
+from dflash_trt.runtime.backends.base import explaining_memory_errors
 from dflash_trt.runtime.backends.choice import default_threads
 from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
-from dflash_trt.runtime.loading import Models, explaining_memory_errors, largest_tree, read_tensors
+from dflash_trt.runtime.loading import Models, largest_tree, read_tensors
 from dflash_trt.runtime.policy import candidate_plans
 from dflash_trt.runtime.round import Plan
 from dflash_trt.runtime.targets import run_head

@@ -150,8 +150,27 @@ class ICudaEngine:
 
     def create_execution_context(self, strategy):
         assert cuda.recording is None, "creating a context allocates, which capture forbids"
+        if isinstance(config := strategy, IRuntimeConfig):
+            strategy = config._strategy
         assert strategy is ExecutionContextAllocationStrategy.USER_MANAGED
         return IExecutionContext(self)
+
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
+
+class IRuntimeConfig:
+    __slots__ = ("_cache", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return object()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
 
 
 class IExecutionContext:

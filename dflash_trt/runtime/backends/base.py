@@ -11,6 +11,7 @@ from torch import Tensor
 from dflash_trt.bundle.graph_io import Signature
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.errors import DFlashError
 from dflash_trt.runtime.cuda_graphs import CudaGraphs
 from dflash_trt.runtime.phases import Phases
 
@@ -44,7 +45,7 @@ class Backend(ABC):
         """The setting for all work with this backend, entered by the thread that does it."""
         if self.stream:
             self.stream.wait_stream(torch.cuda.default_stream(self.device))  # which filled the weights
-        with torch.no_grad(), torch.cuda.stream(self.stream):
+        with torch.no_grad(), torch.cuda.stream(self.stream), explaining_memory_errors():
             yield
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -73,6 +74,17 @@ class Buffers:
         shapes = [port.sized(sizes) for port in self._ports]
         views = [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._storage, shapes, strict=True)]
         return views[: len(inputs)], views[len(inputs) :]
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DFlashError(
+            "The GPU is out of memory. Lower --max-model-len or --max-num-seqs, or export with --quantize; "
+            "`dflash-trt inspect` shows what each needs."
+        ) from None
 
 
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

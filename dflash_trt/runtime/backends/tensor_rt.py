@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle.engine_sets import EngineSet, import_tensorrt
+from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
 from dflash_trt.bundle.graph_io import Port, Signature, signatures
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
@@ -39,6 +39,9 @@ class TensorRtBackend(Backend):
         scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=device)
         self._contexts: dict[object, Any] = {}
+        self._layouts: dict[int, object] = {}  # what each context was last bound to
+        self._kernel_caches: dict[str, Any] = {}
+        self._runtime_configs: list[Any] = []
         self._decode_rows = self.limits.largest(manifest.drafter.depth)["S"]
 
     def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
@@ -52,11 +55,14 @@ class TensorRtBackend(Backend):
             bound[name] = results[new_name] = cache
 
         is_prefill = caches is not None and staged[0].shape[1] > self._decode_rows
-        context = self._context(graph, PREFILL_PROFILE if is_prefill else DECODE_PROFILE, staged)
-        for name, tensor in bound.items():
-            _require(context.set_input_shape(name, tuple(tensor.shape)), f"take {list(tensor.shape)} for {name}")
-        for name, tensor in (bound | results).items():
-            _require(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        context = self._context(graph, PREFILL_PROFILE if is_prefill else DECODE_PROFILE, bound)
+        layout = _layout(bound)
+        if self._layouts.get(id(context)) != layout:
+            for name, tensor in bound.items():
+                _require(context.set_input_shape(name, tuple(tensor.shape)), f"take {list(tensor.shape)} for {name}")
+            for name, tensor in (bound | results).items():
+                _require(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+            self._layouts[id(context)] = layout
         with self.phases(f"{graph} graph"):
             _require(context.execute_async_v3(self.stream_handle), f"run the {graph} engine")
         return outputs
@@ -65,19 +71,33 @@ class TensorRtBackend(Backend):
     def stream_handle(self) -> int:
         return int(self.stream.cuda_stream) if self.stream else 0
 
-    def _context(self, graph: str, profile: int, inputs: Sequence[Tensor]) -> Any:
-        # A CUDA graph is void once its context changes shape, so each recorded shape keeps its own.
+    def _context(self, graph: str, profile: int, bound: dict[str, Tensor]) -> Any:
+        # A CUDA graph is void once its context changes, so each recorded layout keeps its own.
         recording = self.graphs is not None and self.graphs.recording
-        key = (graph, profile, *(tensor.shape for tensor in inputs if recording))
+        key = (graph, profile, _layout(bound) if recording else None)
         if key not in self._contexts:
-            context = self._engines[graph].create_execution_context(
-                self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            )
+            context = self._engines[graph].create_execution_context(self._context_setting(graph, recording))
             _require(context is not None, f"create a context for the {graph} engine")
             _require(context.set_optimization_profile_async(profile, self.stream_handle), "select a profile")
             context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
             self._contexts[key] = context
         return self._contexts[key]
+
+    def _context_setting(self, graph: str, recording: bool) -> Any:
+        """The scratch buffer is ours. TensorRT-RTX also compiles kernels at run time, which contexts share."""
+        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self.engine_set.record.flavour != RTX:
+            return strategy
+        config = self._engines[graph].create_runtime_config()
+        config.set_execution_context_allocation_strategy(strategy)
+        if recording:  # by default it runs a slow kernel until a shape's own is ready, and that would be recorded
+            eager = self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+        if graph not in self._kernel_caches:
+            self._kernel_caches[graph] = config.create_runtime_cache()
+        _require(config.set_runtime_cache(self._kernel_caches[graph]), "share compiled kernels")
+        self._runtime_configs.append(config)  # it must outlive its context
+        return config
 
     def _load(self, path: Path, signature: Signature) -> Any:
         engine = self._runtime.deserialize_cuda_engine(path.read_bytes()) if path.is_file() else None
@@ -100,6 +120,10 @@ class TensorRtBackend(Backend):
             size in (-1, ours) or isinstance(ours, str) for size, ours in zip(shape, port.shape, strict=False)
         )
         return sizes_fit and len(shape) == len(port.shape) and torch_dtype(engine.get_tensor_dtype(name)) == port.dtype
+
+
+def _layout(bound: dict[str, Tensor]) -> object:
+    return tuple((tensor.shape, tensor.data_ptr()) for tensor in bound.values())
 
 
 def _require(succeeded: bool, action: str) -> None:
