@@ -142,7 +142,7 @@ def test_the_stand_in_has_the_real_signatures(stand_in):
             name[0] != "_" or (name == "__init__" and stand_in in (tensorrt.Runtime, tensorrt.Logger))
         ):
             overloads = [
-                re.findall(r"(\w+): ", line)
+                re.findall(r"[( ](\w+): ", line)
                 for line in getattr(real, name).__doc__.splitlines()
                 if f"{name}(self" in line
             ]

@@ -16,12 +16,14 @@ from dflash_trt.bundle.summary import bundle_summary
 from dflash_trt.export import writer
 from dflash_trt.runtime.backends import onnx_runtime
 from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.round import PLAIN, Plan
 from dflash_trt.verify.checks import findings
-from tests.driving import Driver
+from tests.driving import Driver, record_drafts
 from tests.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
 from tests.strategies import mutated
 
 ROW = recorded("qwen3")[0]
+TREE = Plan(24, branching=True)
 TARGET, DRAFTER = REFERENCE / "qwen3" / "target", REFERENCE / "qwen3" / "drafter"
 
 
@@ -105,16 +107,15 @@ def test_float16_bears_features_of_real_size(tmp_path, backend):
     pair = copy_pair("qwen3", tmp_path)
     edit_tensors(pair / "target", lambda tensors: tensors["model.embed_tokens.weight"][257, 5:6].fill_(30_000))
     edit_tensors(pair / "drafter", lambda tensors: tensors["fc.weight"].mul_(100))
-    lengths = []
+    first_drafts = []
     for dtype in ("float32", "float16"):
-        driver = Driver(
-            Models.open(
-                Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / dtype, dtype=dtype)), backend
-            )
-        )
-        lengths.append(sum(driver.answer(row["prompt_ids"], limit=32).acceptance_length for row in recorded("qwen3")))
+        bundle = Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / dtype, dtype=dtype))
+        driver = Driver(Models.open(bundle, backend))
+        seen = record_drafts(driver.decoder.drafter)
+        driver.answer([257, *ROW["prompt_ids"]], limit=8)
         assert not driver.scheduler.drafter_overflowed and driver.decoder.drafter.cache.tensor.isfinite().all()
-    assert lengths[0] > 5 and lengths[1] == pytest.approx(lengths[0], rel=0.2)
+        first_drafts.append(seen[0][1])
+    assert (first_drafts[1] - first_drafts[0]).norm() < 0.03 * first_drafts[0].norm()
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
@@ -126,6 +127,14 @@ def test_speculation_is_lossless_against_a_quantised_target(exported, kind, back
             answers.append(engine.generate(ROW["prompt"], Options(max_new_tokens=32)))
     assert answers[0].token_ids == answers[1].token_ids == answers[2].token_ids and answers[2].acceptance_length > 1
     assert (folder / "target.weights").stat().st_size < 0.3 * (exported() / "target.weights").stat().st_size
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_integer_kernels_give_the_same_bits_for_every_plan(exported, kind):
+    """They round activations, so any difference would grow. The answer crosses the barrier for trees at 256."""
+    models, prompt = Models.open(Bundle.open(exported(quantize=kind)), "onnxruntime"), (ROW["prompt_ids"] * 20)[:230]
+    plain, *drafted = (Driver(models, plan).answer(prompt, limit=60, logprobs=1) for plan in (PLAIN, Plan(8), TREE))
+    assert all(answer.logprobs == plain.logprobs and len(answer.rounds) < 59 for answer in drafted)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -83,7 +83,9 @@ def test_generate_streams_text_then_statistics(run, exported):
     flags = ("generate", exported(), "Hi", "--raw", "--temperature", 0.7, "--seed", 3, "--max-new-tokens", 20)
     result, line = run(*flags), json.loads(run(*flags, "--json").stdout)
     assert result.stdout_bytes.decode() == line["text"] + "\n" and line["prompt_ids"] == [39, 72]
-    assert re.search(r"Running on \w+ on .*20 tokens in .* acceptance length", result.stderr, re.S)
+    assert re.search(
+        rf"Running on \w+ on .*\n{len(line['token_ids'])} tokens in .* acceptance length", result.stderr, re.S
+    )
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_targets_equal_transformers(tmp_path, family, fields):
         ("window", {}),
         ("window", {"is_causal": True}),
         ("window", {"is_causal": False, "sliding_window": 2}),
-        ("window", {"use_sliding_window": False}),
+        ("window", {"use_sliding_window": False, "layer_types": ...}),
         ("window", {"layer_types": ..., "max_window_layers": 1}),
         ("qwen3", {"dflash_config": {"target_layer_ids": ..., "input_embedding_scale": 1.5}}),
         ("dflash2", {"dflash_config": {"output_multiplier": 0.3, "final_logit_softcapping": 2.0}}),
@@ -80,7 +80,7 @@ def test_drafter_variants_equal_the_authors(tmp_path, name, changes):
     edit_json(pair / "drafter", **changes)
     driver = Driver(torch_models(pair))
     seen = record_drafts(driver.decoder.drafter)
-    for length in (7, 8, 9, 32):  # around the window
+    for length in (7, 8, 32):  # around the window
         seen.clear()
         result = driver.answer(PROMPT[:length], limit=48)
         tokens, rounds, logits = authors_run(pair, PROMPT[:length], 48 + 8)

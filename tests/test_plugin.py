@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import onnx_ir as ir
 import pytest
@@ -83,16 +84,17 @@ def test_the_plugin_survives_serialisation(plugin):
 @pytest.mark.parametrize("norm", [False, True])
 def test_the_plugins_type_and_shape_rules(plugin, dtype, norm):
     inputs = [tensor for tensor in device_checks.kv_inject_inputs(dtype, 16, norm) if tensor is not None]
-    offered = [lean.DynamicPluginTensorDesc() for _ in range(len(inputs) + 2)]
-    for description, tensor in zip(offered, [*inputs, *inputs[:2]], strict=True):
-        description.desc = tensorrt.describe(tensor)
+    linear, types = tensorrt.TensorFormat.LINEAR, [tensorrt.describe(x).type for x in (*inputs, *inputs[:2])]
+    offered = [SimpleNamespace(desc=SimpleNamespace(type=kind, format=linear)) for kind in types]
     plugin.configure_plugin(offered[:-2], offered[-2:])
     assert plugin.get_output_data_types([d.desc.type for d in offered[:-2]]) == [d.desc.type for d in offered[-2:]]
     for index, description in enumerate(offered):
         assert plugin.supports_format_combination(index, offered, len(inputs))
         right, description.desc.type = description.desc.type, lean.DataType.INT32
         assert not plugin.supports_format_combination(index, offered, len(inputs))
-        description.desc.type = right
+        description.desc.type, description.desc.format = right, tensorrt.TensorFormat.CHW4
+        assert not plugin.supports_format_combination(index, offered, len(inputs))
+        description.desc.format = linear
     assert list(map(len, plugin.get_output_shapes([lean.DimsExprs(rank) for rank in (4, 4, 3)], [], None))) == [4, 4]
 
 

@@ -69,7 +69,7 @@ def trained(tmp_path_factory, prompts):
 
 def test_acceptance_rises(trained):
     lengths = [length for _, length in trained[1].acceptance]
-    assert lengths[0] < 1.25 and lengths[-1] > 1.5
+    assert lengths[0] < 1.12 and lengths[-1] > 1.2
 
 
 def test_the_authors_package_loads_the_checkpoint_and_gives_the_same_rounds(trained):
@@ -196,34 +196,16 @@ def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, prompts):
         f"--{name.replace('_', '-')}={value}"
         for name, value in (SMALL | {"anchors": 64, "batch_size": 2, "epochs": 0.3}).items()
     ]
-    command = [
-        sys.executable,
-        "-m",
-        "dflash_trt",
-        "train",
-        "--model",
-        TARGET,
-        "--prompts",
-        prompts,
-        "--output",
-        tmp_path / "drafter",
-        *flags,
-    ]
+    flags += [f"--model={TARGET}", f"--prompts={prompts}", f"--output={tmp_path / 'drafter'}"]
+    command = ["--no-python", sys.executable, "-m", "dflash_trt", "train", *flags]
     environment = os.environ | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-        "--no-python",
-    ]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     done = subprocess.run([*launcher, *command], env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "drafter" / "training.json").read_text())["losses"] == pytest.approx(

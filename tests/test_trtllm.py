@@ -49,7 +49,7 @@ def test_chunked_prefill_prefix_reuse_and_the_end_of_the_cache(built):
     models, prompt = opened(built()[0]), list(range(1, 200)) * 2
     driver = Driver(models)
     driver.answer(prompt[:300], limit=4)
-    beside, warm = driver.submit(prompt[:270], limit=20), driver.submit(prompt[:390], limit=10)
+    warm, beside = driver.submit(prompt[:390], limit=10), driver.submit(prompt[:270], limit=20)
     assert driver.finish(warm).cached_tokens >= 300 and driver.finish(beside).cached_tokens == 269
     for request in (beside, warm):
         assert same_answer(driver.finish(request), Driver(models).answer(request.prompt_ids, limit=request.limit))

@@ -66,4 +66,5 @@ def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], **flags: Any)
     from dflash_trt.train.run import train as run
 
     history = run(TrainOptions(prompts=prompts + more_prompts, **flags))
-    log.info("Wrote %s. Its acceptance length on held-out answers is %.2f.", flags["output"], history.acceptance[-1][1])
+    if history.acceptance:  # under torchrun, only the first process measures it
+        log.info("Wrote %s. Its held-out acceptance length is %.2f.", flags["output"], history.acceptance[-1][1])

@@ -121,6 +121,14 @@ class Decoder:
 
     # Rounds.
 
+    def allowed(self, plan: Plan) -> Plan:
+        """The plan, or the full chain in the few rounds in which the backend can take no tree."""
+        if self.drafter and plan.branching and (barrier := self.backend.tree_barrier):
+            firsts = [(len(slot.tokens) + 1) % barrier for slot in self.slots if slot.active]  # the anchor stays put
+            if max(firsts) + plan.rows - 1 > barrier:
+                return Plan(self.drafter.settings.depth + 1)
+        return plan
+
     def launch(self, plan: Plan, needs: Needs, batch: int, length: int) -> None:
         """Start a round over the first `batch` slots, whose active ones hold at most `length` tokens."""
         block = self.drafter.settings.block_size if self.drafter and plan.rows > 1 else 0

@@ -54,6 +54,7 @@ class Scheduler:
         batch, length = decoder.live_extent()
         can_draft = decoder.drafter is not None and length < decoder.drafter.settings.max_positions
         plan = self.policy.choose(batch, length) if can_draft else PLAIN
+        plan = decoder.allowed(plan)
         decoder.launch(plan, Needs.of(request.options for _, request in live), batch, length)
         for _, request in live:  # the text of the round before, while a GPU works on this one
             request.deliver()

@@ -38,6 +38,7 @@ TYPE_NAMES = {
 }
 TORCH_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16, 7: torch.int64, 9: torch.bool}
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
+TensorFormat = enum.Enum("TensorFormat", "LINEAR CHW4")  # the lean runtime has no binding for it
 
 
 def memory(address, size):
@@ -60,7 +61,7 @@ def describe(tensor):
     """A real PluginTensorDesc."""
     lean = import_module("tensorrt_lean")
     description = lean.PluginTensorDesc()
-    description.dims, description.format = lean.Dims(list(tensor.shape)), lean.TensorFormat.LINEAR
+    description.dims = lean.Dims(list(tensor.shape))
     description.type = getattr(lean.DataType, TYPE_NAMES[tensor.dtype])
     return description
 
@@ -239,7 +240,7 @@ class IExecutionContext:
 def _module():
     module = ModuleType("tensorrt")
     module.__spec__ = ModuleSpec("tensorrt", None)
-    for part in (Logger, Runtime, ExecutionContextAllocationStrategy):
+    for part in (Logger, Runtime, ExecutionContextAllocationStrategy, TensorFormat):
         setattr(module, part.__name__, part)
 
     def from_lean(name):

@@ -19,6 +19,7 @@ from dflash_trt.runtime.phases import Phases
 class Backend(ABC):
     name: str
     min_rows = 1  # the fewest rows that a graph takes
+    tree_barrier = 0  # if set, a tree's cache rows must not cross a multiple of it
 
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool = True) -> None:
         self.manifest, self.limits, self.device = manifest, limits, device

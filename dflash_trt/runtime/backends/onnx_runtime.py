@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from torch import Tensor
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.errors import DFlashError
 from dflash_trt.runtime.backends.base import Backend, Buffers, copy_all
+from dflash_trt.runtime.backends.steady_attention import SUM_BLOCK, make_steady
 
 MAX_BINDINGS = 128
 
@@ -28,6 +30,8 @@ class OnnxRuntimeBackend(Backend):
         self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
         self._buffers = {graph: Buffers(signature, self) for graph, signature in signatures(bundle.manifest).items()}
         self._bindings: dict[object, tuple[Any, list[Tensor], list[Tensor]]] = {}
+        if _needs_steady_attention(bundle.manifest):
+            self.tree_barrier, self.min_rows = SUM_BLOCK, 1 if self._lone_rows_are_steady() else 2
 
     @property
     def description(self) -> str:
@@ -61,6 +65,13 @@ class OnnxRuntimeBackend(Backend):
         finally:
             torch.set_num_threads(usual)
 
+    def _lone_rows_are_steady(self) -> bool:
+        """Whether this CPU's integer kernel for one row gives the bits of that for several."""
+        target = self.manifest.target
+        rows = torch.randn(2, target.hidden_size, generator=torch.Generator().manual_seed(0))
+        alone = self.run("head", [rows[:1]])[0][0].clone()
+        return target.heads > target.kv_heads and torch.equal(alone, self.run("head", [rows])[0][0])
+
     def _bind(
         self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None
     ) -> tuple[Any, list[Tensor], list[Tensor]]:
@@ -87,11 +98,18 @@ def session_options(threads: int) -> Any:
     return options
 
 
+def _needs_steady_attention(manifest: Manifest) -> bool:
+    return manifest.quantization in ("int8", "int4") and manifest.dtype == "float32"
+
+
 def _session(bundle: Bundle, graph: str, threads: int) -> Any:
-    read_graph(bundle, graph)  # for its check of where the weights are
-    path = bundle.path(f"{graph}.onnx")
+    model, path, options = read_graph(bundle, graph), bundle.path(f"{graph}.onnx"), session_options(threads)
+    if graph == "target" and _needs_steady_attention(bundle.manifest):
+        make_steady(rewritten := ir.from_proto(model), bundle.manifest.target)
+        model = ir.to_proto(rewritten)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
     try:
-        return ort.InferenceSession(path, session_options(threads), providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its error types share no base
         raise DFlashError(
             f"ONNX Runtime {ort.__version__} cannot load {path}: {str(error)[:300]}. "
