@@ -47,5 +47,6 @@ test-trtllm-pins: .venv-pins/layered
 	.venv-pins/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.3 "numpy<2" "onnx<1.20" "scipy<1.17"
 	.venv-pins/bin/python -m pytest -n 2 --dist loadfile tests/test_reference.py tests/test_stops.py tests/test_slots.py tests/test_trtllm.py
 
+# Triton is left out, since a CUDA build of torch pins its own.
 lock: .venv/installed-for-tests
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable | sed -e 's/+cpu$$//' -e '/^triton==/d' > constraints.txt

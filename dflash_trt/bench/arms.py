@@ -111,7 +111,7 @@ class ReferenceArm(Arm):
     def __init__(self, checkpoint: Checkpoint, target: TransformersArm, backend: Backend) -> None:
         self._module: Any = import_module("dflash.model")
         if backend.device.type != "cuda":  # its clock synchronises CUDA
-            self._module._cuda_time = time.perf_counter
+            vars(self._module)["_cuda_time"] = time.perf_counter
         settings = backend.manifest.drafter
         kind = self._module.DFlash2DraftModel if settings.dflash2 else self._module.DFlashDraftModel
         self._drafter, self._target, self._block_size = _load(kind, checkpoint, backend), target, settings.block_size

@@ -20,7 +20,7 @@ from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.models.checkpoint import Checkpoint
 from dflash_trt.models.config import target_settings
 from dflash_trt.progress import log
-from dflash_trt.prompts import Entry, Prompt
+from dflash_trt.prompts import Entry, Message
 from dflash_trt.runtime.costs import processor_name
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
@@ -104,10 +104,10 @@ def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
     """A prompt for each of the user's turns. Later ones have our answers as history, as in the reference."""
     try:
         prompts = [engine.encode(entry.prompt, options)]
-        history: Prompt = [{"role": "user", "content": entry.prompt}]
+        history: list[Message] = [{"role": "user", "content": entry.prompt}]
         for turn in entry.later_turns:
             answer = engine.generate(prompts[-1], options).text
-            history = [*history, {"role": "assistant", "content": answer}, {"role": "user", "content": turn}]  # type: ignore[assignment]
+            history += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
             prompts.append(engine.encode(history, options))
     except RequestError as error:
         raise DFlashError(f"{entry.origin}: {error}") from None

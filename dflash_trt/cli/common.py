@@ -36,7 +36,7 @@ class Numbers(click.ParamType):  # type: ignore[type-arg]
         self._item = click.IntRange(min=low)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int, ...]:
-        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        items: Sequence[Any] = value if isinstance(value, list | tuple) else str(value).split(",")
         return tuple(self._item.convert(item, param, ctx) for item in items)
 
 

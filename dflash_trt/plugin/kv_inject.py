@@ -44,7 +44,7 @@ def _plugin_class(trt: Any) -> Any:
     class KvInject(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):  # type: ignore[misc]
         def __init__(self, epsilon: float) -> None:
             for base in KvInject.__bases__:
-                base.__init__(self)  # type: ignore[misc]
+                base.__init__(self)
             self.plugin_name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE
             self.num_outputs = 2
             self.epsilon = epsilon

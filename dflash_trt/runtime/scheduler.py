@@ -122,8 +122,8 @@ class Scheduler:
         while used and used[-1] >= self.decoder.batch_for(len(used)):
             low, high = self.running.index(None), used.pop()
             self.decoder.swap(low, high)
-            for per_slot in (self.running, self._last_used):
-                per_slot[low], per_slot[high] = per_slot[high], per_slot[low]  # type: ignore[call-overload]
+            self.running[low], self.running[high] = self.running[high], None
+            self._last_used[low], self._last_used[high] = self._last_used[high], self._last_used[low]
             used = sorted([*used, low])
 
     def _release_finished(self) -> None:

@@ -166,7 +166,7 @@ def _known(service: Service, name: str | None) -> str:
 
 
 def _error_body(error: Exception) -> dict[str, Any]:
-    status = error.status_code if isinstance(error, HTTPException) else _STATUSES.get(type(error), 500)  # type: ignore[arg-type]
+    status = error.status_code if isinstance(error, HTTPException) else _STATUSES.get(type(error), 500)
     kind = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}.get(status)
     return {
         "error": {

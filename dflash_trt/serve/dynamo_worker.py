@@ -132,7 +132,8 @@ def _options(request: dict[str, Any]) -> Options:
     for name, neutral in _UNSUPPORTED.items():
         if given.get(name, neutral) != neutral:
             raise RequestError(f"`{name}` is not supported behind Dynamo. Leave it out.", name)
-    sampling = {name: given[name] for name in _SAMPLING if name in given} | {"top_k": max(0, given.get("top_k", 0))}
+    sampling = {name: given[name] for name in _SAMPLING if name in given}
+    sampling["top_k"] = max(0, given.get("top_k", 0))
     return Options(
         max_new_tokens=given.get("max_tokens"),
         min_tokens=given.get("min_tokens", 0),

@@ -91,7 +91,8 @@ def _options(body: dict[str, Any], chat: bool, template_defaults: dict[str, Any]
     if chat and body.get("top_logprobs") and not body.get("logprobs"):
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     wants_logprobs = chat and _typed(body, "logprobs", bool, False)
-    fields = {name: body[name] for name in body.keys() & _OPTIONS} | {
+    fields: dict[str, Any] = {
+        **{name: body[name] for name in body.keys() & _OPTIONS},
         "max_new_tokens": body.get(
             limit_name, None if chat else max(COMPLETION_TOKENS, _typed(body, "min_tokens", int, 0))
         ),
@@ -130,7 +131,7 @@ def _messages(body: dict[str, Any]) -> list[Message]:
 def _prompts(body: dict[str, Any]) -> list[Prompt]:
     """Text, token ids, or a batch of either."""
     value = body.get("prompt")
-    batch = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    batch: list[Any] = value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
     if not all(isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p)) for p in batch):
         raise RequestError("`prompt` must be text, token ids, or a list of either.", "prompt")
     return batch

@@ -116,7 +116,7 @@ class Reply:
                 "bytes": list(data),
             }
 
-        entries = [
+        entries: list[Json] = [
             described(token, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top]}
             for token, entry in zip(update.token_ids, update.logprobs, strict=True)
         ]

@@ -120,12 +120,12 @@ def _wire_attention(layer: DrafterLayer, frequencies: Tensor, matches_content: b
 def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scale: Tensor) -> Drafter:
     drafter, weights = Drafter(settings, torch.float32), DrafterWeights(start, settings)
     drafter.load_state_dict({name: weights(name) for name in weights.shapes})
-    drafter.fc.weight /= feature_scale
+    drafter.fc.weight.div_(feature_scale)
     return drafter
 
 
 def write_checkpoint(folder: Path, drafter: Drafter, feature_scale: Tensor, config: dict[str, Any]) -> None:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in drafter.state_dict().items():
         weight = (weight * feature_scale if name == "fc.weight" else weight).to("cpu", torch.bfloat16)
         if parts := stored_parts(name, tuple(weight.shape), drafter.settings):

@@ -40,9 +40,8 @@ class OnnxRuntimeBackend(Backend):
     def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
         key = (graph, None if caches is None else (caches.data_ptr(), caches.stride()), *(x.shape for x in inputs))
         # Binding every layer's caches takes longer than the rest of a round's bookkeeping.
-        binding, staged, outputs = self._bindings[key] = self._bindings.pop(key, None) or self._bind(
-            graph, inputs, caches
-        )
+        found = self._bindings.pop(key) if key in self._bindings else self._bind(graph, inputs, caches)
+        binding, staged, outputs = self._bindings[key] = found  # last, as the one most recently used
         if len(self._bindings) > MAX_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
         copy_all(staged, inputs)
