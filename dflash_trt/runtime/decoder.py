@@ -39,6 +39,7 @@ class Decoder:
         self.capacity = max(DECODE_ROWS, settings.depth + 1)
         pending = (self.capacity, settings.tap_width) if drafter else (0, 0)
         self.state = State.empty(slots, settings.vocab_size, pending, backend.dtype, device)
+        self._first_slots = [self.state.view(slice(count)) for count in range(slots + 1)]
         self.on_gpu = device.type == "cuda"
         self.use_graphs = target.can_be_captured and backend.graphs is not None
         self._caches = [target.cache, *([drafter.cache] if drafter else [])]
@@ -142,9 +143,7 @@ class Decoder:
         capture = self.use_graphs and phases.seconds is None  # the stopwatch waits for the device
         run = self._captured.get(key) if capture else None
         if run is None:
-            run = partial(
-                run_round, self.target, self.drafter, self.state.view(slice(batch)), span, plan, needs, phases
-            )
+            run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, phases)
             if capture:
                 run = self._captured[key] = self.backend.capture(run)
         result = run()

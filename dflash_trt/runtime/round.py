@@ -56,7 +56,7 @@ def run_round(
 
     with phase("accept"):
         chosen, finite = sampling.choose(logits, tree, state.length[:, None] + tree.depth + 1, state, needs)
-        path, count = trees.accept(tree, chosen, depth + 1)
+        path, count = trees.accept(tree, chosen, depth + 1, plan.branching)
         tokens, count = chosen.gather(1, path), count * state.active
 
     with phase("commit"):

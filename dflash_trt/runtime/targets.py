@@ -70,5 +70,6 @@ class GraphVerifier(Verifier):
 def run_head(backend: Backend, graph: str, hidden: Tensor) -> Tensor:
     """hidden [B, S, H] -> logits [B, S, V]."""
     rows = hidden.flatten(0, 1)
-    (logits,) = backend.run(graph, [rows.expand(max(len(rows), backend.min_rows), -1)])
-    return logits[: len(rows)].unflatten(0, hidden.shape[:2])
+    if len(rows) < backend.min_rows:
+        return backend.run(graph, [rows.expand(backend.min_rows, -1)])[0][None, :1]
+    return backend.run(graph, [rows])[0].view(*hidden.shape[:2], -1)

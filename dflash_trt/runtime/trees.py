@@ -1,6 +1,7 @@
 """Laying drafts out as a chain or a tree, and finding what the target accepts. All shapes are fixed."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -28,13 +29,20 @@ class Tree:
 
 
 def chain_of(tokens: Tensor) -> Tree:
-    depth, ancestors = chain_layout(len(tokens), tokens.shape[1], tokens.device)
-    return Tree(tokens, depth, ancestors, (depth - 1).clamp(min=0))
+    return Tree(tokens, *_chain_shape(len(tokens), tokens.shape[1], tokens.device))
+
+
+@cache  # never evicted, since CUDA graphs keep the addresses
+def _chain_shape(slots: int, rows: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    depth, ancestors = chain_layout(slots, rows, device)
+    return depth, ancestors, (depth - 1).clamp(min=0)
 
 
 def best_chain(anchor: Tensor, candidates: Candidates) -> Tree:
     """Take the best candidate at each depth, given the one before."""
     scores = candidates.scores
+    if scores.shape[3] == 1:
+        return chain_of(torch.cat([anchor[:, None], candidates.tokens[..., 0]], dim=1))
     picks = scores.argmax(-1)  # [B, D, P]
     if scores.shape[2] > 1:
         walk = [picks[:, 0, :1]]
@@ -84,13 +92,15 @@ def _ranked(scores: Tensor) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-def accept(tree: Tree, chosen: Tensor, longest: int) -> tuple[Tensor, Tensor]:
+def accept(tree: Tree, chosen: Tensor, longest: int, branching: bool = True) -> tuple[Tensor, Tensor]:
     """Follow the target's tokens chosen [B, S] down from the anchor.
 
-    Gives the rows passed [B, longest], padded with the last row, and how many there are [B].
+    Gives the rows passed [B, longest], padded with later rows, and how many there are [B].
     """
     rows = tree.tokens.shape[1]
     wrong = (tree.tokens != chosen.gather(1, tree.parents)) & (tree.depth > 0)
     passed = ~(tree.ancestors & wrong[:, None, :]).any(-1)
+    if not branching:
+        return tree.depth[:, :longest], passed.sum(1).clamp(max=longest)
     path = torch.where(passed, torch.arange(rows, device=chosen.device), rows - 1).sort().values
     return path[:, :longest], passed.sum(1).clamp(max=longest)
