@@ -53,6 +53,15 @@ def test_it_backs_off_and_comes_back():
     assert simulate(policy, table, 0.6, 200)[1][PLAIN] < 60
 
 
+@pytest.mark.parametrize("length", [100, 4000])
+def test_a_good_past_costs_little_on_text_that_the_drafter_does_not_know(length):
+    table = device(3)
+    policy = Adaptive(PLANS, table, 7)
+    simulate(policy, table, 0.7, 500)
+    assert simulate(policy, table, 0, 100, length=length)[0] > 0.95
+    assert length == 100 or policy.choose(1, 100) != PLAIN
+
+
 def test_a_long_context_can_turn_speculation_off():
     table = device(6, long_factor=2.0)
     assert not simulate(Adaptive(PLANS, table, 7), table, 0.5, 300, length=100)[1][PLAIN]

@@ -1,6 +1,7 @@
 """Which kind of round to run next."""
 
 import heapq
+from collections import defaultdict
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ QUALITIES = np.linspace(0, 0.98, 50)
 FIRST_GUESS = 0.5
 MEMORY = 0.985  # how much of the evidence a round leaves standing
 PROBE_BUDGET = 0.015  # the share of time spent finding out whether speculation pays again
+PATIENCE = 2.5  # the plain rounds' worth of time that a losing streak may cost before older evidence is dropped
 
 
 class Policy(Protocol):
@@ -33,24 +35,50 @@ class Fixed:
         pass
 
 
+class Quality:
+    """A running estimate of the drafter's quality on one kind of text."""
+
+    def __init__(self) -> None:
+        # For each quality, the tokens seen less those it predicts. The estimate is where that is zero.
+        self._surplus = 4 * (FIRST_GUESS - QUALITIES)
+        self._streak, self._lost = 0 * QUALITIES, 0.0
+
+    @property
+    def index(self) -> int:
+        return int(np.abs(self._surplus).argmin())
+
+    def fade(self) -> None:
+        self._surplus = MEMORY * self._surplus
+
+    def add(self, surplus: np.ndarray, loss: float) -> None:
+        """One drafting round, which took `loss` plain rounds longer than its tokens were worth."""
+        self._surplus, self._streak, self._lost = self._surplus + surplus, self._streak + surplus, self._lost + loss
+        if self._lost > PATIENCE:  # the text has changed
+            self._surplus = self._streak
+        if not 0 < self._lost <= PATIENCE:
+            self._streak, self._lost = 0 * QUALITIES, 0.0
+
+
 class Adaptive:
     """Takes the plan with the most expected tokens a second, from measured costs and recent acceptance.
 
     One number, the drafter's quality, predicts every plan's acceptance. So a round of any plan is
-    evidence about all of them.
+    evidence about all of them. It is kept for each range of lengths, since a drafter fails beyond those
+    that it was trained on.
     """
 
     def __init__(self, plans: list[Plan], costs: Costs, depth: int) -> None:
         self._plans, self._costs = [plan for plan in plans if plan != PLAIN], costs
         self._expected = np.array([[expected_tokens(plan, q, depth) for q in QUALITIES] for plan in self._plans])
-        # For each quality, the tokens seen less those it predicts. The estimate is where that is zero.
-        self._surplus = 4 * (FIRST_GUESS - QUALITIES)
+        self._qualities: dict[int, Quality] = defaultdict(Quality)
+        self._quality, self._last_costs = self._qualities[0], np.ones(len(self._plans))
         self._allowance = 0.0
         self._relative_costs: dict[tuple[int, int], np.ndarray] = {}
 
     def choose(self, batch: int, length: int) -> Plan:
-        costs = self._costs_at(batch, length)
-        tokens = self._expected[:, np.abs(self._surplus).argmin()]
+        costs = self._last_costs = self._costs_at(batch, length)
+        self._quality = self._qualities[(length // 512).bit_length()]
+        tokens = self._expected[:, self._quality.index]
         best = int((tokens / costs).argmax())
         # Time lost against plain decoding, in plain rounds. Near the break-even point probes are frequent.
         loss = costs[best] - tokens[best]
@@ -63,9 +91,11 @@ class Adaptive:
         return self._plans[best]
 
     def observe(self, plan: Plan, emitted: list[int]) -> None:
-        self._surplus *= MEMORY
+        self._quality.fade()
         if plan != PLAIN:
-            self._surplus += sum(emitted) - len(emitted) * self._expected[self._plans.index(plan)]
+            index, tokens = self._plans.index(plan), sum(emitted)
+            loss = min(self._last_costs[index] - tokens / len(emitted), PATIENCE / 2)  # one round is no streak
+            self._quality.add(tokens - len(emitted) * self._expected[index], loss)
 
     def _costs_at(self, batch: int, length: int) -> np.ndarray:
         key = (batch, length // 128 * 128)
