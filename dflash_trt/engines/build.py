@@ -46,7 +46,8 @@ def build_engine_set(
             f"TensorRT {toolchain.version} has no in-place cache update. Use --kv-inject plugin, or 10.15 or later."
         )
     bundle.require_intact()
-    needed = sum(manifest.files[f"{graph}.weights"].size for graph in manifest.graphs)
+    # An engine with two profiles holds some weights twice.
+    needed = 2 * sum(manifest.files[f"{graph}.weights"].size for graph in manifest.graphs)
     require_space(bundle.folder, needed, "the engines")
 
     hashes = {graph: bundle.graph_hash(graph) for graph in manifest.graphs}
