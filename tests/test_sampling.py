@@ -57,7 +57,7 @@ def draw(logits, count, **settings):
 @pytest.mark.parametrize("vocab_size", [101, 4096])
 @pytest.mark.parametrize("filters", SETTINGS)
 def test_draws_follow_the_distribution(vocab_size, filters):
-    logits = 3 * torch.randn(vocab_size, generator=torch.Generator().manual_seed(0))
+    logits = 2 * torch.randn(vocab_size, generator=torch.Generator().manual_seed(0))
     assert_drawn_from(draw(logits, 5000, temperature=1.3, **filters), exact(logits, 1.3, **filters))
 
 
