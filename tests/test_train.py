@@ -186,6 +186,15 @@ def test_refusals_touch_nothing(run, trained, tmp_path, prompts, monkeypatch):
     assert snapshot(tmp_path) == before
 
 
+def test_a_time_budget_needs_disk_only_for_the_answers_that_it_allows(tmp_path, prompts, monkeypatch):
+    asked = []
+    monkeypatch.setattr("dflash_trt.train.answers.require_space", lambda folder, needed, *_: asked.append(needed))
+    training.train(options_for(tmp_path / "timed", prompts, answer_minutes=1e-6, epochs=0.1))
+    timed = max(asked)
+    training.train(options_for(tmp_path / "whole", prompts, epochs=0.1))
+    assert 0 < timed < asked[-1] / 2
+
+
 def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, prompts):
     """With every anchor taken, so that the processes' batches weigh the same."""
     options = options_for(tmp_path / "one", prompts, anchors=64, batch_size=4, epochs=0.3)

@@ -58,15 +58,17 @@ class AnswerStore:
         spent = 0.0
         with progress_bar("Answering", sum(map(len, batches)), unit="prompt") as bar:
             for batch in batches:
-                path = self.path(batch)
-                if not path.exists():
-                    if spent >= seconds:
-                        continue
-                    started = time.monotonic()
-                    examples = self.teacher.answer(batch, self.limit, self.stop_ids, self.keep_features)
-                    _write(path, examples, time.monotonic() - started)
-                spent += seconds_taken(path)
-                bar.update(len(batch))
+                if spent < seconds or self.path(batch).exists():
+                    spent += self.answer(batch)
+                    bar.update(len(batch))
+
+    def answer(self, batch: list[list[int]]) -> float:
+        """Put the batch's answers on disk unless they are there, and give the seconds that they took."""
+        if not (path := self.path(batch)).exists():
+            started = time.monotonic()
+            examples = self.teacher.answer(batch, self.limit, self.stop_ids, self.keep_features)
+            _write(path, examples, time.monotonic() - started)
+        return seconds_taken(path)
 
 
 def _write(path: Path, examples: list[Example], seconds: float) -> None:

@@ -118,10 +118,15 @@ def _answers(
     store: AnswerStore, prompts: list[list[int]], options: TrainOptions, group: Group
 ) -> tuple[list[Path], list[Example]]:
     """Have the target answer, and give the files and their examples, shuffled."""
-    minutes = options.answer_minutes or ANSWER_SHARE * (options.minutes or math.inf)
-    batches = store.batches(prompts, 60 * minutes)
-    store.check_space(batches)
-    store.fill(batches[group.rank :: group.size], 60 * minutes)
+    seconds = 60 * (options.answer_minutes or ANSWER_SHARE * (options.minutes or math.inf))
+    batches = expected = store.batches(prompts, seconds)
+    own = batches[group.rank :: group.size]
+    if own and seconds < math.inf:
+        log.info("Answering a first batch, to see how many the time allows.")
+        store.check_space(own[:1])
+        expected = batches[: group.size * math.ceil(seconds / store.answer(own[0]))]
+    store.check_space(expected)
+    store.fill(own, seconds)
     group.wait()
     files = [path for path in map(store.path, batches) if path.exists()]
     examples = [example for path in files for example in read_examples(path) if len(example.choices) > 1]
