@@ -2,10 +2,21 @@
 
 import torch
 
+from dflash_trt.bundle.engine_sets import FULL, installed_flavours
+from dflash_trt.runtime.backends.choice import find_gpu
 from dflash_trt.runtime.options import Options
 from tests.pairs import recorded
 
 KERNEL_TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def can_build_for_this_gpu():
+    """TensorRT-RTX, which the tests install, takes only some GPUs."""
+    if not (flavours := installed_flavours()):
+        return False
+    from dflash_trt.engines.toolchain import Toolchain
+
+    return FULL in flavours or find_gpu().sm in Toolchain().offline_targets()
 
 
 def kv_inject_inputs(dtype, head_size, norm, positions=(0, 13, 5), rows=3, seed=0):

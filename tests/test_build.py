@@ -74,6 +74,12 @@ def test_what_cannot_be_built(own_bundle, only_rtx, options, message):
     assert not (folder / "engines").exists()
 
 
+def test_rtx_builds_for_an_absent_gpu_even_beside_full_tensorrt(own_bundle, only_rtx, monkeypatch):
+    monkeypatch.setattr("dflash_trt.bundle.engine_sets.installed_flavours", lambda: ["tensorrt", "tensorrt_rtx"])
+    with pytest.raises(DFlashError, match="TensorRT-RTX does not build for sm 90"):
+        build_engines(own_bundle(), sm=90)
+
+
 def build_head(bundle, change=lambda model: None, plugins=0):
     limits = Limits(128, 1)
     model, shapes = (
@@ -204,6 +210,17 @@ def test_verify_does_not_pass_over_engines_that_do_not_fit(built, run):
     assert "tensorrt on CPU" in run("verify", built[0]).stdout
     edit_json(built[1] / "record.json", sm=120)
     assert "built for sm 120" in run("verify", built[0], status=1).stderr
+
+
+def test_verify_says_when_it_has_not_run_the_engines(built, run):
+    assert "engines were not run" not in run("verify", built[0]).stdout
+    assert "engines were not run" in run("verify", built[0], "--backend", "onnxruntime").stdout
+
+
+def test_serving_takes_all_the_slots_that_were_built(built):
+    build_engines(built[0], kv_inject="native", max_model_len=64, max_num_seqs=9)
+    bundle = Bundle.open(built[0])
+    assert [Models.open(bundle, default_slots=slots).limits.max_num_seqs for slots in (None, 1)] == [9, 1]
 
 
 def test_exporting_again_keeps_the_engines(built):

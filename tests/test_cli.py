@@ -147,6 +147,12 @@ def test_a_bad_config(run, tmp_path, text, message):
     assert message in run("build", "bundle", "--config", tmp_path / "c.toml", status=1).stderr
 
 
+def test_a_switch_in_a_config_may_have_either_name(tmp_path):
+    (config := tmp_path / "c.toml").write_text("no-thinking = true\nno_prefix_caching = false\ncuda-graphs = false")
+    flags = cli.commands["serve"].make_context("serve", ["b", "--config", str(config)], click.Context(cli)).params
+    assert (flags["thinking"], flags["prefix_caching"], flags["cuda_graphs"]) == (False, True, False)
+
+
 @pytest.mark.parametrize(
     "path", [*ROOT.glob("export/*.toml"), *ROOT.glob("engines/*.toml")], ids=lambda path: path.stem
 )

@@ -10,6 +10,7 @@ import pytest
 from dflash_trt.cli import demo
 from tests.pairs import REFERENCE, ROOT
 from tests.serving import serving
+from tests.stand_ins import tensorrt
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TARGET, DRAFTER = (str(REFERENCE / "qwen3" / side) for side in ("target", "drafter"))
@@ -49,6 +50,13 @@ def test_the_demo_reuses_its_bundle_and_no_other(run, tmp_path, monkeypatch, own
     monkeypatch.setattr(demo, "DRAFTER", DRAFTER)
     assert "Reusing" in run("demo", "--output", own_bundle()).stderr
     assert "another model" in run("demo", "--output", own_bundle("llama"), status=1).stderr
+
+
+def test_the_demo_goes_on_where_engines_cannot_be_built(run, monkeypatch, own_bundle):
+    monkeypatch.setattr(demo, "TARGET", TARGET)
+    tensorrt.install(monkeypatch, version="10.0.1")
+    result = run("demo", "--output", own_bundle())
+    assert "without engines" in result.stderr and "Running on torch" in result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

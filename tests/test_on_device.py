@@ -8,6 +8,7 @@ from dflash_trt.bundle.engine_sets import FULL, installed_flavours
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.runtime.loading import Models
 from dflash_trt.verify.checks import findings
+from tests.device_checks import can_build_for_this_gpu
 
 pytestmark = [
     pytest.mark.gpu,
@@ -28,8 +29,8 @@ def test_torch_verifies(exported, dtype):
 
 @pytest.mark.parametrize("kv_inject", ["native", "plugin"])
 def test_tensorrt_verifies(own_bundle, dtype, kv_inject):
-    if not installed_flavours() or (kv_inject == "plugin" and FULL not in installed_flavours()):
-        pytest.skip(f"no TensorRT that takes {kv_inject} KV injection is installed")
+    if not can_build_for_this_gpu() or (kv_inject == "plugin" and FULL not in installed_flavours()):
+        pytest.skip(f"no TensorRT for this GPU and {kv_inject} KV injection is installed")
     folder = own_bundle(dtype=dtype)
     build_engines(folder, max_num_seqs=2, kv_inject=kv_inject)
     assert_verifies(folder, "tensorrt")

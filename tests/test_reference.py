@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_trt import build_engines
-from dflash_trt.bundle.engine_sets import installed_flavours
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.runtime.loading import Models
 from tests import device_checks
@@ -28,8 +27,8 @@ def models(backend, name, exported):
         stands_in = backend == "tensorrt" and not torch.cuda.is_available()
         if stands_in:
             tensorrt.install(monkeypatch)
-        elif backend == "tensorrt" and not installed_flavours():
-            pytest.skip("TensorRT is not installed")
+        elif backend == "tensorrt" and not device_checks.can_build_for_this_gpu():
+            pytest.skip("no TensorRT for this GPU is installed")
         if backend == "tensorrt":
             build_engines(folder, max_model_len=256, max_num_seqs=3, kv_inject="native" if stands_in else None)
         opened = Models.open(Bundle.open(folder), backend, 256, 3)

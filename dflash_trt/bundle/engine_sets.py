@@ -22,6 +22,11 @@ def installed_flavours() -> list[str]:
     return [name for name in (FULL, RTX) if find_spec(name)]
 
 
+def flavour_for(sm: int | None, present_sm: int | None) -> str | None:
+    """TensorRT-RTX for a GPU that is not here, since only it can build for one. None leaves the choice open."""
+    return RTX if sm not in (None, present_sm) and RTX in installed_flavours() else None
+
+
 def import_tensorrt(flavour: str | None = None) -> Any:
     """Full TensorRT if it is installed, else TensorRT-RTX."""
     flavours = [flavour] if flavour else installed_flavours()

@@ -117,4 +117,6 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
             click.echo(note)
         if diagnosis.is_fault:
             raise DFlashError("The drafter overflows on these prompts.")
-    click.echo("No fault found.")
+    if built and models.backend.name != "tensorrt":
+        click.echo("The bundle's engines were not run. That takes their GPU, seen by torch; see `dflash-trt doctor`.")
+    click.echo(f"No fault found with {models.description}.")

@@ -58,9 +58,13 @@ def _read_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     if not values:
         raise DFlashError(f"{path} has no settings for `{ctx.command.name}`. Is it meant for another command?")
     flags = {p.opts[0].lstrip("-"): p for p in ctx.command.params if p.name != "config"}
+    opposites = {opposite.lstrip("-"): name for name, p in flags.items() for opposite in p.secondary_opts}
     ctx.default_map = {}
     for key, value in values.items():
-        if (flag := flags.get(key.replace("_", "-"))) is None:
+        name = key.replace("_", "-")
+        if name in opposites and isinstance(value, bool):
+            name, value = opposites[name], not value
+        if (flag := flags.get(name)) is None:
             raise DFlashError(f"{path}: `{key}` is not a flag of `{ctx.command.name}`. See its --help.")
         # As text, so that a file's value is checked exactly as a typed one is.
         items = [str(item) for item in value] if isinstance(value, list) else [str(value)]
@@ -94,7 +98,7 @@ limit_options = stacked(
     click.option(
         "--max-num-seqs",
         type=POSITIVE,
-        help="How many sequences decode at once.  [default: 8 to build and serve, else 1]",
+        help="How many sequences decode at once.  [default: 8, or the engines', to build and serve; else 1]",
     ),
 )
 runtime_options = stacked(
@@ -129,7 +133,7 @@ sampling_options = stacked(
 )
 
 
-def open_models(bundle: Path, flags: dict[str, Any], default_slots: int = 1) -> "Models":
+def open_models(bundle: Path, flags: dict[str, Any], default_slots: int | None = 1) -> "Models":
     from dflash_trt.bundle.manifest import Bundle
     from dflash_trt.runtime.loading import Models
 

@@ -24,7 +24,7 @@ QUESTIONS = (
     "Tom buys 3 notebooks for $4 each and a pen for $2. He pays with a $20 bill. How much change does he get?",
 )
 NEXT_STEPS = """\
-The same for Qwen3-8B, on a GPU with 24 GB:
+The same for Qwen3-8B, on a datacentre GPU:
 
   dflash-trt export --model Qwen/Qwen3-8B --draft z-lab/Qwen3-8B-DFlash-b16 --dtype bfloat16 --output qwen3-8b
   dflash-trt build qwen3-8b --max-num-seqs 1
@@ -87,7 +87,10 @@ def _prepare(folder: Path) -> "Models":
         try:
             find_engines(bundle, "tensorrt", gpu.sm, None, None)
         except DFlashError:
-            build_engines(folder, max_num_seqs=1)
+            try:
+                build_engines(folder, max_num_seqs=1)
+            except DFlashError as error:  # TensorRT-RTX takes no H100, for one
+                log.warning("Going on without engines. %s", error)
     models = Models.open(bundle)
     log.info("Running on %s.", models.description)
     return models

@@ -46,12 +46,11 @@ def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any)
     if not (os.environ.get(KEY_VARIABLE, "unset") if api_key is None else api_key).strip():
         raise DFlashError(f"--api-key is empty, or {KEY_VARIABLE} is. Give a key, or leave both out.")
 
-    from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS
     from dflash_trt.serve.server import bind, run_server
     from dflash_trt.serve.service import Service, default_names
 
     with bind(host, port, has_key=api_key is not None) as listener:  # a port in use shows before the long load
-        models = common.open_models(bundle, flags, DEFAULT_SERVING_SLOTS)
+        models = common.open_models(bundle, flags, default_slots=None)
         queueing = {"prefix_caching": flags["prefix_caching"], "max_queued": flags["max_num_queued_reqs"]}
         with models.start(flags["speculation"], flags["verify_rows"], **queueing) as engine:
             names = flags["served_model_name"] or default_names(bundle, models.backend.manifest)

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from dflash_trt.bundle.builder import KV_INJECT
-from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet
+from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet, flavour_for
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, file_records
 from dflash_trt.engines import trt_llm
@@ -36,7 +36,7 @@ def build_engine_set(
     manifest, with_trtllm = bundle.manifest, target_backend == "trtllm"
     if with_trtllm:
         trt_llm.refuse_unsupported(manifest)
-    toolchain = Toolchain(FULL if with_trtllm else None)
+    toolchain = Toolchain(FULL if with_trtllm else flavour_for(sm, present_sm))
     sm = _choose_sm(toolchain, sm, present_sm)
     kv_inject = kv_inject or ("native" if toolchain.is_rtx else "plugin")
     if kv_inject == "plugin":

@@ -47,7 +47,7 @@ class Models:
         max_num_seqs: int | None = None,
         threads: int | None = None,
         cuda_graphs: bool = True,
-        default_slots: int = 1,
+        default_slots: int | None = 1,
     ) -> "Models":
         if backend not in BACKENDS:
             raise DFlashError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
-from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
 from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS, Models
@@ -115,7 +114,7 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
     def _load(self) -> Service:
         flags = self._flags
         limits = (flags.max_model_len, flags.max_num_seqs, flags.threads)
-        models = Models.open(self._bundle, flags.backend, *limits, default_slots=DEFAULT_SERVING_SLOTS)
+        models = Models.open(self._bundle, flags.backend, *limits, default_slots=None)
         service = Service(models.start(flags.speculation), [self._name], {})
         service.warm_up()
         return service

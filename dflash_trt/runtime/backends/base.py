@@ -83,8 +83,8 @@ def explaining_memory_errors() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise DFlashError(
-            "The GPU is out of memory. Lower --max-model-len or --max-num-seqs, or export with --quantize; "
-            "`dflash-trt inspect` shows what each needs."
+            "The GPU is out of memory. Lower --max-num-seqs or --max-model-len (with engines, by building again), "
+            "or export with --quantize; `dflash-trt inspect` shows what each needs."
         ) from None
 
 

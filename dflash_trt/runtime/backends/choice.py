@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from dflash_trt.bundle.engine_sets import find_engines, installed_flavours
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.trtllm import trtllm_obstacle
 from dflash_trt.errors import DFlashError
@@ -46,7 +46,7 @@ def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
     if backend == "trtllm" and (obstacle := trtllm_obstacle()):
         found.append(obstacle)
     if backend == "onnxruntime" and not find_spec("onnxruntime"):
-        found.append("ONNX Runtime is not installed: run `pip install onnxruntime`")
+        found.append("ONNX Runtime is not installed: with Python 3.11 or later, run `pip install onnxruntime`")
     if backend == "onnxruntime" and manifest and manifest.dtype == "bfloat16":
         found.append(
             "ONNX Runtime has no bfloat16 kernels for the CPU: export with --dtype float32, or use --backend torch"
@@ -59,13 +59,14 @@ def open_backend(
     name: str,
     length: int | None,
     slots: int | None,
-    default_slots: int,
+    default_slots: int | None,
     threads: int | None,
     cuda_graphs: bool,
 ) -> tuple[Backend, Limits]:
-    """The backend, and the limits to run it with. An engine's own limits are the defaults for it."""
+    """The backend, and the limits to run it with. With no number of slots at all, it has as many as serving takes."""
     manifest, gpu = bundle.manifest, find_gpu()
-    limits = Limits.resolve(manifest.target, length, default_slots if slots is None else slots)
+    wanted = default_slots if slots is None else slots
+    limits = Limits.resolve(manifest.target, length, DEFAULT_SERVING_SLOTS if wanted is None else wanted)
     name = _best(bundle, gpu, length, slots) if name == "auto" else name
     if found := obstacles(name, manifest):
         raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
@@ -75,7 +76,7 @@ def open_backend(
 
         engines = find_engines(bundle, name, gpu.sm, length, slots)
         built = engines.record.limits
-        limits = Limits(length or built.max_model_len, min(limits.max_num_seqs, built.max_num_seqs))
+        limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
         return TensorRtBackend(manifest, engines, gpu.device, cuda_graphs), limits
     if name == "onnxruntime":
         from dflash_trt.runtime.backends.onnx_runtime import OnnxRuntimeBackend
