@@ -65,7 +65,7 @@ class Tokenizer:
             raise DFlashError(f"{entry.origin}: {error}") from None
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
-        return str(self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+        return str(self.backend.backend_tokenizer.decode(ids, skip_special_tokens=skip_special))
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which need not be a whole character."""

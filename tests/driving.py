@@ -46,11 +46,11 @@ def script_drafter(drafter, sequence, right, wrong=None):
     truth, real = torch.tensor(sequence + [0] * 200), drafter.propose
 
     def propose(state, span, depth, wanted, sampled):
-        _, finite = real(state, span, depth, wanted, sampled)
+        _, total = real(state, span, depth, wanted, sampled)
         tokens = truth[state.length[:, None] + torch.arange(1, depth + 1)]
         if right < depth:
             tokens[:, right] = (tokens[:, right] + 1) % 256 if wrong is None else wrong
-        return Candidates(tokens[:, :, None], torch.zeros(*tokens.shape, 1, 1)), finite
+        return Candidates(tokens[:, :, None], torch.zeros(*tokens.shape, 1, 1)), total
 
     drafter.propose = propose
 

@@ -10,6 +10,7 @@ from dflash_trt import DFlashError, Options
 from dflash_trt.runtime import ranking, sampling
 from dflash_trt.runtime.round import PLAIN, Plan
 from dflash_trt.runtime.state import State
+from dflash_trt.runtime.trees import Tree
 from tests.driving import Driver
 from tests.pairs import REFERENCE, recorded, torch_models
 
@@ -49,9 +50,8 @@ def draw(logits, count, **settings):
     options = Options(**settings)
     state = State.empty(1, len(logits), (0, 0), torch.float32, torch.device("cpu"))
     state.configure(0, options, 7, [0], [])
-    return sampling.choose(
-        logits.expand(1, count, -1), None, torch.arange(count)[None], state, sampling.Needs.of([options])
-    )[0][0]
+    rows = Tree(None, torch.arange(count)[None], None, None)
+    return sampling.choose(logits.expand(1, count, -1), rows, state, sampling.Needs.of([options]))[0][0]
 
 
 @pytest.mark.parametrize("vocab_size", [101, 4096])
@@ -135,7 +135,7 @@ def test_penalties_and_logprobs_follow_their_definitions(models, oracle, plan, p
 def test_ranking_equals_torchs(vocab_size, k, seed, with_ties):
     logits = torch.randn(2, 3, vocab_size, generator=torch.Generator().manual_seed(seed))
     logits, k = logits.round() if with_ties else logits, min(k, vocab_size)
-    assert torch.equal(ranking.argmax(logits)[1], logits.argmax(-1))
+    assert all(map(torch.equal, ranking.argmax(logits), logits.max(-1)))
     values, tokens = ranking.top_k(logits, k)
     assert torch.equal(values, logits.topk(k).values) and torch.equal(logits.gather(-1, tokens), values)
     assert len(tokens[0, 0].unique()) == k

@@ -59,5 +59,5 @@ def test_the_longest_path_that_the_target_follows_is_accepted(case, data):
     # Rows off the path choose their own children, which must not count.
     children = {path[:-1]: path[-1] for path in paths[1:]}
     chosen = [(*wanted, 77)[len(path)] if path == wanted[: len(path)] else children.get(path, 77) for path in paths]
-    passed, count = trees.accept(tree, torch.tensor([chosen, chosen]), min(rows, depth + 1))
-    assert [paths[row] for row in passed[0, : count[0]]] == [wanted[:size] for size in range(len(wanted) + 1)]
+    path = trees.accept_tree(tree, torch.tensor([chosen, chosen]), min(rows, depth + 1))
+    assert [paths[row] for row in path.rows[0, : path.count[0]]] == [wanted[:size] for size in range(len(wanted) + 1)]

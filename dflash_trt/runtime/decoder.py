@@ -12,7 +12,7 @@ from dflash_trt.runtime import sampling, trees
 from dflash_trt.runtime.backends.base import Backend
 from dflash_trt.runtime.drafting import Proposer
 from dflash_trt.runtime.options import MAX_LOGPROBS
-from dflash_trt.runtime.round import Outcome, Plan, emit, record, run_round
+from dflash_trt.runtime.round import Outcome, Plan, record, run_round
 from dflash_trt.runtime.sampling import Needs
 from dflash_trt.runtime.state import State
 from dflash_trt.runtime.targets import Verifier
@@ -87,17 +87,17 @@ class Decoder:
         if self.drafter:
             self.drafter.inject(here, taps, state.length, torch.full_like(state.length, len(tokens)))
         slot.tokens += tokens
-        state.length.add_(len(tokens))
         if needs is None or logits is None:
+            state.length.add_(len(tokens))
             slot.spoiled |= not taps.isfinite().all()
             return None
-        logits, root = logits[None, None], trees.chain_of(ids[None, -1:])
-        first, finite = sampling.choose(logits, root, state.length[:, None], state, needs)
+        state.length.add_(len(tokens) - 1)  # the last token is the root of a chain without drafts
+        logits = logits[None, None]
+        first, best = sampling.choose(logits, trees.chain_of(ids[None, -1:]), state, needs)
         self.set_active(index, True)
-        emit(state, first, state.active, needs)
-        outcome = Outcome.read(
-            record(state.active, finite[:, 0], finite[:, 0], first, logits if needs.logprobs else None).tolist()[0]
-        )
+        state.length.add_(1)
+        state.emit(first, state.active, needs.penalties)
+        outcome = Outcome.read(record(state.active, None, first, best, logits if needs.logprobs else None).tolist()[0])
         slot.anchor, slot.spoiled = outcome.tokens[0], slot.spoiled or not outcome.finite
         return outcome
 

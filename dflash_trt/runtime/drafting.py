@@ -55,7 +55,7 @@ class Proposer:
         return min(available, max(wanted, SAMPLED_CANDIDATES if sampled else 1))
 
     def propose(self, state: State, span: Tensor, depth: int, wanted: int, sampled: bool) -> tuple[Candidates, Tensor]:
-        """The candidates for `depth` positions, and whether each slot's drafter stayed finite [B]."""
+        """The candidates for `depth` positions, and the sum of their logits [B], which shows an overflow."""
         hidden, logits = self.logits(state, span, depth)
         if (width := self.width(wanted, sampled)) == 1:
             values, tokens = (part[..., None] for part in ranking.argmax(logits))
@@ -77,7 +77,7 @@ class Proposer:
             if not self.settings.dflash2:
                 scores = scores + (values.logsumexp(-1) - logits.logsumexp(-1))[:, :, None, None]
             scores = scores.nan_to_num(-1e30).clamp(-1e30, 0)
-        return Candidates(tokens, scores), values.isfinite().flatten(1).all(1)
+        return Candidates(tokens, scores), values.sum((1, 2))
 
     def _affinity(self, hidden: Tensor, tokens: Tensor, anchor: Tensor) -> Tensor:
         """DFlash2's selector: [B, D, k, k], how well each candidate follows each at the depth before."""

@@ -86,8 +86,8 @@ class Stream:
     def __init__(self, engine: "Engine", prompt_ids: list[int], options: Options) -> None:
         self._engine = engine  # keeps it open
         self._inbox: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-        (request,) = engine._submit([(prompt_ids, options, self._inbox.put)])
-        self._cancel = weakref.finalize(self, request.cancel)
+        (self._request,) = engine._submit([(prompt_ids, options, self._inbox.put)])
+        self._cancel = weakref.finalize(self, self._request.cancel)
         self._result: Result | None = None
 
     def __iter__(self) -> "Stream":
@@ -106,6 +106,7 @@ class Stream:
 
     def result(self) -> Result:
         """Wait for the end of the answer."""
+        self._request.streamed = False  # waking this thread would hold up every round
         with self:
             deque(self, maxlen=0)
         if self._result is None:

@@ -15,19 +15,21 @@ class Phases:
         self._since = 0.0
         self.seconds: dict[str, float] | None = None
 
-    @contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
+    def __call__(self, name: str) -> "Phases":
+        """For `with phases(name):`. A round enters ten, so this is no generator, which costs several times more."""
         self._charge()
         self._open.append(name)
+        return self
+
+    def __enter__(self) -> None:
         if self._on_gpu:
-            torch.cuda.nvtx.range_push(name)
-        try:
-            yield
-        finally:
-            if self._on_gpu:
-                torch.cuda.nvtx.range_pop()
-            self._charge()
-            self._open.pop()
+            torch.cuda.nvtx.range_push(self._open[-1])
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_gpu:
+            torch.cuda.nvtx.range_pop()
+        self._charge()
+        self._open.pop()
 
     @contextmanager
     def timed(self) -> Iterator[dict[str, float]]:

@@ -1,8 +1,4 @@
-"""The largest of a vocabulary's logits, found in two steps.
-
-A maximum over strided groups is vectorised on every device, which a search that tracks indices is
-not; the search then runs over few groups.
-"""
+"""The largest of a vocabulary's logits, without torch's slow searches."""
 
 import math
 
@@ -23,16 +19,23 @@ def members(table: Tensor, groups: Tensor) -> Tensor:
 
 
 def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest logit of each row and its token. A tie goes to the lowest id, as in torch.argmax."""
-    runs = grouped(logits)
-    width = runs.shape[-1]
-    best, run = runs.amax(-1).max(-1)
-    within = runs.gather(-2, run[..., None, None].expand(*run.shape, 1, width))
-    return best, run * width + within.argmax(-1)[..., 0]
+    """The largest logit of each row and its token, the lowest in a tie."""
+    best, tokens = logits.max(-1) if logits.is_cuda else _max_on_host(logits)
+    return best, tokens
+
+
+def _max_on_host(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """NumPy's search is vectorised, and torch's is not."""
+    table = logits.float().numpy()
+    return torch.from_numpy(table.max(-1)), torch.from_numpy(table.argmax(-1))
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest logits of each row, descending, and their tokens."""
+    """The k largest logits of each row, descending, and their tokens.
+
+    A maximum over strided groups is vectorised on every device, which a search that tracks indices is
+    not; the search then runs over few groups.
+    """
     table = grouped(logits)
     count = table.shape[-1]
     groups = table.amax(-2).topk(min(k, count)).indices

@@ -64,6 +64,7 @@ class Request:
     send: Callable[[Update | Exception], object]
     done: bool = False  # no more rounds are needed
     closed: bool = False  # nothing more will be sent
+    streamed: bool = True  # if not, only the last update is sent
     cached_tokens: int = 0
     submitted: float = field(default_factory=time.perf_counter)
     admitted: float = 0.0
@@ -97,7 +98,8 @@ class Request:
             if reason:
                 self.done = self.closed = True
                 update = Update(text, update.token_ids, drafted, logprobs, self._result(reason, moment))
-            self.send(update)
+            if reason or self.streamed:
+                self.send(update)
 
     def cancel(self) -> None:
         """Safe from any thread. The slot is free after the round in progress."""

@@ -1,11 +1,11 @@
 """One round: draft, verify, accept, commit. Its shapes are fixed, and it reads no value on the host."""
 
 from dataclasses import dataclass
+from math import isfinite
 
 import torch
 from torch import Tensor
 
-from dflash_trt.models.ops import take_rows
 from dflash_trt.runtime import sampling, trees
 from dflash_trt.runtime.drafting import Proposer
 from dflash_trt.runtime.phases import Phases
@@ -38,54 +38,42 @@ def run_round(
 ) -> Tensor:
     """Advance the active slots of `state`, and give the round's record (see `Outcome`)."""
     depth = min(plan.rows - 1, drafter.settings.depth) if drafter else 0
-    drafts_finite = torch.ones_like(state.active, dtype=torch.bool)
     with phase("draft"):
         if drafter and depth:
             wanted = plan.rows - 1 if plan.branching else 1
-            candidates, drafts_finite = drafter.propose(state, span, depth, wanted, needs.sampling)
-            state.pending_count.zero_()
+            candidates, draft_sum = drafter.propose(state, span, depth, wanted, needs.sampling)
             if plan.branching:
                 tree = trees.best_tree(state.anchor, candidates, plan.rows)
             else:
                 tree = trees.best_chain(state.anchor, candidates)
         else:
-            tree = trees.chain_of(state.anchor[:, None].expand(-1, target.min_rows))
+            tree, draft_sum = trees.chain_of(state.anchor[:, None].expand(-1, target.min_rows)), None
 
     with phase("verify"):
         logits, taps = target.step(tree, state.length, span)
 
     with phase("accept"):
-        chosen, finite = sampling.choose(logits, tree, state.length[:, None] + tree.depth + 1, state, needs)
-        path, count = trees.accept(tree, chosen, depth + 1, plan.branching)
-        tokens, count = chosen.gather(1, path), count * state.active
+        chosen, best = sampling.choose(logits, tree, state, needs)
+        path = (trees.accept_tree if plan.branching else trees.accept_chain)(tree, chosen, depth + 1)
+        tokens, count = path.take(chosen), path.count * state.active
 
     with phase("commit"):
-        if plan.branching:
-            target.commit(state.length, path)
+        if path.rows is not None:
+            target.commit(state.length, path.rows)
         if drafter:
-            rows = state.pending_count[:, None] + torch.arange(depth + 1, device=span.device)
-            state.pending.scatter_(1, rows[:, :, None].expand(-1, -1, taps.shape[2]), take_rows(taps, path))
-            state.pending_count.add_(count)
+            state.queue_taps(path.take(taps), count, replace=depth > 0)
         state.length.add_(count)
-        emitted = emit(state, tokens, count, needs)
-        is_finite = (finite.gather(1, path) | ~emitted).all(1)
-        return record(count, is_finite, drafts_finite, tokens, take_rows(logits, path) if needs.logprobs else None)
+        state.emit(tokens, count, needs.penalties)
+        return record(count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None)
 
 
-def emit(state: State, tokens: Tensor, count: Tensor, needs: sampling.Needs) -> Tensor:
-    """Take the first count [B] of tokens [B, n] as generated, and give their mask [B, n]."""
-    emitted = torch.arange(tokens.shape[1], device=tokens.device) < count[:, None]
-    newest = tokens.gather(1, (count[:, None] - 1).clamp(min=0))[:, 0]
-    state.anchor.copy_(torch.where(count > 0, newest, state.anchor))
-    if needs.penalties:
-        state.counts.scatter_add_(1, tokens, emitted.float())
-    return emitted
+def record(count: Tensor, draft_sum: Tensor | None, tokens: Tensor, best: Tensor, logits: Tensor | None) -> Tensor:
+    """[B, n, fields] in float32, which holds every token id exactly.
 
-
-def record(count: Tensor, finite: Tensor, drafts_finite: Tensor, tokens: Tensor, logits: Tensor | None) -> Tensor:
-    """[B, n, fields] in float32, which holds every token id exactly."""
-    header = [part[:, None].expand_as(tokens) for part in (count, finite, drafts_finite)]
-    fields = torch.stack([*header, tokens], dim=-1).float()
+    The sum of the drafts' logits [B] and the target's best logits [B, n] show the host any overflow.
+    """
+    header = [part[:, None].expand_as(tokens) for part in (count, count if draft_sum is None else draft_sum)]
+    fields = torch.stack([*header, best.float(), tokens], dim=-1)
     return fields if logits is None else torch.cat([fields, sampling.log_probabilities(logits, tokens)], dim=-1)
 
 
@@ -108,10 +96,11 @@ class Outcome:
 
     @classmethod
     def read(cls, rows: list[list[float]]) -> "Outcome":
-        count, finite, drafts_finite = rows[0][:3]
+        count, draft_sum = rows[0][:2]
         rows, logprobs = rows[: int(count)], []
         for row in rows:
             if top := row[5:]:
                 half = len(top) // 2
                 logprobs.append(TokenLogprobs(row[4], list(zip(map(int, top[half:]), top[:half], strict=True))))
-        return cls([int(row[3]) for row in rows], bool(finite), bool(drafts_finite), logprobs)
+        finite = all(isfinite(row[2]) for row in rows)
+        return cls([int(row[3]) for row in rows], finite, isfinite(draft_sum), logprobs)

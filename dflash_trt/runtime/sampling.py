@@ -42,18 +42,23 @@ class Needs:
         )
 
 
-def choose(logits: Tensor, tree: Tree, positions: Tensor, state: State, needs: Needs) -> tuple[Tensor, Tensor]:
-    """logits [B, S, V] for positions [B, S] -> each row's token, and whether its logits were finite."""
+def choose(logits: Tensor, tree: Tree, state: State, needs: Needs) -> tuple[Tensor, Tensor]:
+    """logits [B, S, V] of a tree rooted at `state.length` -> the token that follows each row, and its best logit."""
     if needs.penalties:
-        logits = _penalised(logits, tree, positions, state)
+        logits = _penalised(logits, tree, state)
     best, tokens = ranking.argmax(logits)
     if needs.sampling:
         scaled = (logits - best[..., None]).div_(temperatures(state))
         weights = scaled.clamp(min=_NEGLIGIBLE).exp_()
         if needs.filters:
             weights *= scaled >= _thresholds(scaled, state)
-        tokens = torch.where(state.temperature[:, None] > 0, _draw(weights, positions, state.seed), tokens)
-    return tokens, best.isfinite()
+        drawn = _draw(weights, _next_positions(tree, state), state.seed)
+        tokens = torch.where(state.temperature[:, None] > 0, drawn, tokens)
+    return tokens, best
+
+
+def _next_positions(tree: Tree, state: State) -> Tensor:
+    return state.length[:, None] + tree.depth + 1
 
 
 def temperatures(state: State) -> Tensor:
@@ -98,7 +103,7 @@ def _thresholds(scaled: Tensor, state: State) -> Tensor:
     return torch.maximum(ordered.gather(-1, last), state.min_p.log()[:, None, None])
 
 
-def _penalised(logits: Tensor, tree: Tree, positions: Tensor, state: State) -> Tensor:
+def _penalised(logits: Tensor, tree: Tree, state: State) -> Tensor:
     """Each row counts the drafts that lead to it. The anchor is in `counts` already."""
     rows = logits.shape[1]
     drafts = (tree.ancestors & (tree.depth > 0)[:, None, :]).float()
@@ -107,7 +112,7 @@ def _penalised(logits: Tensor, tree: Tree, positions: Tensor, state: State) -> T
     damped = torch.where(logits > 0, logits / factor, logits * factor)
     logits = torch.where(repeated | state.in_prompt[:, None], damped, logits)
     logits = logits - counts * state.frequency_penalty[:, None, None] - repeated * state.presence_penalty[:, None, None]
-    too_early = (positions < state.min_length[:, None])[:, :, None]
+    too_early = (_next_positions(tree, state) < state.min_length[:, None])[:, :, None]
     return logits.masked_fill_(too_early & state.is_stop[:, None], -torch.inf)
 
 

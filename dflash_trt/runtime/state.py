@@ -57,6 +57,23 @@ class State:
             tensor = getattr(self, field.name)
             tensor[[first, second]] = tensor[[second, first]]
 
+    def emit(self, tokens: Tensor, count: Tensor, counted: bool) -> None:
+        """Take the first count [B] of tokens [B, n] as generated. Only penalties need them `counted`."""
+        anchor, count = self.anchor[:, None], count[:, None]
+        anchor.copy_(torch.cat([anchor, tokens], dim=1).gather(1, count))
+        if counted:
+            self.counts.scatter_add_(1, tokens, (torch.arange(tokens.shape[1], device=tokens.device) < count).float())
+
+    def queue_taps(self, taps: Tensor, count: Tensor, replace: bool) -> None:
+        """Keep the first count [B] of taps [B, n, width] for the drafter. `replace` those that it has just taken."""
+        if replace:
+            self.pending[:, : taps.shape[1]] = taps
+            self.pending_count.copy_(count)
+        else:
+            rows = self.pending_count[:, None] + torch.arange(taps.shape[1], device=taps.device)
+            self.pending.scatter_(1, rows[:, :, None].expand_as(taps), taps)
+            self.pending_count.add_(count)
+
     def configure(self, slot: int, options: Options, seed: int, prompt: list[int], stop_ids: list[int]) -> None:
         for name in _COPIED_FROM_OPTIONS:
             getattr(self, name)[slot] = getattr(options, name)

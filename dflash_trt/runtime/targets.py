@@ -55,7 +55,7 @@ class GraphVerifier(Verifier):
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
-        hidden, taps = self._backend.run("target", inputs, self.cache.view(slice(len(position))))
+        hidden, taps = self._backend.run("target", inputs, self.cache.view(slice(position.shape[0])))
         return run_head(self._backend, "head", hidden), taps
 
     def commit(self, position: Tensor, path: Tensor) -> None:
@@ -69,7 +69,7 @@ class GraphVerifier(Verifier):
 
 def run_head(backend: Backend, graph: str, hidden: Tensor) -> Tensor:
     """hidden [B, S, H] -> logits [B, S, V]."""
-    rows = hidden.flatten(0, 1)
-    if len(rows) < backend.min_rows:
-        return backend.run(graph, [rows.expand(backend.min_rows, -1)])[0][None, :1]
-    return backend.run(graph, [rows])[0].view(*hidden.shape[:2], -1)
+    slots, rows, width = hidden.shape
+    if slots * rows < backend.min_rows:
+        return backend.run(graph, [hidden[0].expand(backend.min_rows, width)])[0][None, :1]
+    return backend.run(graph, [hidden.reshape(-1, width)])[0].view(slots, rows, -1)

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from dflash_trt.models.ops import take_rows
 from dflash_trt.models.target import chain_layout
 
 
@@ -26,6 +27,21 @@ class Tree:
     depth: Tensor  # [B, S]
     ancestors: Tensor  # [B, S, S], each row among its own
     parents: Tensor  # [B, S], the anchor being its own
+
+
+@dataclass
+class Path:
+    """The accepted rows of a tree: count [B] of them, padded with later rows to `longest`."""
+
+    count: Tensor
+    longest: int
+    rows: Tensor | None = None  # [B, longest]. A chain's are its first, and need no index.
+
+    def take(self, by_row: Tensor) -> Tensor:
+        """[B, S] or [B, S, n] along the path."""
+        if self.rows is None:
+            return by_row[:, : self.longest]
+        return by_row.gather(1, self.rows) if by_row.ndim == 2 else take_rows(by_row, self.rows)
 
 
 def chain_of(tokens: Tensor) -> Tree:
@@ -92,15 +108,16 @@ def _ranked(scores: Tensor) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-def accept(tree: Tree, chosen: Tensor, longest: int, branching: bool = True) -> tuple[Tensor, Tensor]:
-    """Follow the target's tokens chosen [B, S] down from the anchor.
+def accept_chain(chain: Tree, chosen: Tensor, longest: int) -> Path:
+    """The rows before the first draft that differs from the target's tokens chosen [B, S]."""
+    agreed = chain.tokens[:, 1:longest] == chosen[:, : longest - 1]
+    return Path(agreed.cumprod(1).sum(1) + 1, longest)
 
-    Gives the rows passed [B, longest], padded with later rows, and how many there are [B].
-    """
+
+def accept_tree(tree: Tree, chosen: Tensor, longest: int) -> Path:
+    """Follow the target's tokens chosen [B, S] down from the anchor."""
     rows = tree.tokens.shape[1]
     wrong = (tree.tokens != chosen.gather(1, tree.parents)) & (tree.depth > 0)
     passed = ~(tree.ancestors & wrong[:, None, :]).any(-1)
-    if not branching:
-        return tree.depth[:, :longest], passed.sum(1).clamp(max=longest)
-    path = torch.where(passed, torch.arange(rows, device=chosen.device), rows - 1).sort().values
-    return path[:, :longest], passed.sum(1).clamp(max=longest)
+    ordered = torch.where(passed, torch.arange(rows, device=chosen.device), rows - 1).sort().values
+    return Path(passed.sum(1).clamp(max=longest), longest, ordered[:, :longest])

@@ -134,10 +134,10 @@ def _rounds(decoder: Decoder, tokens: Tensor) -> dict[str, Tensor]:
     propose, draft_margins = decoder.drafter.propose, []
 
     def noting_margins(state: State, span: Tensor, depth: int, wanted: int, sampled: bool) -> tuple[Candidates, Tensor]:
-        candidates, finite = propose(state, span, depth, 2, sampled)
+        candidates, total = propose(state, span, depth, 2, sampled)
         best = candidates.scores.topk(min(2, candidates.scores.shape[-1])).values[0]
         draft_margins.append((best[..., 0] - best[..., -1]).amin(-1))
-        return candidates, finite
+        return candidates, total
 
     decoder.drafter.propose = noting_margins  # type: ignore[method-assign]
     (outcomes,) = run_rounds(decoder, tokens[:CONTEXT].tolist(), Plan(decoder.drafter.settings.depth + 1))

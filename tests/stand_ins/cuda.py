@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from dflash_trt.runtime import ranking
 from dflash_trt.runtime.cuda_graphs import CudaGraphs
 
 HOST_READS = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal", "aten.lift_fresh")
@@ -74,4 +75,5 @@ def enable_graphs(monkeypatch, backend):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(ranking, "_max_on_host", lambda logits: logits.max(-1))  # as on a GPU
     backend.graphs = CudaGraphs(None)
