@@ -40,10 +40,13 @@ def inspect(source: str, max_model_len: int | None, max_num_seqs: int | None, as
         click.echo(json.dumps(summary, indent=2))
         return
     for title, section in summary.items():
-        rows = [
-            (name.removesuffix("_bytes").replace("_", " "), _readable(name, value)) for name, value in section.items()
-        ]
+        rows = [(_label(name), _readable(name, value)) for name, value in section.items()]
         common.print_table(title.capitalize(), None, rows or [("none",)])
+
+
+def _label(name: str) -> str:
+    """A field's name in words. Anything else, such as an engine folder's name, stays as it is."""
+    return name.removesuffix("_bytes").replace("_", " ") if name.isidentifier() else name
 
 
 def _readable(name: str, value: Any) -> str:

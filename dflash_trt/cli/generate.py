@@ -54,8 +54,9 @@ def statistics_line(results: list["Result"], seconds: float) -> str:
     tokens = sum(len(result.token_ids) for result in results)
     first = fmean(result.timings.prefill_s for result in results)
     cut = sum(result.finish_reason == "length" for result in results)
+    answers = f"{cut} of {len(results)} answers " if len(results) > 1 else ""
     return (
         f"{tokens} tokens in {seconds:.2f} s ({tokens / seconds:.1f} a second), the first after {first * 1e3:.0f} ms; "
         f"acceptance length {fmean(result.acceptance_length for result in results):.2f}"
-        + (f"; {cut} cut off at the token limit" if cut else "")
+        + (f"; {answers}cut off at the token limit" if cut else "")
     )

@@ -153,7 +153,8 @@ class Checker:
                 self._logit_error[name] = max(self._logit_error[name], float(difference.abs().max()))
             worst = max(worst, error)
             shapes.add(shape)
-        return Finding(graph, check, "ok", f"off by at most {worst:.1e} in {len(shapes)} shapes")
+        where = f" in {len(shapes)} shapes" if len(shapes) > 1 else ""
+        return Finding(graph, check, "ok", f"off by at most {worst:.1e}{where}")
 
     def _rounds(self) -> Iterator[Finding]:
         decoder, prompt, batch = self._decoder, self._expected["tokens"][:CONTEXT].tolist(), self._shapes[-1][0]
