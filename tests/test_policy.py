@@ -53,6 +53,15 @@ def test_it_backs_off_and_comes_back():
     assert simulate(policy, table, 0.6, 200)[1][PLAIN] < 60
 
 
+def test_short_hard_stretches_do_not_end_speculation():
+    chain = Plan(4)
+    table = costs.Costs((1,), (128, 2048), {str(PLAIN): ((1, 1),), str(chain): ((1.5, 1.5),)})
+    policy = Adaptive([PLAIN, chain], table, 3)
+    for emitted in ([3] * 6 + [1] * 7) * 20:
+        assert policy.choose(1, 100) == chain
+        policy.observe(chain, [emitted])
+
+
 @pytest.mark.parametrize("length", [100, 4000])
 def test_a_good_past_costs_little_on_text_that_the_drafter_does_not_know(length):
     table = device(3)

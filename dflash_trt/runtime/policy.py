@@ -13,9 +13,11 @@ from dflash_trt.runtime.round import PLAIN, Plan
 # The chance that the drafter's first choice is right, given that the drafts before it were.
 QUALITIES = np.linspace(0, 0.98, 50)
 FIRST_GUESS = 0.5
-MEMORY = 0.985  # how much of the evidence a round leaves standing
+MEMORY = 0.975  # how much of the evidence a round leaves standing
 PROBE_BUDGET = 0.015  # the share of time spent finding out whether speculation pays again
-PATIENCE = 2.5  # the plain rounds' worth of time that a losing streak may cost before older evidence is dropped
+# The plain rounds' worth of time that a losing streak may cost before older evidence is dropped. With less, the
+# hard stretches of any text would end speculation.
+PATIENCE = 4.0
 
 
 class Policy(Protocol):
