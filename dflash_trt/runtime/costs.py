@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from dflash_trt.runtime.round import PLAIN, Plan
 from dflash_trt.runtime.sampling import Needs
 
 SHORT, LONG = 128, 2048
-REPEATS = 5
+REPEATS = (16, 5)  # at those lengths, for one slot; batches take long, and get two
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,17 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
             if len(warm) > 3 and min(warm[-2:]) > 2 * warm[1]:
                 break
         plans = plans[: len(warm)]
-        # Interleaved, so that a slow moment touches all plans alike. The fastest run is the least disturbed.
-        repeats = REPEATS if batch == 1 else 2
-        runs = [[[seconds(plan, batch, length) for plan in plans] for _ in range(repeats)] for length in lengths]
-        for plan, best in zip(plans, np.min(runs, axis=1).T.tolist(), strict=True):
-            tables.setdefault(str(plan), []).append(tuple(best))
+        repeats = REPEATS if batch == 1 else (2, 2)
+        # Interleaved, so that a slow moment touches all plans alike.
+        by_length = [
+            _typical([[seconds(plan, batch, length) for plan in plans] for _ in range(count)])
+            for length, count in zip(lengths, repeats, strict=True)
+        ]
+        for plan, costs in zip(plans, zip(*by_length, strict=True), strict=True):
+            tables.setdefault(str(plan), []).append(costs)
     return Costs(batches, lengths, {name: tuple(table) for name, table in tables.items()})
+
+
+def _typical(runs: list[list[float]]) -> list[float]:
+    """Each column's mean without its slowest, which may be a warm-up. The fastest alone would favour a lucky plan."""
+    return [fmean(sorted(column)[:-1]) for column in zip(*runs, strict=True)]
