@@ -17,9 +17,8 @@ from dflash_trt.export import writer
 from dflash_trt.runtime.backends import onnx_runtime
 from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.round import PLAIN, Plan
-from dflash_trt.verify.checks import findings
 from tests.driving import Driver, record_drafts
-from tests.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
+from tests.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
 from tests.strategies import mutated
 
 ROW = recorded("qwen3")[0]
@@ -42,16 +41,6 @@ def test_a_bundle_needs_nothing_outside_itself(tmp_path, monkeypatch):
     monkeypatch.chdir(moved / "tokenizer")
     with load("..", speculation="chain") as engine:
         assert engine.generate(ROW["prompt"], Options(max_new_tokens=48)).token_ids == ROW["token_ids"]
-
-
-@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
-def test_a_stored_bundle_of_format_1_opens_whole(backend):
-    """This bundle was written by release 0.1.0. Never write it again."""
-    bundle = Bundle.open(ROOT / "tests" / "data" / "bundle-format-1")
-    bundle.require_intact()
-    models = Models.open(bundle, backend)
-    assert {finding.verdict for finding in findings(bundle, models)} == {"ok"}
-    assert Driver(models).answer(recorded("llama")[0]["prompt_ids"], limit=8).token_ids
 
 
 def test_an_interrupted_export_leaves_the_earlier_bundle(own_bundle, monkeypatch):

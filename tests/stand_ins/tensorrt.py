@@ -5,8 +5,8 @@ Its engines hold the graph and the profiles that the real builder would have bee
 
 import ctypes
 import enum
+import json
 import math
-import pickle
 import sys
 from contextlib import nullcontext
 from importlib import import_module
@@ -108,8 +108,9 @@ class Runtime:
 
     def deserialize_cuda_engine(self, serialized_engine):
         try:
-            return ICudaEngine(*pickle.loads(serialized_engine))
-        except (pickle.UnpicklingError, EOFError):
+            profiles, _, model = bytes(serialized_engine).partition(b"\n")
+            return ICudaEngine(model, json.loads(profiles))
+        except ValueError:
             return None
 
 
@@ -257,7 +258,7 @@ MODULE = _module()
 
 
 def _build(toolchain, path, profiles, plugins, sm, timing_cache, bar):
-    return pickle.dumps((onnx.load(path).SerializeToString(), profiles))
+    return json.dumps(profiles).encode() + b"\n" + onnx.load(path).SerializeToString()
 
 
 def host_memory_for_plugins(monkeypatch):
