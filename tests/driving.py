@@ -45,8 +45,8 @@ def script_drafter(drafter, sequence, right, wrong=None):
     """Make the first `right` drafts of every round follow `sequence`, and the next one not."""
     truth, real = torch.tensor(sequence + [0] * 200), drafter.propose
 
-    def propose(state, span, depth, wanted, sampled):
-        _, total = real(state, span, depth, wanted, sampled)
+    def propose(state, span, depth, tree_rows, sampled):
+        _, total = real(state, span, depth, tree_rows, sampled)
         tokens = truth[state.length[:, None] + torch.arange(1, depth + 1)]
         if right < depth:
             tokens[:, right] = (tokens[:, right] + 1) % 256 if wrong is None else wrong

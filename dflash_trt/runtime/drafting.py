@@ -54,8 +54,14 @@ class Proposer:
         available = self.settings.vocab_size if self._vocabulary is None else len(self._vocabulary)
         return min(available, max(wanted, SAMPLED_CANDIDATES if sampled else 1))
 
-    def propose(self, state: State, span: Tensor, depth: int, wanted: int, sampled: bool) -> tuple[Candidates, Tensor]:
-        """The candidates for `depth` positions, and the sum of their logits [B], which shows an overflow."""
+    def propose(
+        self, state: State, span: Tensor, depth: int, tree_rows: int | None, sampled: bool
+    ) -> tuple[Candidates, Tensor]:
+        """The candidates for `depth` positions, and the sum of their logits [B], which shows an overflow.
+
+        They are for a tree of `tree_rows` rows, or for a chain if that is None.
+        """
+        wanted = tree_rows - 1 if tree_rows else 1
         hidden, logits = self.logits(state, span, depth)
         if (width := self.width(wanted, sampled)) == 1:
             values, tokens = (part[..., None] for part in ranking.argmax(logits))
@@ -72,7 +78,7 @@ class Proposer:
                 * (state.temperature > 0)[:, None, None]
             )
             scores = scores / sampling.temperatures(state)[..., None] + NOISE_WEIGHT * noise[:, :, None]
-        if wanted > 1:  # a tree compares depths, so it needs probabilities
+        if tree_rows:  # a tree compares depths, so it needs probabilities
             scores = scores.log_softmax(-1)
             if not self.settings.dflash2:
                 scores = scores + (values.logsumexp(-1) - logits.logsumexp(-1))[:, :, None, None]

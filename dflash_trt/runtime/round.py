@@ -40,8 +40,8 @@ def run_round(
     depth = min(plan.rows - 1, drafter.settings.depth) if drafter else 0
     with phase("draft"):
         if drafter and depth:
-            wanted = plan.rows - 1 if plan.branching else 1
-            candidates, draft_sum = drafter.propose(state, span, depth, wanted, needs.sampling)
+            tree_rows = plan.rows if plan.branching else None
+            candidates, draft_sum = drafter.propose(state, span, depth, tree_rows, needs.sampling)
             if plan.branching:
                 tree = trees.best_tree(state.anchor, candidates, plan.rows)
             else:

@@ -133,8 +133,10 @@ def _rounds(decoder: Decoder, tokens: Tensor) -> dict[str, Tensor]:
     assert decoder.drafter is not None
     propose, draft_margins = decoder.drafter.propose, []
 
-    def noting_margins(state: State, span: Tensor, depth: int, wanted: int, sampled: bool) -> tuple[Candidates, Tensor]:
-        candidates, total = propose(state, span, depth, 2, sampled)
+    def noting_margins(
+        state: State, span: Tensor, depth: int, tree_rows: int | None, sampled: bool
+    ) -> tuple[Candidates, Tensor]:
+        candidates, total = propose(state, span, depth, 3, sampled)
         best = candidates.scores.topk(min(2, candidates.scores.shape[-1])).values[0]
         draft_margins.append((best[..., 0] - best[..., -1]).amin(-1))
         return candidates, total
