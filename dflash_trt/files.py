@@ -100,12 +100,12 @@ def fingerprint(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def inside(folder: Path, name: object, named_by: object, *, linked_from: Path | None = None) -> Path:
-    """The file that `named_by` calls `name`, provided that it lies in `folder` or is a link into `linked_from`."""
+def inside(folder: Path, name: object, named_by: object, *, stores: Collection[Path] = ()) -> Path:
+    """The file that `named_by` calls `name`, provided that it lies in `folder` or links into one of `stores`."""
     if isinstance(name, str) and 0 < len(name) < 256 and not set(name) & set("\\:\0"):
         relative = PurePosixPath(name)
         plain = name.isprintable() and not relative.is_absolute() and ".." not in relative.parts
-        if plain and any((folder / name).resolve().is_relative_to(p.resolve()) for p in (folder, linked_from) if p):
+        if plain and any((folder / name).resolve().is_relative_to(p.resolve()) for p in (folder, *stores)):
             return folder / name
     raise DFlashError(f"{named_by} names {name!r:.80}, which is not a path inside {folder}. Get a clean copy of it.")
 

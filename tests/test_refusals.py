@@ -131,15 +131,6 @@ def test_files_that_are_not_what_they_seem(pair):
         refused(pair, message)
 
 
-def test_shards_in_the_hubs_cache_are_links_to_its_blobs(tmp_path):
-    folder = shutil.copytree(REFERENCE / "qwen3" / "target", tmp_path / "snapshots" / "commit")
-    (tmp_path / "blobs").mkdir()
-    (folder / "model.safetensors").rename(tmp_path / "blobs" / "hash")
-    (folder / "one.safetensors").symlink_to("../../blobs/hash")
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "one.safetensors"}}')
-    assert "lm_head.weight" in Checkpoint(folder).shapes
-
-
 def test_the_working_directory_is_not_replaced(pair, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")

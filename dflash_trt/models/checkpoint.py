@@ -57,7 +57,7 @@ class Checkpoint:
     def tokenizer(self, vocab_size: int) -> Tokenizer:
         self._download([*_TOKENIZER_FILES, "generation_config.json"])
         if not any((self.folder / name).is_file() for name in _TOKENIZER_FILES[:3]):
-            raise DFlashError(f"{self.source} has no tokenizer. Copy the model's tokenizer.json into it.")
+            raise self._missing("has no tokenizer. Copy the model's tokenizer.json into it.")
         # Transformers reads only plain UTF-8, so it is given clean copies.
         with tempfile.TemporaryDirectory() as clean:
             for path in (self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).is_file()):
@@ -103,21 +103,18 @@ class Checkpoint:
         self._download([INDEX, "*.safetensors"])
         if (index := self.folder / INDEX).is_file():
             names = Fields(read_json_object(index), index).child("weight_map").values.values()
-            # A snapshot in the hub's cache is made of links to the cache's blobs.
-            above = self.folder.resolve().parent
-            blobs = above.with_name("blobs") if above.name == "snapshots" else None
-            paths = sorted({inside(self.folder, name, index, linked_from=blobs) for name in names})
+            paths = sorted({inside(self.folder, name, index, stores=_blob_stores(self.folder)) for name in names})
         elif (single := self.folder / "model.safetensors").exists():
             paths = [single]
         else:
             paths = sorted(self.folder.glob("*.safetensors"))
         if not paths:
-            raise DFlashError(
-                f"{self.source} has no safetensors weights. Pickle files (.bin, .pt) can run code and are "
+            raise self._missing(
+                "has no safetensors weights. Pickle files (.bin, .pt) can run code and are "
                 "not read: convert them, for example with Transformers' save_pretrained."
             )
         if missing := [path.name for path in paths if not path.is_file()]:
-            raise DFlashError(f"{self.source} is missing the shard {missing[0]}. Download it again.")
+            raise self._missing(f"is missing the shard {missing[0]}. Download it again.")
         return paths
 
     @cached_property
@@ -135,6 +132,11 @@ class Checkpoint:
                 raise DFlashError(f"{self.source} holds `{min(twice)}` in two files. Remove the stale one.")
             locations |= dict.fromkeys(names, path)
         return locations
+
+    def _missing(self, problem: str) -> DFlashError:
+        """Without a network, the hub's client gives whatever part of a model it has cached, with no error."""
+        hint = " If the model does have these files, they are not cached and the hub may be unreachable."
+        return DFlashError(f"{self.source} {problem}{hint if self.on_hub else ''}")
 
     def _download(self, patterns: list[str]) -> None:
         if self.on_hub:
@@ -161,3 +163,12 @@ class Checkpoint:
                 f"{self.source} is not a folder here and cannot be fetched from the hub ({reason:.160}). "
                 "Check the name, the network and the free disk space; for a private model run `hf auth login`."
             ) from None
+
+
+def _blob_stores(folder: Path) -> list[Path]:
+    """Where the files of a snapshot in the hub's cache link to: its repository's blobs, and the whole cache's."""
+    snapshots = folder.resolve().parent
+    if snapshots.name != "snapshots":
+        return []
+    repository = snapshots.parent
+    return [repository / "blobs", repository.parent / "blobs"]
