@@ -1,15 +1,18 @@
 import json
 import shutil
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from dflash_trt.bench import measure
 from dflash_trt.bench.arms import Sample
 from dflash_trt.bench.datasets import load_dataset
 from dflash_trt.runtime.options import Options
+from dflash_trt.runtime.phases import Phases
 from tests.pairs import REFERENCE
 
 PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
@@ -96,3 +99,18 @@ def test_data_sets_are_worded_and_sampled_as_in_the_reference(run, exported, mon
     assert results["sets"]["mt-bench"]["ours, auto"]["answers"] == 2
     assert results["conditions"]["options"]["chat_template_kwargs"] == {"enable_thinking": False}
     assert "Cannot fetch" in run("bench", exported(), "--dataset", "mbpp", status=1).stderr
+
+
+def test_the_stopwatch_may_stop_while_the_engine_waits_for_the_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "nvtx", SimpleNamespace(range_push=lambda name: None, range_pop=lambda: None))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    phases = Phases(torch.device("cuda"))
+    with ExitStack() as benchmark:
+        seconds = benchmark.enter_context(phases.timed())
+        with phases("round"):
+            with phases("draft"):
+                pass
+            monkeypatch.setattr(torch.cuda, "synchronize", benchmark.close)  # as the other thread would
+    assert list(seconds) == ["round", "round/draft"]
+    with phases("round"):
+        assert not phases.is_timing

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, cycle, islice
@@ -91,10 +92,10 @@ def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) ->
     """Where a round's time goes. On a GPU this runs without CUDA graphs and waits after every phase."""
     with arm.engine._worker.scheduler.decoder.backend.phases.timed() as seconds:
         rounds = sum(len(arm.engine.generate(prompt, options).rounds) for prompt in prompts)
-        spent = {path.rpartition("/")[2]: 0.0 for path in list(seconds) if path.startswith("round")}
-        for path, value in list(seconds.items()):
-            if path.startswith("round"):
-                spent[path.rpartition("/")[2]] += value
+    spent: dict[str, float] = defaultdict(float)
+    for path, value in seconds.items():
+        if path.startswith("round"):
+            spent[path.rpartition("/")[2]] += value
     total = sum(spent.values())
     phases = {
         "host" if name == "round" else name: value for name, value in sorted(spent.items(), key=lambda item: -item[1])

@@ -140,7 +140,7 @@ class Decoder:
             if any(slot.pending > room for slot in self.slots[:batch]):
                 self._flush(slice(batch))
         phases, key = self.backend.phases, (plan, needs, batch, width)
-        capture = self.use_graphs and phases.seconds is None  # the stopwatch waits for the device
+        capture = self.use_graphs and not phases.is_timing  # the stopwatch waits for the device
         run = self._captured.get(key) if capture else None
         if run is None:
             run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, phases)

@@ -9,17 +9,26 @@ import torch
 
 
 class Phases:
+    """`with phases(name):` belongs to the engine's thread. `timed` may be used from any other."""
+
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._open: list[str] = []
         self._since = 0.0
-        self.seconds: dict[str, float] | None = None
+        self._requested: dict[str, float] | None = None
+        self._seconds: dict[str, float] | None = None
+
+    @property
+    def is_timing(self) -> bool:
+        return self._seconds is not None
 
     def __call__(self, name: str) -> "Phases":
-        """For `with phases(name):`. A round enters ten, so this is no generator, which costs several times more."""
+        # The stopwatch starts and stops only between outermost phases, so no other thread can take it mid-round.
+        if not self._open:
+            self._seconds = self._requested
         self._charge()
         self._open.append(name)
-        return self
+        return self  # a round enters ten phases, and a generator would cost several times more
 
     def __enter__(self) -> None:
         if self._on_gpu:
@@ -33,18 +42,22 @@ class Phases:
 
     @contextmanager
     def timed(self) -> Iterator[dict[str, float]]:
-        """Collect each phase's seconds under its path, less those of the phases inside it."""
-        self.seconds = defaultdict(float)
+        """After the block, the dict holds each phase's seconds under its path, less those of the phases inside it."""
+        totals: dict[str, float] = {}
+        self._requested = running = defaultdict(float)
         try:
-            yield self.seconds
+            yield totals
         finally:
-            self.seconds = None
+            self._requested = None
+            totals.update(running.copy())  # the engine's thread may still be adding to its last round
 
     def _charge(self) -> None:
-        if self.seconds is not None:
-            if self._on_gpu:
-                torch.cuda.synchronize()
-            now = time.perf_counter()
-            if self._open:
-                self.seconds["/".join(self._open)] += now - self._since
-            self._since = now
+        """Add the time since the last call to the innermost open phase."""
+        if self._seconds is None:
+            return
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        if self._open:
+            self._seconds["/".join(self._open)] += now - self._since
+        self._since = now
