@@ -186,6 +186,13 @@ def test_engines_that_do_not_fit_are_refused_with_the_command(built, changes, me
         assert engine.backend.startswith("torch") and message in caplog.text
 
 
+@pytest.mark.parametrize("version", [2, 0, "1", ...])
+def test_a_record_of_another_format_is_refused(built, version):
+    edit_json(built[1] / "record.json", format_version=version)
+    with pytest.raises(DFlashError, match=r"format version.*reads 1.*dflash-trt build"):
+        load(built[0], backend="tensorrt")
+
+
 def test_auto_takes_the_engines_and_their_limits(built):
     with load(built[0], speculation="off") as engine:
         assert (engine.backend, engine.max_model_len) == ("tensorrt on CPU", 128)

@@ -14,6 +14,7 @@ from dflash_trt.fields import from_json
 from dflash_trt.files import inside, read_json_object, write_json
 
 ENGINES, RECORD = "engines", "record.json"
+RECORD_VERSION = 1
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 TRTLLM_FOLDER = "trtllm"
 
@@ -50,7 +51,7 @@ class EngineRecord:
     limits: Limits
     graph_hashes: dict[str, str]
     files: dict[str, FileRecord]
-    format_version: int = 1
+    format_version: int = RECORD_VERSION
 
     @property
     def folder_name(self) -> str:
@@ -90,10 +91,20 @@ class EngineSet:
 def engine_sets(bundle: Bundle) -> list[EngineSet]:
     """The newest first."""
     paths = sorted(bundle.folder.glob(f"{ENGINES}/[!.]*/{RECORD}"), key=lambda p: p.stat().st_mtime, reverse=True)
+    return [EngineSet(path.parent, _read_record(path)) for path in paths]
+
+
+def _read_record(path: Path) -> EngineRecord:
     try:
-        return [EngineSet(p.parent, from_json(EngineRecord, read_json_object(p), str(p))) for p in paths]
+        values = read_json_object(path)
+        if (version := values.get("format_version")) != RECORD_VERSION:
+            raise DFlashError(
+                f"{path} has format version {version!r:.20}, and this release reads {RECORD_VERSION}. "
+                "A later release may have built it, so consider upgrading dflash-trt."
+            )
+        return from_json(EngineRecord, values, str(path))
     except DFlashError as error:
-        raise DFlashError(f"{error} Delete that folder and run `dflash-trt build` again.") from None
+        raise DFlashError(f"{error} To go on, delete that folder and run `dflash-trt build` again.") from None
 
 
 def find_engines(bundle: Bundle, target_backend: str, sm: int, length: int | None, slots: int | None) -> EngineSet:
