@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dflash_trt.api import build_engines, export_bundle, load
     from dflash_trt.errors import BusyError, DFlashError
+    from dflash_trt.options import Options
     from dflash_trt.runtime.engine import Engine, Stream
-    from dflash_trt.runtime.options import Options
     from dflash_trt.runtime.request import Result, Update
 
 __version__ = "0.1.0"
@@ -28,7 +28,7 @@ _HOMES = {
     "api": ("build_engines", "export_bundle", "load"),
     "errors": ("BusyError", "DFlashError"),
     "runtime.engine": ("Engine", "Stream"),
-    "runtime.options": ("Options",),
+    "options": ("Options",),
     "runtime.request": ("Result", "Update"),
 }
 

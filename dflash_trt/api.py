@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from dflash_trt.backends.choice import find_gpu
 from dflash_trt.bundle.engine_sets import ENGINES
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import QUANTIZATIONS, Bundle, file_records, is_bundle
@@ -10,7 +11,6 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
 from dflash_trt.models.settings import DTYPES
 from dflash_trt.progress import log
-from dflash_trt.runtime.backends.choice import find_gpu
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
 from dflash_trt.runtime.loading import Models
 

@@ -6,7 +6,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dflash_trt.models.kernel import kv_inject_kernel
+from dflash_trt.kernels.kv_inject import kv_inject_kernel
 
 CONSTANTS = {"HEADS": 8, "HALF": 64, "WIDTH": 64, "NORM": True}
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from dflash_trt.backends.choice import find_gpu
 from dflash_trt.bundle.engine_sets import FULL, installed_flavours
-from dflash_trt.runtime.backends.choice import find_gpu
-from dflash_trt.runtime.options import Options
+from dflash_trt.options import Options
 from tests.pairs import recorded
 
 KERNEL_TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -41,7 +41,7 @@ def check_written_caches(found, expected, inputs):
 
 
 def run_kernel(inputs, device):
-    from dflash_trt.models.kernel import kv_inject
+    from dflash_trt.kernels.kv_inject import kv_inject
 
     caches = [cache.to(device, copy=True) for cache in inputs[:2]]
     kv_inject(*caches, *(None if tensor is None else tensor.to(device) for tensor in inputs[2:]), 1e-6)

@@ -2,12 +2,12 @@
 
 import torch
 
-from dflash_trt.runtime.options import Options
-from dflash_trt.runtime.policy import Fixed
+from dflash_trt.decode.policy import Fixed
+from dflash_trt.decode.round import Plan
+from dflash_trt.decode.trees import Candidates
+from dflash_trt.options import Options
 from dflash_trt.runtime.request import Request
-from dflash_trt.runtime.round import Plan
 from dflash_trt.runtime.scheduler import Scheduler
-from dflash_trt.runtime.trees import Candidates
 
 
 class Driver:

@@ -13,17 +13,17 @@ from itertools import product
 
 import torch
 
+from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bench.synthetic import fastest, random_weights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest, Source
 from dflash_trt.bundle.modules import weight_counts
+from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.sampling import Needs
 from dflash_trt.fields import Fields
 from dflash_trt.models import ops
-from dflash_trt.models.config import drafter_settings, target_settings
-from dflash_trt.runtime.backends.pytorch import TorchBackend
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.round import PLAIN, Plan
-from dflash_trt.runtime.sampling import Needs
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from tests import device_checks
 from tests.pairs import PAIRS, REFERENCE, ROOT, torch_models

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import _read_manifest, file_records
 from dflash_trt.export.pair import Pair
-from dflash_trt.runtime.backends.pytorch import TorchBackend
 from dflash_trt.runtime.loading import Models
 
 ROOT = Path(__file__).parents[1]

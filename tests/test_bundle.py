@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, export_bundle, load
+from dflash_trt.backends import onnx_runtime
 from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.summary import bundle_summary
+from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export import writer
-from dflash_trt.runtime.backends import onnx_runtime
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.round import PLAIN, Plan
 from tests.driving import Driver, record_drafts
 from tests.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
 from tests.strategies import mutated

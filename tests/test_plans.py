@@ -2,8 +2,8 @@
 
 import pytest
 
+from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.runtime.loading import largest_tree
-from dflash_trt.runtime.round import PLAIN, Plan
 from tests.driving import Driver
 from tests.pairs import PAIRS, REFERENCE, recorded, torch_models
 

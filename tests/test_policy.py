@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from dflash_trt import Options, load
-from dflash_trt.runtime import costs
-from dflash_trt.runtime.policy import Adaptive, candidate_plans, expected_tokens
-from dflash_trt.runtime.round import PLAIN, Plan
+from dflash_trt.decode import costs
+from dflash_trt.decode.policy import Adaptive, candidate_plans, expected_tokens
+from dflash_trt.decode.round import PLAIN, Plan
 from tests.pairs import recorded
 
 PLANS = candidate_plans(7, 32)

@@ -7,10 +7,10 @@ import torch
 
 from dflash_trt import DFlashError, export_bundle
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.cli.demo import DRAFTER, TARGET
-from dflash_trt.models.checkpoint import Checkpoint
+from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.round import PLAIN, Plan
 from tests.driving import Driver
 from tests.pairs import ROOT
 

@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, export_bundle
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.weights import rope_weights
 from dflash_trt.export import writer
 from dflash_trt.fields import Fields
-from dflash_trt.models.checkpoint import Checkpoint
-from dflash_trt.models.config import drafter_settings, target_settings
-from dflash_trt.models.weights import rope_weights
 from tests.pairs import PAIRS, REFERENCE, copy_pair, edit_json, edit_tensors, snapshot
 from tests.strategies import mutated
 

@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM
 from transformers.generation import logits_process
 
 from dflash_trt import DFlashError, Options
-from dflash_trt.runtime import ranking, sampling
-from dflash_trt.runtime.round import PLAIN, Plan
-from dflash_trt.runtime.state import State
-from dflash_trt.runtime.trees import Tree
+from dflash_trt.decode import ranking, sampling
+from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.state import State
+from dflash_trt.models.tree import Tree
 from tests.driving import Driver
 from tests.pairs import REFERENCE, recorded, torch_models
 

@@ -9,9 +9,9 @@ import torch
 
 from dflash_trt import BusyError, DFlashError, Options
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.runtime import scheduler
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.round import PLAIN, Plan
 from tests.driving import Driver, record_drafts, same_answer
 from tests.pairs import REFERENCE, recorded, torch_models
 from tests.stand_ins import cuda

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_trt.runtime import trees
+from dflash_trt.decode import trees
 
 
 def best_first(tokens, scores, rows):

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from dflash_trt.backends.base import Backend
+from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.checkpoint import Checkpoint
-from dflash_trt.runtime.backends.base import Backend
+from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
-from dflash_trt.runtime.options import Options
 
 
 @dataclass(frozen=True)

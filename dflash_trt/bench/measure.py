@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from dflash_trt.bench.arms import Arm, OurArm, Sample
+from dflash_trt.options import Options
 from dflash_trt.progress import progress_bar
-from dflash_trt.runtime.options import Options
 from dflash_trt.runtime.request import acceptance_by_position
 
 PLAIN_ARM = "ours, no drafter"

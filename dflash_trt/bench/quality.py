@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.trees import chain_of
 from dflash_trt.errors import DFlashError
-from dflash_trt.runtime.decoder import Decoder
+from dflash_trt.options import Options
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.options import Options
-from dflash_trt.runtime.trees import chain_of
 
 
 def quantisation_cost(

@@ -16,15 +16,15 @@ from dflash_trt.bench.arms import Arm, OurArm, ReferenceArm, ServerArm, Transfor
 from dflash_trt.bench.quality import quantisation_cost
 from dflash_trt.bench.synthetic import draft_costs
 from dflash_trt.bundle.manifest import Bundle, Source
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import target_settings
+from dflash_trt.decode.costs import processor_name
 from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.models.checkpoint import Checkpoint
-from dflash_trt.models.config import target_settings
+from dflash_trt.options import Options
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, Message
-from dflash_trt.runtime.costs import processor_name
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.options import Options
 
 LONG_PROMPTS = 2  # for each context length
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.modules import graph_module
+from dflash_trt.checkpoints.weights import ReadWeight, rope_weights
 from dflash_trt.models.layers import empty_caches
-from dflash_trt.models.weights import ReadWeight, rope_weights
-from dflash_trt.runtime.backends.pytorch import TorchBackend
 
 CONTEXT = 512
 

@@ -9,13 +9,13 @@ import torch
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import FORMAT_VERSION, TABLES, Bundle
-from dflash_trt.models import refusals
-from dflash_trt.models.checkpoint import Checkpoint
-from dflash_trt.models.config import drafter_settings, target_settings
+from dflash_trt.checkpoints import refusals
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.weights import weight_shapes
 from dflash_trt.models.drafter import Drafter
 from dflash_trt.models.settings import DrafterSettings, StackSettings
 from dflash_trt.models.target import Target
-from dflash_trt.models.weights import weight_shapes
 
 Summary = dict[str, dict[str, Any]]
 

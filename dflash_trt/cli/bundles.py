@@ -75,10 +75,10 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     """Check a bundle's files, and its numbers on this device. Exits with 1 on a fault."""
     entries = read_prompts(prompts)[:DIAGNOSED_PROMPTS] if prompts else []
 
+    from dflash_trt.backends.choice import find_gpu
     from dflash_trt.bundle.engine_sets import engine_sets
     from dflash_trt.bundle.manifest import Bundle, changed_files
-    from dflash_trt.runtime.backends.choice import find_gpu
-    from dflash_trt.runtime.options import Options
+    from dflash_trt.options import Options
     from dflash_trt.verify.acceptance import diagnose
     from dflash_trt.verify.checks import findings
 

@@ -13,9 +13,9 @@ from dflash_trt.progress import log
 from dflash_trt.prompts import Entry
 
 if TYPE_CHECKING:
+    from dflash_trt.options import Options
     from dflash_trt.runtime.engine import Engine
     from dflash_trt.runtime.loading import Models
-    from dflash_trt.runtime.options import Options
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -144,7 +144,7 @@ def open_models(bundle: Path, flags: dict[str, Any], default_slots: int | None =
 
 
 def request_options(flags: dict[str, Any]) -> "Options":
-    from dflash_trt.runtime.options import Options
+    from dflash_trt.options import Options
 
     names = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "raw")
     template = None if flags["thinking"] is None else {"enable_thinking": flags["thinking"]}

@@ -40,7 +40,7 @@ The same for Qwen3-8B, on a datacentre GPU:
 def demo(output: Path | None, prompt: str) -> None:
     """Watch speculation on a small model, and compare it with Transformers. Needs no GPU."""
     from dflash_trt.bench import report, run
-    from dflash_trt.runtime.options import Options
+    from dflash_trt.options import Options
 
     folder = output or cache_folder() / "demo"
     models = _prepare(folder)
@@ -70,9 +70,9 @@ def demo(output: Path | None, prompt: str) -> None:
 def _prepare(folder: Path) -> "Models":
     """Export and build what is not there yet."""
     from dflash_trt.api import build_engines, export_bundle
+    from dflash_trt.backends.choice import find_gpu, obstacles
     from dflash_trt.bundle.engine_sets import find_engines
     from dflash_trt.bundle.manifest import Bundle, is_bundle
-    from dflash_trt.runtime.backends.choice import find_gpu, obstacles
     from dflash_trt.runtime.loading import Models
 
     if not is_bundle(folder):

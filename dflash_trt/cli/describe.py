@@ -64,8 +64,8 @@ def doctor() -> None:
     """Show what is installed, which backends can run, and how to get the others."""
     import torch
 
-    from dflash_trt.runtime.backends.choice import default_threads, find_gpu, obstacles
-    from dflash_trt.runtime.costs import processor_name
+    from dflash_trt.backends.choice import default_threads, find_gpu, obstacles
+    from dflash_trt.decode.costs import processor_name
 
     machine = [("Python", platform.python_version()), ("CPU", f"{processor_name()}, {default_threads()} threads")]
     if gpu := find_gpu():

@@ -14,11 +14,11 @@ from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRe
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, file_records
 from dflash_trt.engines import trt_llm
+from dflash_trt.engines.plugin import register
 from dflash_trt.engines.prepare import prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import cache_folder, require_space, staged_folder
-from dflash_trt.plugin.kv_inject import register
 from dflash_trt.progress import log, progress_bar
 
 

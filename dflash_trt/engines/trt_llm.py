@@ -7,10 +7,10 @@ from typing import Any
 from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
+from dflash_trt.checkpoints.checkpoint import INDEX, Checkpoint
+from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import write_json
-from dflash_trt.models.checkpoint import INDEX, Checkpoint
-from dflash_trt.models.config import target_settings
 from dflash_trt.models.settings import TargetSettings
 
 _YARN_FIELDS_IGNORED = ("attention_factor", "mscale", "mscale_all_dim")

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dflash_trt.bundle.manifest import Manifest, Source
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, ReadWeight, TargetWeights
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.checkpoint import Checkpoint
-from dflash_trt.models.config import drafter_settings, target_settings
 from dflash_trt.models.settings import check_pair
-from dflash_trt.models.weights import EMBEDDING, HEAD, DrafterWeights, ReadWeight, TargetWeights
 
 SHORTLIST_SIZE = 12288
 

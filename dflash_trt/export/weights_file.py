@@ -11,9 +11,9 @@ from torch import Tensor
 from dflash_trt.bundle import quantization
 from dflash_trt.bundle.builder import Builder
 from dflash_trt.bundle.graphs import CODES, ONNX_TYPES, SCALE, is_matrix
+from dflash_trt.checkpoints.weights import ReadWeight
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.drafter import weight_dtype
-from dflash_trt.models.weights import ReadWeight
 
 ALIGNMENT = 64
 OUTPUTS_AT_ONCE = 2048  # bounds the float32 copies of a large head

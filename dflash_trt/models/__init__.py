@@ -1,1 +1,1 @@
-"""Settings, checkpoint loading and the one torch definition of target and drafter."""
+"""The torch definition of targets and drafters, which export, the torch backend and training all use."""

@@ -82,7 +82,7 @@ def kv_inject(
     The caches [B, kv heads, C, d] are changed in place and returned.
     """
     if key.is_cuda:
-        from dflash_trt.models import kernel  # Triton is needed only on a GPU
+        from dflash_trt.kernels import kv_inject as kernel  # Triton is needed only on a GPU
 
         kernel.kv_inject(key_cache, value_cache, key, value, cos, sin, position, norm_weight, epsilon)
         return key_cache, value_cache

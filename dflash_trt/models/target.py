@@ -65,9 +65,3 @@ def _tree_mask(position: Tensor, ancestors: Tensor, span: Tensor) -> Tensor:
     offset = span[None, :] - position[:, None]
     related = ops.take_columns(ancestors, torch.clamp(torch.clamp(offset, min=0), max=rows - 1))
     return ((offset < 0)[:, None, :] | (related & (offset < rows)[:, None, :]))[:, None]
-
-
-def chain_layout(slots: int, rows: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
-    """The depth [B, S] and ancestors [B, S, S] of rows that simply follow one another."""
-    depth = torch.arange(rows, device=device)
-    return depth.expand(slots, -1), (depth[:, None] >= depth).expand(slots, -1, -1)

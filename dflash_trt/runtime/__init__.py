@@ -1,1 +1,1 @@
-"""The draft-verify loop and what it runs on."""
+"""The host's side of decoding: the engine, its scheduler, and each request's tokens and text."""

@@ -6,11 +6,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from dflash_trt.backends.base import Backend
 from dflash_trt.errors import BusyError, DFlashError, RequestError
+from dflash_trt.options import Options
 from dflash_trt.progress import log
 from dflash_trt.prompts import Prompt
-from dflash_trt.runtime.backends.base import Backend
-from dflash_trt.runtime.options import Options
 from dflash_trt.runtime.request import Request, Result, Update
 from dflash_trt.runtime.scheduler import Scheduler
 from dflash_trt.tokenizer import Tokenizer

@@ -8,20 +8,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dflash_trt.backends.base import Backend, explaining_memory_errors
+from dflash_trt.backends.choice import open_backend
+from dflash_trt.backends.tensor_rt import TensorRtBackend
+from dflash_trt.backends.verifier import GraphVerifier, Verifier
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
+from dflash_trt.decode.costs import cached_costs
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.drafting import Proposer
+from dflash_trt.decode.policy import Adaptive, Fixed, Policy, candidate_plans
+from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.errors import DFlashError
-from dflash_trt.runtime.backends.base import Backend, explaining_memory_errors
-from dflash_trt.runtime.backends.choice import open_backend
-from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
-from dflash_trt.runtime.costs import cached_costs
-from dflash_trt.runtime.decoder import Decoder
-from dflash_trt.runtime.drafting import Proposer
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
-from dflash_trt.runtime.policy import Adaptive, Fixed, Policy, candidate_plans
-from dflash_trt.runtime.round import PLAIN, Plan
 from dflash_trt.runtime.scheduler import Scheduler
-from dflash_trt.runtime.targets import GraphVerifier, Verifier
 from dflash_trt.tokenizer import Tokenizer
 
 BACKENDS = ("auto", "tensorrt", "trtllm", "onnxruntime", "torch")
@@ -72,7 +72,7 @@ class Models:
         slots = slots or self.limits.max_num_seqs
         target: Verifier
         if self.uses_trtllm and isinstance(self.backend, TensorRtBackend):
-            from dflash_trt.runtime.backends.trt_llm import TrtLlmVerifier
+            from dflash_trt.backends.trt_llm import TrtLlmVerifier
 
             target = TrtLlmVerifier(self.backend, slots)
         else:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from dflash_trt.runtime.options import Options
-from dflash_trt.runtime.round import Outcome, TokenLogprobs
+from dflash_trt.decode.round import Outcome, TokenLogprobs
+from dflash_trt.options import Options
 from dflash_trt.runtime.text import Detokenizer, StopMatcher
 from dflash_trt.tokenizer import Tokenizer
 

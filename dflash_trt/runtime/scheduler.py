@@ -5,13 +5,13 @@ from collections import deque
 from os.path import commonprefix
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.policy import Policy
+from dflash_trt.decode.round import PLAIN, Outcome
+from dflash_trt.decode.sampling import Needs
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.runtime.decoder import Decoder
-from dflash_trt.runtime.policy import Policy
 from dflash_trt.runtime.request import Request
-from dflash_trt.runtime.round import PLAIN, Outcome
-from dflash_trt.runtime.sampling import Needs
 
 SMALL_LOSS = 64  # cached tokens that a new prompt may overwrite rather than take another slot
 _OVERFLOW = "If the bundle is float16, export it in bfloat16; `dflash-trt verify` checks it."

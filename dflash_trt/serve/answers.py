@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
-from dflash_trt.runtime.options import Options
 from dflash_trt.runtime.request import Update
 from dflash_trt.serve.metrics import Metrics
 

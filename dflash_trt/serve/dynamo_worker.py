@@ -12,8 +12,8 @@ from typing import Any
 
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
 from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.options import Options
 from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS, Models
-from dflash_trt.runtime.options import Options
 from dflash_trt.runtime.request import Update
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.service import Service, default_names

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dflash_trt.errors import RequestError
+from dflash_trt.options import Options
 from dflash_trt.prompts import Message, Prompt, message_text
-from dflash_trt.runtime.options import Options
 
 MAX_CHOICES = 16  # n times the number of prompts
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions

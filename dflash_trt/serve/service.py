@@ -9,8 +9,8 @@ from typing import Any
 
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
+from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
-from dflash_trt.runtime.options import Options
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.metrics import Metrics
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 
+from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
+from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.fields import Fields
 from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
-from dflash_trt.models.checkpoint import SHORTLIST, Checkpoint
-from dflash_trt.models.config import drafter_settings, target_settings
 from dflash_trt.models.settings import check_pair
-from dflash_trt.models.weights import TargetWeights
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
 from dflash_trt.tokenizer import Tokenizer

@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import FULL, default_taps, drafter_settings
+from dflash_trt.checkpoints.weights import DrafterWeights, rope_weights, stored_parts
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import write_json
-from dflash_trt.models.checkpoint import Checkpoint
-from dflash_trt.models.config import FULL, default_taps, drafter_settings
 from dflash_trt.models.drafter import Drafter, DrafterLayer
 from dflash_trt.models.layers import Linear
 from dflash_trt.models.settings import DrafterSettings, TargetSettings
-from dflash_trt.models.weights import DrafterWeights, rope_weights, stored_parts
 from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.train.options import TrainOptions
 

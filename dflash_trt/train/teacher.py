@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dflash_trt.checkpoints.weights import TargetWeights, fill
+from dflash_trt.decode import ranking
 from dflash_trt.models.layers import by_layer, empty_caches
 from dflash_trt.models.settings import TargetSettings
-from dflash_trt.models.target import Target, chain_layout
-from dflash_trt.models.weights import TargetWeights, fill
-from dflash_trt.runtime import ranking
+from dflash_trt.models.target import Target
+from dflash_trt.models.tree import chain_layout
 
 CHOICES = 8
 PREFILL_ROWS = 768

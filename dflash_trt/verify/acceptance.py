@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from dflash_trt.options import Options
 from dflash_trt.prompts import Prompt
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.options import Options
 from dflash_trt.runtime.request import acceptance_by_position
 
 NEW_TOKENS = 96

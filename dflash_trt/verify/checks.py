@@ -9,19 +9,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.base import explaining_memory_errors
+from dflash_trt.backends.choice import default_threads
+from dflash_trt.backends.tensor_rt import TensorRtBackend
+from dflash_trt.backends.verifier import run_head
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, TOKENIZER, Bundle
+from dflash_trt.decode.policy import candidate_plans
+from dflash_trt.decode.round import Plan
+from dflash_trt.decode.trees import chain_of
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.tree import Tree
 from dflash_trt.progress import log
-from dflash_trt.runtime.backends.base import explaining_memory_errors
-from dflash_trt.runtime.backends.choice import default_threads
-from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
 from dflash_trt.runtime.loading import Models, largest_tree, read_tensors
-from dflash_trt.runtime.policy import candidate_plans
-from dflash_trt.runtime.round import Plan
-from dflash_trt.runtime.targets import run_head
-from dflash_trt.runtime.trees import Tree, chain_of
 from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.verify.expected import CONTEXT, LENGTH, ROUNDS, draft_at, run_rounds, some_columns
 
@@ -216,7 +217,7 @@ def check_export(bundle: Bundle, tokenizer: Tokenizer) -> None:
     if bundle.manifest.dtype != "float32" or size > MAX_EXPORT_CHECK_BYTES or not find_spec("onnxruntime"):
         log.info("The graphs are well-formed. `dflash-trt verify` checks their numbers.")
         return
-    from dflash_trt.runtime.backends.onnx_runtime import OnnxRuntimeBackend
+    from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
 
     limits = Limits(128, 1)
     backend = OnnxRuntimeBackend(bundle, limits, default_threads())

@@ -7,18 +7,18 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
+from dflash_trt.checkpoints.weights import ReadWeight
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.round import Plan
+from dflash_trt.decode.sampling import Needs
+from dflash_trt.decode.state import State
+from dflash_trt.decode.trees import Candidates, chain_of
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.weights import ReadWeight
-from dflash_trt.runtime.backends.pytorch import TorchBackend
-from dflash_trt.runtime.decoder import Decoder
 from dflash_trt.runtime.loading import Models, read_tensors
-from dflash_trt.runtime.round import Plan
-from dflash_trt.runtime.sampling import Needs
-from dflash_trt.runtime.state import State
-from dflash_trt.runtime.trees import Candidates, chain_of
 from dflash_trt.tokenizer import Tokenizer
 
 PROBE = "A train covers 120 km in 2 hours. To find its speed, we divide the distance by the time: 120 / 2 = 60. "

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from dflash_trt.runtime import ranking
-from dflash_trt.runtime.cuda_graphs import CudaGraphs
+from dflash_trt.backends.cuda_graphs import CudaGraphs
+from dflash_trt.decode import ranking
 
 HOST_READS = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal", "aten.lift_fresh")
 recording = None

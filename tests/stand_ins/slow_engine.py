@@ -5,7 +5,7 @@ import time
 import torch
 
 from dflash_trt.cli.main import main
-from dflash_trt.runtime.decoder import Decoder
+from dflash_trt.decode.decoder import Decoder
 
 OVERFLOW, CRASH = 270, 271  # as a prompt's first token
 

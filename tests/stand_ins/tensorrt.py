@@ -21,10 +21,10 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from dflash_trt.backends import choice
 from dflash_trt.bundle import engine_sets
+from dflash_trt.engines import plugin as kv_inject
 from dflash_trt.engines.toolchain import Toolchain
-from dflash_trt.plugin import kv_inject
-from dflash_trt.runtime.backends import choice
 from tests.stand_ins import cuda
 
 SCRATCH = 4096

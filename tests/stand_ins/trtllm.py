@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from dflash_trt.backends import trt_llm as backend
 from dflash_trt.bundle import trtllm as release
+from dflash_trt.checkpoints.config import target_settings
+from dflash_trt.checkpoints.weights import rope_weights
 from dflash_trt.fields import Fields
-from dflash_trt.models.config import target_settings
-from dflash_trt.models.weights import rope_weights
-from dflash_trt.runtime.backends import trt_llm as backend
 from tests.stand_ins import cuda
 from tests.stand_ins.tensorrt import TYPE_NAMES
 

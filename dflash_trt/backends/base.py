@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.cuda_graphs import CudaGraphs
+from dflash_trt.backends.phases import Phases
 from dflash_trt.bundle.graph_io import Signature
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
-from dflash_trt.runtime.cuda_graphs import CudaGraphs
-from dflash_trt.runtime.phases import Phases
 
 
 class Backend(ABC):

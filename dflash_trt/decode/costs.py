@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from dflash_trt import __version__
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.sampling import Needs
 from dflash_trt.errors import DFlashError
 from dflash_trt.fields import from_json
 from dflash_trt.files import cache_folder, fingerprint, read_json_object, write_json
 from dflash_trt.progress import log
-from dflash_trt.runtime.decoder import Decoder
-from dflash_trt.runtime.round import PLAIN, Plan
-from dflash_trt.runtime.sampling import Needs
 
 SHORT, LONG = 128, 2048
 REPEATS = (16, 5)  # at those lengths, for one slot; batches take long, and get two

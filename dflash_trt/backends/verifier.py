@@ -5,10 +5,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from dflash_trt.models.target import chain_layout
-from dflash_trt.runtime.backends.base import Backend
-from dflash_trt.runtime.caches import DenseCache, KvCache
-from dflash_trt.runtime.trees import Tree
+from dflash_trt.backends.base import Backend
+from dflash_trt.backends.caches import DenseCache, KvCache
+from dflash_trt.models.tree import Tree, chain_layout
 
 
 class Verifier(ABC):

@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from dflash_trt.bundle.limits import DECODE_ROWS
-from dflash_trt.runtime.costs import Costs
-from dflash_trt.runtime.round import PLAIN, Plan
+from dflash_trt.decode.costs import Costs
+from dflash_trt.decode.round import PLAIN, Plan
 
 # The chance that the drafter's first choice is right, given that the drafts before it were.
 QUALITIES = np.linspace(0, 0.98, 50)

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.checkpoint import Checkpoint
 from dflash_trt.models.drafter import Drafter, weight_dtype
 from dflash_trt.models.settings import DrafterSettings, StackSettings, TargetSettings
 from dflash_trt.models.target import Target

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.tensor_rt import TensorRtBackend
+from dflash_trt.backends.verifier import Verifier
+from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
 from dflash_trt.bundle.limits import PREFILL_ROWS
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
@@ -14,10 +17,7 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.fields import Fields
 from dflash_trt.files import read_json_object
 from dflash_trt.models.settings import MAX_POSITIONS, TargetSettings
-from dflash_trt.plugin.dtypes import torch_dtype
-from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
-from dflash_trt.runtime.targets import Verifier
-from dflash_trt.runtime.trees import Tree
+from dflash_trt.models.tree import Tree
 
 _REBUILD = "Run `dflash-trt build --target-backend trtllm` again."
 

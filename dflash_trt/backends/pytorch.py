@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.backends.base import Backend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.modules import graph_module
+from dflash_trt.checkpoints.weights import ReadWeight, fill
 from dflash_trt.models.layers import by_layer
 from dflash_trt.models.target import TargetLayer
-from dflash_trt.models.weights import ReadWeight, fill
 from dflash_trt.progress import log
-from dflash_trt.runtime.backends.base import Backend
 
 
 class TorchBackend(Backend):

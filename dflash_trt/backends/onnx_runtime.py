@@ -10,13 +10,13 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.base import Backend, Buffers, copy_all
+from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.errors import DFlashError
-from dflash_trt.runtime.backends.base import Backend, Buffers, copy_all
-from dflash_trt.runtime.backends.steady_attention import SUM_BLOCK, make_steady
 
 MAX_BINDINGS = 128
 

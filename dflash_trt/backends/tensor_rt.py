@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.base import Backend, Buffers, copy_all
+from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
 from dflash_trt.bundle.graph_io import Port, Signature, signatures
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
-from dflash_trt.plugin.dtypes import torch_dtype
-from dflash_trt.runtime.backends.base import Backend, Buffers, copy_all
 
 DECODE_PROFILE, PREFILL_PROFILE = 0, 1
 
@@ -26,7 +26,7 @@ class TensorRtBackend(Backend):
         super().__init__(manifest, record.limits, device, cuda_graphs)
         self.engine_set, self._trt = engines, import_tensorrt(record.flavour)
         if record.kv_inject == "plugin":
-            from dflash_trt.plugin.kv_inject import register
+            from dflash_trt.engines.plugin import register
 
             register(self._trt)
         self._logger = self._trt.Logger(self._trt.Logger.WARNING)

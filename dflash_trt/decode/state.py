@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from dflash_trt.runtime.options import Options
+from dflash_trt.options import Options
 
 
 @dataclass

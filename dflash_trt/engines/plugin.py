@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.errors import DFlashError
-from dflash_trt.plugin.dtypes import torch_dtype
 
 NAME, VERSION, NAMESPACE = "KvInject", "1", ""
 POSITION, NORM_WEIGHT = 6, 7
@@ -128,7 +128,7 @@ def _creator_class(trt: Any, plugin: Any) -> Any:
 
 
 def _launch(inputs: list[Tensor], outputs: list[Tensor], epsilon: float, stream: int) -> None:
-    from dflash_trt.models.kernel import kv_inject
+    from dflash_trt.kernels.kv_inject import kv_inject
 
     key, value, cos, sin, position = inputs[2:NORM_WEIGHT]
     weight = inputs[NORM_WEIGHT] if len(inputs) > NORM_WEIGHT else None

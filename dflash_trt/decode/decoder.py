@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.base import Backend
+from dflash_trt.backends.verifier import Verifier
 from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN, PREFILL_ROWS
-from dflash_trt.runtime import sampling, trees
-from dflash_trt.runtime.backends.base import Backend
-from dflash_trt.runtime.drafting import Proposer
-from dflash_trt.runtime.options import MAX_LOGPROBS
-from dflash_trt.runtime.round import Outcome, Plan, record, run_round
-from dflash_trt.runtime.sampling import Needs
-from dflash_trt.runtime.state import State
-from dflash_trt.runtime.targets import Verifier
+from dflash_trt.decode import sampling, trees
+from dflash_trt.decode.drafting import Proposer
+from dflash_trt.decode.round import Outcome, Plan, record, run_round
+from dflash_trt.decode.sampling import Needs
+from dflash_trt.decode.state import State
+from dflash_trt.options import MAX_LOGPROBS
 
 
 @dataclass

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash_trt.runtime import ranking
-from dflash_trt.runtime.options import MAX_LOGPROBS, Options
-from dflash_trt.runtime.state import State
-from dflash_trt.runtime.trees import Tree
+from dflash_trt.decode import ranking
+from dflash_trt.decode.state import State
+from dflash_trt.models.tree import Tree
+from dflash_trt.options import MAX_LOGPROBS, Options
 
 _LOW_32 = 0xFFFFFFFF
 _NEGLIGIBLE = -60.0  # far beyond the noise's range of 19.5, and short of slow denormal numbers

@@ -5,9 +5,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.base import Backend
 from dflash_trt.models.layers import empty_caches
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.runtime.backends.base import Backend
 
 
 class KvCache(Protocol):

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.base import Backend
+from dflash_trt.backends.caches import DenseCache
+from dflash_trt.backends.verifier import run_head
 from dflash_trt.bundle.limits import MIN_SPAN
-from dflash_trt.runtime import ranking, sampling
-from dflash_trt.runtime.backends.base import Backend
-from dflash_trt.runtime.caches import DenseCache
-from dflash_trt.runtime.state import State
-from dflash_trt.runtime.targets import run_head
-from dflash_trt.runtime.trees import Candidates
+from dflash_trt.decode import ranking, sampling
+from dflash_trt.decode.state import State
+from dflash_trt.decode.trees import Candidates
 
 # The drafter knows the noise that the target will add. It leans on it this much; any value is exact.
 NOISE_WEIGHT = 0.7

@@ -6,13 +6,13 @@ from importlib.util import find_spec
 
 import torch
 
+from dflash_trt.backends.base import Backend
 from dflash_trt.bundle.engine_sets import find_engines, installed_flavours
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.trtllm import trtllm_obstacle
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.runtime.backends.base import Backend
 
 
 @dataclass(frozen=True)
@@ -72,20 +72,20 @@ def open_backend(
         raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
 
     if gpu and name in ("tensorrt", "trtllm"):
-        from dflash_trt.runtime.backends.tensor_rt import TensorRtBackend
+        from dflash_trt.backends.tensor_rt import TensorRtBackend
 
         engines = find_engines(bundle, name, gpu.sm, length, slots)
         built = engines.record.limits
         limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
         return TensorRtBackend(manifest, engines, gpu.device, cuda_graphs), limits
     if name == "onnxruntime":
-        from dflash_trt.runtime.backends.onnx_runtime import OnnxRuntimeBackend
+        from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
 
         _require_memory(manifest, limits)
         return OnnxRuntimeBackend(bundle, limits, threads or default_threads()), limits
 
+    from dflash_trt.backends.pytorch import TorchBackend
     from dflash_trt.bundle.graphs import StoredWeights
-    from dflash_trt.runtime.backends.pytorch import TorchBackend
 
     if not gpu:
         _require_memory(manifest, limits)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.models.ops import take_rows
-from dflash_trt.models.target import chain_layout
+from dflash_trt.models.tree import Tree, chain_layout
 
 
 @dataclass
@@ -17,16 +17,6 @@ class Candidates:
     tokens: Tensor  # [B, D, k]
     # Log-probabilities [B, D, P, k], given which candidate came before. P is 1 if that makes no difference.
     scores: Tensor
-
-
-@dataclass
-class Tree:
-    """S rows, the anchor first and every parent before its children."""
-
-    tokens: Tensor  # [B, S]
-    depth: Tensor  # [B, S]
-    ancestors: Tensor  # [B, S, S], each row among its own
-    parents: Tensor  # [B, S], the anchor being its own
 
 
 @dataclass

@@ -6,11 +6,11 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from dflash_trt.runtime import sampling, trees
-from dflash_trt.runtime.drafting import Proposer
-from dflash_trt.runtime.phases import Phases
-from dflash_trt.runtime.state import State
-from dflash_trt.runtime.targets import Verifier
+from dflash_trt.backends.phases import Phases
+from dflash_trt.backends.verifier import Verifier
+from dflash_trt.decode import sampling, trees
+from dflash_trt.decode.drafting import Proposer
+from dflash_trt.decode.state import State
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from dflash_trt.checkpoints import refusals
 from dflash_trt.errors import DFlashError
 from dflash_trt.fields import Fields
-from dflash_trt.models import refusals
 from dflash_trt.models.settings import (
     MAX_BLOCK_SIZE,
     MAX_LAYERS,

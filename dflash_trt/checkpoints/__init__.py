@@ -1,0 +1,1 @@
+"""Reading checkpoints: their files, each trainer's spelling of a config, and their weights."""

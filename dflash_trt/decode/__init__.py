@@ -1,0 +1,1 @@
+"""The device's side of decoding: the round, trees, sampling, and the choice of what to run."""

@@ -1,0 +1,1 @@
+"""Triton kernels, each beside the torch function that it must equal."""

@@ -1,1 +1,0 @@
-"""The KvInject plugin, which both building and running an engine need."""
