@@ -1,8 +1,8 @@
 """Reading files as people save them, and writing so that nothing is left half-written."""
 
-import codecs
 import errno
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -16,44 +16,33 @@ from dflash_trt.errors import DFlashError
 
 MAX_SETTINGS_BYTES = 16 << 20
 MAX_NESTING = 32
-LFS_POINTER = b"version https://git-lfs"
 
 
 def decode_text(data: bytes, name: object) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32 text, without its byte-order mark and with plain newlines."""
-    if data.startswith(LFS_POINTER):
-        raise lfs_pointer_error(name)
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:  # UTF-16 without a mark, starting with an ASCII character
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+    """UTF-8 or UTF-16 text, without its byte-order mark and with plain newlines."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DFlashError(f"{name}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    text = text.removesuffix("\x1a").rstrip("\0")  # what DOS tools and fixed-size writers append
-    if "\0" in text:
-        raise DFlashError(f"{name} is not a text file. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError as error:
+        raise DFlashError(f"{name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
-def lfs_pointer_error(name: object) -> DFlashError:
-    return DFlashError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise DFlashError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
 
 
 def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
+    too_large = DFlashError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
     try:
+        if path.stat().st_size > max_bytes:
+            raise too_large
         with path.open("rb") as file:
-            data = b"" if (large := path.stat().st_size > max_bytes) else file.read(max_bytes + 1)
+            data = file.read(max_bytes + 1)  # a pipe has no size
     except OSError as error:
         raise DFlashError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if large or len(data) > max_bytes:
-        raise DFlashError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
+    if len(data) > max_bytes:
+        raise too_large
+    refuse_lfs_pointer(data, path)
     return decode_text(data, path)
 
 

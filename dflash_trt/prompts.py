@@ -45,6 +45,9 @@ def read_prompts(path: str | Path) -> list[Entry]:
         text = decode_text(data, name)
     else:
         name, text = str(path), read_text(Path(path), MAX_FILE_BYTES)
+    text = text.rstrip("\x1a\0")  # what DOS tools and fixed-size writers append
+    if "\0" in text:
+        raise DFlashError(f"{name} is not a text file. Save the prompts as JSON Lines, CSV or plain text.")
     entries = [to_entry(record, origin) for origin, record in _records(text, name)]
     if not entries:
         raise DFlashError(f'{name} holds no prompts. Write one a line, such as {{"prompt": "Hello"}}.')

@@ -97,7 +97,7 @@ def test_forms(read, name, content, expected):
         ("a.jsonl", json.dumps({"messages": CHAT[:1]}), "no message from the user"),
         ("a.csv", "prompt\na\nb, c\n", "line 3 has more cells"),
         ("a.csv", 'prompt\na\n"b\nc\n', "line 3: not valid CSV"),
-        ("a.txt", b"one\ncaf\xe9\n", "line 2: not UTF-8"),
+        ("a.txt", b"one\ncaf\xe9\n", "not UTF-8 text.*position 7"),
         ("a.txt", b"PK\x03\x04\x00\x00rest", "not a text file"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ],

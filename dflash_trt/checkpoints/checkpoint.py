@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from dflash_trt.errors import DFlashError
 from dflash_trt.fields import Fields
-from dflash_trt.files import LFS_POINTER, inside, lfs_pointer_error, read_json_object, read_text
+from dflash_trt.files import inside, read_json_object, read_text, refuse_lfs_pointer
 from dflash_trt.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
@@ -125,8 +125,8 @@ class Checkpoint:
                 with safe_open(path, "pt") as file:
                     names = file.keys()
             except (SafetensorError, OSError) as error:
-                if path.stat().st_size < 1024 and path.read_bytes().startswith(LFS_POINTER):
-                    raise lfs_pointer_error(path) from None
+                with path.open("rb") as damaged:
+                    refuse_lfs_pointer(damaged.read(64), path)
                 raise DFlashError(f"{path} is cut off or damaged ({error}). Download it again.") from None
             if twice := locations.keys() & names:
                 raise DFlashError(f"{self.source} holds `{min(twice)}` in two files. Remove the stale one.")
