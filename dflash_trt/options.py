@@ -1,69 +1,61 @@
 """What a request can ask for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, create_model
 
 from dflash_trt.errors import RequestError
+from dflash_trt.validation import checked_request, expecting
 
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 _MAX_COUNT = 2**31 - 1
-_REAL_RANGES = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-}
-_WHOLE_RANGES = {
-    "max_new_tokens": (1, _MAX_COUNT),
-    "top_k": (0, _MAX_COUNT),
-    "seed": (-(2**63), 2**64 - 1),
-    "min_tokens": (0, _MAX_COUNT),
-    "logprobs": (0, MAX_LOGPROBS),
-}
+
+
+def _within(low: float, high: float) -> Any:
+    return Field(strict=True, ge=low, le=high)
+
+
+_Switch = Annotated[bool, BeforeValidator(bool)]  # as anywhere in Python, None or 0 is false
+_Stop = Annotated[str, Field(strict=True, min_length=1, max_length=MAX_STOP_LENGTH)]
+_Stops = Annotated[
+    _Stop | Annotated[Sequence[_Stop], Field(max_length=MAX_STOPS)],
+    expecting(f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to answer one prompt. The defaults decode greedily, until a stop token or the context's end."""
 
-    max_new_tokens: int | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    min_tokens: int = 0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logprobs: int | None = None
-    raw: bool = False
+    max_new_tokens: Annotated[int, _within(1, _MAX_COUNT)] | None = None
+    temperature: Annotated[float, _within(0, 100)] = 0.0
+    top_k: Annotated[int, _within(0, _MAX_COUNT)] = 0
+    top_p: Annotated[float, _within(0, 1)] = 1.0
+    min_p: Annotated[float, _within(0, 1)] = 0.0
+    seed: Annotated[int, _within(-(2**63), 2**64 - 1)] | None = None
+    stop: _Stops = ()
+    stop_token_ids: Iterable[int] = ()  # the engine checks these against its vocabulary
+    ignore_eos: _Switch = False
+    min_tokens: Annotated[int, _within(0, _MAX_COUNT)] = 0
+    presence_penalty: Annotated[float, _within(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, _within(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, _within(0.01, 100)] = 1.0
+    logprobs: Annotated[int, _within(0, MAX_LOGPROBS)] | None = None
+    raw: _Switch = False
     chat_template_kwargs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for ranges, kinds, noun in (
-            (_REAL_RANGES, (int, float), "a number"),
-            (_WHOLE_RANGES, (int,), "a whole number"),
-        ):
-            for name, (low, high) in ranges.items():
-                value = getattr(self, name)
-                if value is None and name in ("max_new_tokens", "seed", "logprobs"):
-                    continue
-                if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-                    raise RequestError(f"`{name}` is {value!r:.40}. Give {noun} from {low} to {high}.", name)
-        stops = self.stop_strings if isinstance(self.stop, Sequence) else (None,)
-        if len(stops) > MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops):
-            raise RequestError(f"`stop` takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.", "stop")
+        checked_request(_OptionsModel, vars(self))
         if self.min_tokens > (self.max_new_tokens or _MAX_COUNT):
             raise RequestError("`min_tokens` is above the limit on new tokens. Lower it.", "min_tokens")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+
+# Options stays a plain dataclass, which callers copy with `dataclasses.replace`. This model checks its fields.
+_OptionsModel = create_model("Options", **Options.__annotations__)

@@ -1,0 +1,72 @@
+"""Checking JSON against pydantic models, with messages that name the field and say what it should be."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
+
+from dflash_trt.errors import DFlashError, RequestError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Foreign(BaseModel):
+    """An object that somebody else wrote. Types must be exact, and other fields are kept in `model_extra`."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, values: Any) -> Any:
+        return without_nulls(values) if isinstance(values, dict) else values
+
+
+class Record(BaseModel):
+    """An object that we wrote ourselves, so it has no other fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def expecting(description: str) -> WrapValidator:
+    """One description for a field that has several forms, in place of a complaint about each form."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"Input should be {description}") from None
+
+    return WrapValidator(validate)
+
+
+def checked(kind: type[Model], values: object, source: object) -> Model:
+    """`values` as that model. `source` names the file that they came from."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise DFlashError(f"{source}: {_first_fault(error)}") from None
+
+
+def checked_request(kind: type[Model], values: object) -> Model:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        path = error.errors()[0]["loc"]
+        raise RequestError(_first_fault(error), str(path[0]) if path else None) from None
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    field = ".".join(map(str, fault["loc"]))[:80]
+    problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
+    if fault["type"] == "missing":
+        return f"`{field}` is missing. Add it."
+    if fault["type"] == "extra_forbidden":
+        return f"`{field}` is not supported. Leave it out."
+    if fault["type"] == "model_type":
+        problem = "It should be a JSON object"
+    return f"`{field}` is {fault['input']!r:.60}. {problem}." if field else f"{problem}."
