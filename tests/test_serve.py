@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, load
-from dflash_trt.serve.protocol import parse_call
+from dflash_trt.serve.protocol import ChatCall, CompletionCall, parse_call
 from tests.pairs import REFERENCE, ROOT, recorded
 from tests.serving import serving, wait_until
 from tests.stand_ins.slow_engine import CRASH, OVERFLOW
@@ -162,11 +162,12 @@ def test_any_body_is_a_call_or_a_message(chat, data):
     }
     body |= {"messages": HI, "logprobs": True, "top_logprobs": 1} if chat else {"prompt": [[1, 2]], "logprobs": 1}
     try:
-        call = parse_call(data.draw(mutated(body)), chat, {})
+        call = parse_call(ChatCall if chat else CompletionCall, data.draw(mutated(body)))
+        call.options({})
     except DFlashError as error:
         assert error.field
     else:
-        assert call.prompts and call.n >= 1
+        assert call.prompts() and call.n >= 1
 
 
 def test_the_example_client_and_the_benchmark_arm(server, alone, run, exported):

@@ -4,23 +4,26 @@ import asyncio
 import hmac
 import json
 import time
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from dflash_trt.errors import BusyError, DFlashError, RequestError
 from dflash_trt.files import parse_json
-from dflash_trt.serve.protocol import Call, parse_call
+from dflash_trt.options import Options
+from dflash_trt.serve.answers import Answers
+from dflash_trt.serve.protocol import Call, ChatCall, CompletionCall, parse_call
 from dflash_trt.serve.replies import Reply
 from dflash_trt.serve.service import Service, UnavailableError
 
 MAX_BODY_BYTES = 4 << 20
 _STATUSES = {RequestError: 400, BusyError: 429, UnavailableError: 503}
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 def create_app(service: Service, api_key: str | None) -> FastAPI:
@@ -60,12 +63,12 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         return _json({"id": _known(service, name), **card})
 
     @api.post("/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await _start(service, request, chat=True)
+    async def chat(request: Request, until_sent: UntilSent) -> Response:
+        return await _answer(service, request, ChatCall, until_sent)
 
     @api.post("/completions")
-    async def completions(request: Request) -> Response:
-        return await _start(service, request, chat=False)
+    async def completions(request: Request, until_sent: UntilSent) -> Response:
+        return await _answer(service, request, CompletionCall, until_sent)
 
     app.include_router(api)
     for kind in (DFlashError, HTTPException):
@@ -73,75 +76,70 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     return app
 
 
-async def _start(service: Service, request: Request, chat: bool) -> Response:
+async def _answer(service: Service, request: Request, kind: type[Call], until_sent: AsyncExitStack) -> Response:
     service.require_available()
     body = await _read_body(request)
-
-    def prepare() -> tuple[Call, list[list[int]]]:
-        try:
-            document = parse_json(body, "The body")
-        except DFlashError as error:
-            raise RequestError(str(error)) from None
-        call = parse_call(document, chat, service.template_defaults)
-        _known(service, call.model)
-        return call, [service.engine.encode(prompt, call.options) for prompt in call.prompts]
-
     # Off the loop, since a long prompt takes a while to parse and tokenise.
-    return _Answering(service, *await asyncio.to_thread(prepare))
+    call, options, prompts = await asyncio.to_thread(_prepare, service, kind, body)
+    answers = await until_sent.enter_async_context(service.answering(prompts, options, call.n))
+    each_choice = [ids for ids in prompts for _ in range(call.n)]
+    reply = Reply(call, _known(service, call.model), each_choice, service.engine._tokenizer)
+    if call.stream:
+        events = _events(reply, answers)
+        return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
+    watcher = asyncio.create_task(_close_when_client_leaves(request, answers))
+    until_sent.callback(watcher.cancel)
+    try:
+        async for index, update in answers:
+            reply.add(index, update)
+    except RuntimeError as error:  # the engine has failed, and has logged why
+        return _error_response(error)
+    return _json(reply.whole())
 
 
-class _Answering(Response):
-    """Sends a call's answer, whole or as events, and gives the call up the moment its client leaves."""
+def _prepare(service: Service, kind: type[Call], body: bytes) -> tuple[Call, Options, list[list[int]]]:
+    try:
+        document = parse_json(body, "The body")
+    except DFlashError as error:
+        raise RequestError(str(error)) from None
+    call = parse_call(kind, document)
+    options = call.options(service.template_defaults)
+    _known(service, call.model)
+    return call, options, [service.engine.encode(prompt, options) for prompt in call.prompts()]
 
-    def __init__(self, service: Service, call: Call, prompts: list[list[int]]) -> None:
-        super().__init__()
-        self._service, self._call, self._prompts = service, call, prompts
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnected() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+async def _events(reply: Reply, answers: Answers) -> AsyncIterator[str]:
+    # The role waits for the first token, since clients time that by the first chunk.
+    opening = reply.opening_chunks()
+    try:
+        async for index, update in answers:
+            if chunk := reply.add(index, update):
+                yield _event_text([*opening, chunk])
+                opening = []
+        closing = reply.closing_chunks()
+    except (DFlashError, RuntimeError) as error:
+        closing = [_error_body(error)]
+    yield _event_text(closing) + "data: [DONE]\n\n"
 
-        tasks = [asyncio.ensure_future(self._answer(scope, receive, send)), asyncio.ensure_future(disconnected())]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, call, streaming = self._service, self._call, False
-        each_choice = [ids for ids in self._prompts for _ in range(call.n)]
-        reply = Reply(call, _known(service, call.model), each_choice, service.engine._tokenizer)
+def _event_text(chunks: list[dict[str, Any]]) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
 
-        async def event(data: dict[str, Any]) -> None:
-            await send(
-                {"type": "http.response.body", "body": f"data: {json.dumps(data)}\n\n".encode(), "more_body": True}
-            )
 
-        try:
-            async with service.answering(self._prompts, call.options, call.n) as answers:
-                if streaming := call.stream:
-                    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-                # The role waits for the first token, since clients time that by the first chunk.
-                opening = reply.opening_chunks()
-                async for index, update in answers:
-                    if (chunk := reply.add(index, update)) and streaming:
-                        while opening:
-                            await event(opening.pop(0))
-                        await event(chunk)
-            response = None if streaming else _json(reply.whole())
-            closing = reply.closing_chunks()
-        except (DFlashError, RuntimeError) as error:
-            response, closing = None if streaming else _error_response(error), [_error_body(error)]
-        if response:
-            await response(scope, receive, send)
-            return
-        for chunk in closing:
-            await event(chunk)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+async def _close_when_client_leaves(request: Request, answers: Answers) -> None:
+    """A StreamingResponse does this for itself."""
+    while not await request.is_disconnected():
+        await asyncio.sleep(0.1)
+    answers.close(RequestError("The client has left."))
+
+
+async def _until_sent() -> AsyncIterator[AsyncExitStack]:
+    """FastAPI ends this once the response has been sent, or its client has left."""
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
+UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 
 async def _read_body(request: Request) -> bytes:

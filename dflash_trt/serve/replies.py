@@ -41,7 +41,7 @@ class Reply:
             self._rounds.append((update.drafted, len(update.token_ids) - 1))
         if update.result and index % self._call.n == 0:
             self._cached_tokens += update.result.cached_tokens
-        logprobs = self._logprobs(index, update) if self._call.options.logprobs is not None else None
+        logprobs = self._logprobs(index, update) if update.logprobs else None
         choice: Json = {
             "index": index,
             "logprobs": logprobs,
@@ -56,7 +56,7 @@ class Reply:
         return self._chunk([choice]) if texts or logprobs or update.result else None
 
     def closing_chunks(self) -> list[Json]:
-        return [self._chunk([]) | self._totals()] if self._call.final_usage else []
+        return [self._chunk([]) | self._totals()] if self._call.stream_options.include_usage else []
 
     def whole(self) -> Json:
         choices = []
@@ -79,7 +79,7 @@ class Reply:
     def _chunk(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._call.chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices} | (
-            {"usage": self._usage()} if self._call.running_usage else {}
+            {"usage": self._usage()} if self._call.stream_options.continuous_usage_stats else {}
         )
 
     def _usage(self) -> Json:
