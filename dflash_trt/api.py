@@ -1,15 +1,14 @@
 """Export, build and load. Each imports only its own stage, so a deployed runtime loads no exporter."""
 
-import dataclasses
 from pathlib import Path
+from typing import get_args
 
 from dflash_trt.backends.choice import find_gpu
 from dflash_trt.bundle.engine_sets import ENGINES
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
-from dflash_trt.bundle.manifest import QUANTIZATIONS, Bundle, file_records, is_bundle
+from dflash_trt.bundle.manifest import Bundle, Dtype, Quantization, file_records, is_bundle
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
-from dflash_trt.models.settings import DTYPES
 from dflash_trt.progress import log
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
 from dflash_trt.runtime.loading import Models
@@ -39,8 +38,8 @@ def export_bundle(
 
     gpu = find_gpu()
     dtype = dtype or ("float32" if not gpu else "bfloat16" if gpu.sm >= 80 else "float16")
-    _require_choice("dtype", dtype, DTYPES)
-    _require_choice("quantize", quantize or QUANTIZATIONS[0], QUANTIZATIONS)
+    _require_choice("dtype", dtype, get_args(Dtype))
+    _require_choice("quantize", quantize or "int8", get_args(Quantization))
     output = Path(output).expanduser()
     require_replaceable(output, is_bundle(output), "a bundle")
     pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab)
@@ -51,7 +50,7 @@ def export_bundle(
         write_files(folder, pair, manifest)
         log.info("Recording reference results and checking the graphs.")
         write_expected(Bundle(folder, manifest), pair.tokenizer)
-        dataclasses.replace(manifest, files=file_records(folder)).write(folder)
+        manifest.model_copy(update={"files": file_records(folder)}).write(folder)
         check_export(Bundle.open(folder), pair.tokenizer)
         carry_over(output, folder, ours=["draft_head.onnx", "draft_head.weights"])
     return output

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from dflash_trt import export_bundle
 from tests.pairs import REFERENCE
+from tests.traces import keep_traces
 
 # Tests run two at a time, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -20,7 +21,8 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _private_cache(tmp_path_factory, pytestconfig):
+    keep_traces(pytestconfig.cache.mkdir("traces"))
     os.environ["DFLASH_TRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

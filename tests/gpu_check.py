@@ -17,12 +17,10 @@ from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bench.synthetic import fastest, random_weights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest, Source
-from dflash_trt.bundle.modules import weight_counts
-from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
-from dflash_trt.fields import Fields
-from dflash_trt.models import ops
+from dflash_trt.kernels import attention
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from tests import device_checks
@@ -36,7 +34,7 @@ TOY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "vo
 def check_correctness(device):
     for dtype, size, norm in product(device_checks.KERNEL_TOLERANCES, (64, 128), (False, True)):
         inputs = device_checks.kv_inject_inputs(dtype, size, norm)
-        expected = ops.kv_inject(*(cache.clone() for cache in inputs[:2]), *inputs[2:], 1e-6)
+        expected = attention.kv_inject(*(cache.clone() for cache in inputs[:2]), *inputs[2:], 1e-6)
         device_checks.check_written_caches(device_checks.run_kernel(inputs, device), expected, inputs)
     print("ok: the KvInject kernel")
     for name, graphs in product(PAIRS, (False, True) if device == "cuda" else (False,)):
@@ -74,9 +72,19 @@ def report_costs(sizes, device):
     shared = sizes | {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6}
     target = shared | {"num_hidden_layers": 36}
     drafter = shared | {"num_hidden_layers": 5, "num_target_layers": 36, "dflash_config": {"mask_token_id": 1}}
-    settings = target_settings(Fields(target, "target")), drafter_settings(Fields(drafter, "drafter"))
+    settings = target_settings(Config(target, "target")), drafter_settings(Config(drafter, "drafter"))
     dtype = "bfloat16" if device.type == "cuda" else "float32"
-    manifest, limits = Manifest(dtype, None, *settings, *[Source("random", None)] * 2, (), None, {}), Limits(512, 1)
+    source, limits = Source(name="random", revision=None), Limits(512, 1)
+    manifest = Manifest(
+        dtype=dtype,
+        quantization=None,
+        target=settings[0],
+        drafter=settings[1],
+        target_source=source,
+        drafter_source=source,
+        stop_token_ids=(),
+        draft_vocab_size=None,
+    )
     readers = {graph: random_weights(manifest, graph, device) for graph in manifest.graphs}
     backend = TorchBackend(manifest, readers, limits, device)
     decoder = Models(backend, {"embedding": readers["head"]("lm_head.weight")}, None, limits).decoder()
@@ -98,7 +106,7 @@ def report_costs(sizes, device):
         source = torch.empty(1 << (30 if device.type == "cuda" else 24), dtype=torch.uint8)
         bandwidth = 2 * len(source) / fastest(source.clone, device)
 
-    counts = weight_counts(manifest)
+    counts = manifest.weight_counts()
     plain = (counts["target"] + counts["head"]) * backend.dtype.itemsize
     drafting = plain + (counts["drafter"] + counts["head"]) * backend.dtype.itemsize
     print(f"\n{backend.description}, {dtype}, {CONTEXT} tokens of context, copying {bandwidth / 1e9:.0f} GB/s")

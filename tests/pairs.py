@@ -1,6 +1,5 @@
 """The reference pairs, and ways to make variants of them. Needs no more than torch and Transformers."""
 
-import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -78,4 +77,4 @@ def rehash(folder):
     """Make a changed bundle look as if export had written it so."""
     manifest = _read_manifest(folder)
     files = {name: record for name, record in file_records(folder).items() if name in manifest.files}
-    dataclasses.replace(manifest, files=files).write(folder)
+    manifest.model_copy(update={"files": files}).write(folder)

@@ -26,9 +26,9 @@ from tests.stand_ins import cuda, tensorrt
 rtx = pytest.importorskip("tensorrt_rtx")
 SMALL = {"max_model_len": 128, "max_num_seqs": 2}
 # Those of onnx-tensorrt's operator list for 10.3 that the graphs may use.
-OLDER_PARSER = """Add And Cast Concat Constant Cos DequantizeLinear Div Expand GatherElements Greater GreaterOrEqual
-Less MatMul Max Min Mul Or Pad Range ReduceMean Reshape Shape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub
-Transpose Unsqueeze Where"""
+OLDER_PARSER = """Add And Cast Clip Concat Constant Cos DequantizeLinear Div Expand Gather GatherElements Greater
+GreaterOrEqual Identity Less MatMul Max Min Mod Mul Neg Or Pad Range ReduceMean Reshape Shape Sigmoid Sin Slice Softmax
+Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
 
 
 @pytest.fixture

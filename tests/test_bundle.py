@@ -15,11 +15,12 @@ from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.summary import bundle_summary
 from dflash_trt.decode.round import PLAIN, Plan
-from dflash_trt.export import writer
+from dflash_trt.export import graph, writer
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, record_drafts
-from tests.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
+from tests.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
 from tests.strategies import mutated
+from tests.traces import trace_anew
 
 ROW = recorded("qwen3")[0]
 TREE = Plan(24, branching=True)
@@ -27,11 +28,13 @@ TARGET, DRAFTER = REFERENCE / "qwen3" / "target", REFERENCE / "qwen3" / "drafter
 
 
 def test_graphs_have_a_kv_inject_for_each_layer_and_external_weights(exported):
-    for graph, layers in (("target", 4), ("drafter", 2)):
-        model = onnx.load(exported() / f"{graph}.onnx", load_external_data=False)
+    for name, layers in (("target", 4), ("drafter", 2)):
+        model = onnx.load(exported() / f"{name}.onnx", load_external_data=False)
         assert sum((node.domain, node.op_type) == ("dflash", "KvInject") for node in model.graph.node) == layers
         assert [function.name for function in model.functions] == ["KvInject"]
-        assert {tensor.external_data[0].value for tensor in model.graph.initializer} == {f"{graph}.weights"}
+        weights = [tensor for tensor in model.graph.initializer if tensor.name.endswith(".weight")]
+        assert {tensor.external_data[0].value for tensor in weights} == {f"{name}.weights"}
+        assert str(ROOT).encode() not in model.SerializeToString()
 
 
 def test_a_bundle_needs_nothing_outside_itself(tmp_path, monkeypatch):
@@ -64,9 +67,8 @@ def test_exporting_again_keeps_the_users_files(own_bundle):
 
 
 def test_export_checks_the_numbers_of_its_graphs(tmp_path, monkeypatch):
-    from dflash_trt.export import spellings
-
-    monkeypatch.setitem(spellings.SPELLINGS, torch.sin, spellings.SPELLINGS[torch.cos])
+    monkeypatch.setattr(graph, "traced", trace_anew)
+    monkeypatch.setitem(graph._TRANSLATIONS, torch.ops.aten.silu.default, lambda x: graph.op.Relu(x))
     with pytest.raises(DFlashError, match="compute the wrong thing"):
         export_bundle(TARGET, DRAFTER, tmp_path / "out", dtype="float32")
     assert not list(tmp_path.iterdir())
@@ -172,8 +174,8 @@ def test_damage_is_named(own_bundle):
     weights.unlink()
     with pytest.raises(DFlashError, match=r"drafter\.weights is missing"):
         load(folder)
-    edit_json(folder / "manifest.json", format_version=2)
-    with pytest.raises(DFlashError, match=r"version 2.*Upgrade"):
+    edit_json(folder / "manifest.json", format_version=3)
+    with pytest.raises(DFlashError, match=r"version 3.*Upgrade"):
         load(folder)
 
 

@@ -14,7 +14,7 @@ from dflash_trt import build_engines
 from dflash_trt.bundle.graphs import ONNX_TYPES
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.engines.plugin import register
-from dflash_trt.export.spellings import kv_inject_function
+from dflash_trt.export.kv_inject import kv_inject_function
 from dflash_trt.runtime.loading import Models
 from tests import device_checks
 from tests.driving import Driver

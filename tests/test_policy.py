@@ -20,7 +20,9 @@ def device(free_rows, long_factor=1.0):
         cost = max(1, plan.rows * batch / free_rows) + 0.1 * (plan != PLAIN)
         return cost, cost * long_factor ** (plan != PLAIN)
 
-    return costs.Costs((1, 8), (128, 2048), {str(plan): (seconds(plan, 1), seconds(plan, 8)) for plan in PLANS})
+    return costs.Costs(
+        batches=(1, 8), lengths=(128, 2048), seconds={str(plan): (seconds(plan, 1), seconds(plan, 8)) for plan in PLANS}
+    )
 
 
 def simulate(policy, table, quality, rounds, batch=1, length=100):
@@ -55,7 +57,7 @@ def test_it_backs_off_and_comes_back():
 
 def test_short_hard_stretches_do_not_end_speculation():
     chain = Plan(4)
-    table = costs.Costs((1,), (128, 2048), {str(PLAIN): ((1, 1),), str(chain): ((1.5, 1.5),)})
+    table = costs.Costs(batches=(1,), lengths=(128, 2048), seconds={str(PLAIN): ((1, 1),), str(chain): ((1.5, 1.5),)})
     policy = Adaptive([PLAIN, chain], table, 3)
     for emitted in ([3] * 6 + [1] * 7) * 20:
         assert policy.choose(1, 100) == chain

@@ -1,7 +1,6 @@
 """Every checkpoint runs exactly or is refused by name, and a refusal changes nothing on disk."""
 
 import copy
-import dataclasses
 import errno
 import json
 import shutil
@@ -15,10 +14,9 @@ from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, export_bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import drafter_settings, target_settings
-from dflash_trt.checkpoints.weights import rope_weights
+from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
 from dflash_trt.export import writer
-from dflash_trt.fields import Fields
+from dflash_trt.models.layers.rope import rope_weights
 from tests.pairs import PAIRS, REFERENCE, copy_pair, edit_json, edit_tensors, snapshot
 from tests.strategies import mutated
 
@@ -142,7 +140,7 @@ def test_added_rope_scaling_keeps_the_base():
     config = json.loads((REFERENCE / "qwen3" / "target" / "config.json").read_text())
     config.pop("rope_theta", None)
     config |= {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
-    assert target_settings(Fields(config, "config")).rope["rope_theta"] == 1e6
+    assert target_settings(Config(config, "config")).rope["rope_theta"] == 1e6
 
 
 def test_a_checkpoints_python_is_never_run(pair):
@@ -213,14 +211,14 @@ def test_both_spellings_of_rope_and_block_size_agree():
     rope = older.pop("rope_parameters")
     older |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope}}
     older["block_size"] = older["dflash_config"].pop("block_size")
-    assert drafter_settings(Fields(older, "old")) == drafter_settings(Fields(newer, "new"))
+    assert drafter_settings(Config(older, "old")) == drafter_settings(Config(newer, "new"))
 
 
 @given(st.sampled_from(PAIRS), st.sampled_from(["target", "drafter"]), st.data())
 def test_any_config_is_read_as_written_or_refused(name, side, data):
     config = data.draw(mutated(config_of(name, side)))
     try:
-        settings = (target_settings if side == "target" else drafter_settings)(Fields(config, "config"))
+        settings = (target_settings if side == "target" else drafter_settings)(Config(config, "config"))
     except DFlashError:
         return
     for ours, theirs in {
@@ -231,5 +229,5 @@ def test_any_config_is_read_as_written_or_refused(name, side, data):
         "norm_epsilon": "rms_norm_eps",
     }.items():
         assert config.get(theirs) in (None, getattr(settings, ours)) and not isinstance(config.get(theirs), bool)
-    assert rope_weights(settings)["rope.frequencies"].isfinite().all()
-    json.dumps(dataclasses.asdict(settings), allow_nan=False)
+    assert rope_weights(settings)["frequencies"].isfinite().all()
+    json.dumps(settings.model_dump(), allow_nan=False)

@@ -69,7 +69,7 @@ def trained(tmp_path_factory, prompts):
 
 def test_acceptance_rises(trained):
     lengths = [length for _, length in trained[1].acceptance]
-    assert lengths[0] < 1.12 and lengths[-1] > 1.2
+    assert lengths[-1] > max(1.2, lengths[0] + 0.1)
 
 
 def test_the_authors_package_loads_the_checkpoint_and_gives_the_same_rounds(trained):

@@ -107,7 +107,7 @@ def test_an_engine_with_other_tensors_or_settings_is_refused(built, monkeypatch)
             load(folder, backend="trtllm")
     config = engines / "trtllm" / "config.json"
     config.write_text(config.read_text().replace('"use_paged_context_fmha": true', '"use_paged_context_fmha":false'))
-    with pytest.raises(DFlashError, match="without `use_paged_context_fmha`"):
+    with pytest.raises(DFlashError, match=r"use_paged_context_fmha` is False.*build"):
         load(folder, backend="trtllm")
 
 

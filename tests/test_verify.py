@@ -52,7 +52,7 @@ def test_a_sound_bundle_passes(run, exported, name, options, backend):
     ("graph", "name", "change"),
     [
         ("head", "lm_head.weight", lambda w: w[::-1].copy()),
-        ("target", "layers.3.down_proj.weight", lambda w: w * 0.7),
+        ("target", "layers.3.mlp.down_proj.weight", lambda w: w * 0.7),
         ("target", "rope.frequencies", lambda w: w**1.5),
         ("drafter", "rope.frequencies", lambda w: w ** (4 / 6)),
         ("drafter", "fc.weight", lambda w: np.roll(w, 64, axis=0)),
@@ -82,7 +82,7 @@ def test_a_tap_off_by_one(run, own_bundle):
 
 def test_an_overflow(run, own_bundle):
     folder = own_bundle(dtype="float16")
-    change_weight(folder, "drafter", "layers.0.down_proj.weight", lambda w: np.full_like(w, 6e4))
+    change_weight(folder, "drafter", "layers.0.mlp.down_proj.weight", lambda w: np.full_like(w, 6e4))
     rehash(folder)
     assert (
         "drafter, hidden states: draft_hidden not finite"

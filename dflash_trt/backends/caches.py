@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.models.layers import empty_caches
 from dflash_trt.models.settings import StackSettings
+
+
+def empty_caches(
+    settings: StackSettings, slots: int, rows: int, dtype: torch.dtype, device: torch.device | str
+) -> Tensor:
+    """[layers, 2, slots, kv heads, rows, head size]. Zeros, since even a masked NaN spoils attention."""
+    shape = (settings.layers, 2, slots, settings.kv_heads, rows, settings.head_size)
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 class KvCache(Protocol):

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from dflash_trt.backends.base import Backend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.bundle.modules import graph_module
-from dflash_trt.checkpoints.weights import ReadWeight, fill
-from dflash_trt.models.layers import by_layer
-from dflash_trt.models.target import TargetLayer
+from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.progress import log
 
 
@@ -31,9 +29,7 @@ class TorchBackend(Backend):
     ) -> None:
         super().__init__(manifest, limits, device, cuda_graphs)
         self.threads = threads or torch.get_num_threads()
-        self.modules = {
-            graph: self._load(graph_module(manifest, graph, self.dtype), read) for graph, read in readers.items()
-        }
+        self.modules = {graph: self._load(manifest.module(graph), read) for graph, read in readers.items()}
         if device.type == "cuda" and "target" in self.modules:
             self.compile()
 
@@ -42,19 +38,21 @@ class TorchBackend(Backend):
         return super().description + ("" if self.stream else f", {self.threads} threads")
 
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
-        return fill(module, read, self.dtype, self.device)
+        return fill(module, read, self.device)
 
     def compile(self, **options: Any) -> None:
         """Fuse the small operations of the target's layers. All layers share the compiled code."""
-        for name in ("project", "finish"):
-            compiled = _compiled(getattr(TargetLayer, name), options)
+        for name in ("start", "finish"):
+            compiled = _compiled(getattr(DecoderLayer, name), options)
             for layer in self.modules["target"].modules():
-                if isinstance(layer, TargetLayer):
+                if isinstance(layer, DecoderLayer):
                     setattr(layer, name, compiled.__get__(layer))
 
     def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
         with self.phases(f"{graph} graph"):
-            result = self.modules[graph](*inputs, *([] if caches is None else [by_layer(caches)]))
+            result = self.modules[graph](
+                *inputs, *([] if caches is None else [[cache for layer in caches for cache in layer]])
+            )
         return result if isinstance(result, tuple) else (result,)
 
     @contextmanager

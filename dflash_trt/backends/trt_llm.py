@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,12 +14,30 @@ from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
 from dflash_trt.bundle.limits import PREFILL_ROWS
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import Fields
 from dflash_trt.files import read_json_object
-from dflash_trt.models.settings import MAX_POSITIONS, TargetSettings
+from dflash_trt.models.settings import Positions
+from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.models.tree import Tree
+from dflash_trt.validation import Foreign, checked
 
 _REBUILD = "Run `dflash-trt build --target-backend trtllm` again."
+
+
+class _PluginConfig(Foreign):
+    tokens_per_block: Positions
+    # The builder turns these off with no more than a warning, and the engine then ignores its cache.
+    remove_input_padding: Literal[True]
+    context_fmha: Literal[True]
+    use_paged_context_fmha: Literal[True]
+
+
+class _BuildConfig(Foreign):
+    max_seq_len: Positions
+    plugin_config: _PluginConfig
+
+
+class _EngineConfig(Foreign):
+    build_config: _BuildConfig
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -67,15 +85,13 @@ class TrtLlmVerifier(Verifier):
     def __init__(self, backend: TensorRtBackend, slots: int) -> None:
         self._backend, self._settings = backend, backend.manifest.target
         path = backend.engine_set.path(f"{TRTLLM_FOLDER}/config.json")
-        build = Fields(read_json_object(path), path).child("build_config")
-        plugins = build.child("plugin_config")
-        for flag in ("remove_input_padding", "context_fmha", "use_paged_context_fmha"):
-            if not plugins.flag(flag):  # the builder turns these off with no more than a warning
-                raise DFlashError(
-                    f"{path}: the engine was built without `{flag}`, and would ignore its cache. {_REBUILD}"
-                )
-        self._max_length = build.integer("max_seq_len", backend.limits.cache_rows, MAX_POSITIONS)
-        page_size = plugins.integer("tokens_per_block", 1, 1024)
+        try:
+            build = checked(_EngineConfig, read_json_object(path), path).build_config
+        except DFlashError as error:
+            raise DFlashError(f"{error} {_REBUILD}") from None
+        if build.max_seq_len < backend.limits.cache_rows:
+            raise DFlashError(f"{path}: `max_seq_len` is below the length in the engines' record. {_REBUILD}")
+        self._max_length, page_size = build.max_seq_len, build.plugin_config.tokens_per_block
         self.cache = PagedCache(self._settings, slots, -(-self._max_length // page_size), page_size, backend)
 
         verified, device = slots * (backend.manifest.drafter.depth + 1), backend.device

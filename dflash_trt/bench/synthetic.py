@@ -1,6 +1,5 @@
 """Timing models with random weights: a step's cost depends on shapes, not on what was learnt."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,25 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.caches import empty_caches
 from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.bundle.modules import graph_module
-from dflash_trt.checkpoints.weights import ReadWeight, rope_weights
-from dflash_trt.models.layers import empty_caches
+from dflash_trt.models.layers.weighted import ReadWeight, sources
 
 CONTEXT = 512
 
 
 def random_weights(manifest: Manifest, graph: str, device: torch.device) -> ReadWeight:
-    dtype = getattr(torch, manifest.dtype)
-    shapes = {name: weight.shape for name, weight in graph_module(manifest, graph, dtype).named_parameters()}
-    rope = rope_weights(manifest.drafter if graph == "drafter" else manifest.target)
+    module = manifest.module(graph)
+    origins = sources(module)
 
     def read(name: str) -> Tensor:
-        if name in rope or name.endswith("norm.weight"):
-            return rope.get(name, torch.ones(shapes[name]))
-        return torch.empty(shapes[name], dtype=dtype, device=device).normal_(0, 0.5 * shapes[name][-1] ** -0.5)
+        if not origins[name].parts:  # it follows from the config
+            return origins[name].combine()
+        weight = torch.empty_like(module.get_parameter(name), device=device)
+        return weight.fill_(1) if weight.dim() == 1 else weight.normal_(0, 0.5 * weight.shape[-1] ** -0.5)
 
     return read
 
@@ -51,8 +49,8 @@ def draft_costs(manifest: Manifest, device: torch.device) -> list[dict[str, Any]
 
 def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: torch.device) -> float:
     masks = manifest.drafter.masks[:1] * layers
-    settings = dataclasses.replace(manifest.drafter, layers=layers, block_size=block_size, masks=masks)
-    manifest, limits = dataclasses.replace(manifest, drafter=settings), Limits(CONTEXT, 1)
+    settings = manifest.drafter.model_copy(update={"layers": layers, "block_size": block_size, "masks": masks})
+    manifest, limits = manifest.model_copy(update={"drafter": settings}), Limits(CONTEXT, 1)
     backend = TorchBackend(manifest, {"drafter": random_weights(manifest, "drafter", device)}, limits, device)
     with backend.active():
         taps, block = (

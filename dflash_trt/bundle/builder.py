@@ -1,4 +1,4 @@
-"""A terse way to write ONNX nodes, for the exporter and for the rewrites at build time."""
+"""A terse way to write ONNX nodes, for function bodies and for rewriting a graph to suit a backend."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,6 @@ import onnx_ir as ir
 OPSET = 24
 DOMAIN, KV_INJECT = "dflash", "KvInject"
 INT64, FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
-END = 2**31 - 1  # a slice's end that means "all"
-_HEADS_FIRST = (0, 2, 1, 3)
-_COMPARISONS = ("Less", "Greater", "GreaterOrEqual")
 
 
 class Builder:
@@ -32,12 +29,12 @@ class Builder:
         return list(node.outputs)
 
     def op(self, kind: str, *inputs: ir.Value, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
-        """One output, which has the first input's dtype unless it is stated or a comparison's."""
+        """One output, which has the first input's dtype unless it is stated."""
         key = (kind, tuple(map(id, inputs)), repr(attributes))
         if key not in self._made:
             self._made[key] = self.node(kind, inputs, 1, **attributes)[0]
-            if stated := ir.DataType.BOOL if kind in _COMPARISONS else dtype:
-                self._made[key].dtype = stated
+            if dtype:
+                self._made[key].dtype = dtype
         return self._made[key]
 
     def constant(self, value: Any, dtype: ir.DataType | None = INT64) -> ir.Value:
@@ -70,15 +67,6 @@ class Builder:
         """The length of one axis, as a vector of one element."""
         return self.slice(self.op("Shape", x, dtype=INT64), 0, axis, axis + 1)
 
-    def count_up(self, x: ir.Value, axis: int) -> ir.Value:
-        """0, 1, ... along one axis of x."""
-        limit = self.op("Squeeze", self.size(x, axis), self.constant([0]))
-        return self.op("Range", self.constant(0), limit, self.constant(1))
-
-    def swap_heads(self, x: ir.Value) -> ir.Value:
-        """[B, S, heads, d] <-> [B, heads, S, d]. Twice is nothing."""
-        producer = x.producer()
-        if producer and producer.op_type == "Transpose" and tuple(producer.attributes["perm"].value) == _HEADS_FIRST:
-            assert producer.inputs[0] is not None
-            return producer.inputs[0]
-        return self.op("Transpose", x, perm=_HEADS_FIRST)
+    def heads_first(self, x: ir.Value) -> ir.Value:
+        """[B, S, heads, d] -> [B, heads, S, d]."""
+        return self.op("Transpose", x, perm=(0, 2, 1, 3))

@@ -1,7 +1,7 @@
 """A bundle's engines: one folder for each device and build, with a record of what it was built for."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,8 +10,8 @@ from typing import Any
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, FileRecord
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import from_json
 from dflash_trt.files import inside, read_json_object, write_json
+from dflash_trt.validation import Record, checked
 
 ENGINES, RECORD = "engines", "record.json"
 RECORD_VERSION = 1
@@ -41,8 +41,7 @@ def import_tensorrt(flavour: str | None = None) -> Any:
         ) from None
 
 
-@dataclass(frozen=True)
-class EngineRecord:
+class EngineRecord(Record):
     flavour: str
     version: str
     sm: int
@@ -59,7 +58,7 @@ class EngineRecord:
         return f"{kind}-{self.target_backend}-{self.limits.max_model_len}x{self.limits.max_num_seqs}"
 
     def write(self, folder: Path) -> None:
-        write_json(folder / RECORD, asdict(self))
+        write_json(folder / RECORD, self.model_dump(mode="json"))
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def _read_record(path: Path) -> EngineRecord:
                 f"{path} has format version {version!r:.20}, and this release reads {RECORD_VERSION}. "
                 "A later release may have built it, so consider upgrading dflash-trt."
             )
-        return from_json(EngineRecord, values, str(path))
+        return checked(EngineRecord, values, path)
     except DFlashError as error:
         raise DFlashError(f"{error} To go on, delete that folder and run `dflash-trt build` again.") from None
 

@@ -35,6 +35,14 @@ class Signature:
         return [(f"{kind}_cache_{i}", f"new_{kind}_cache_{i}") for i in layers for kind in ("key", "value")]
 
     @property
+    def all_inputs(self) -> dict[str, Port]:
+        return self.inputs | {name: self.cache for name, _ in self.cache_names}
+
+    @property
+    def all_outputs(self) -> dict[str, Port]:
+        return self.outputs | {name: self.cache for _, name in self.cache_names}
+
+    @property
     def cache(self) -> Port:
         rows = next(iter(self.inputs.values()))
         return Port(rows.dtype, ("B", self.stack.kv_heads, "C", self.stack.head_size) if self.stack else ())

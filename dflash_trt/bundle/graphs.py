@@ -10,7 +10,7 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from dflash_trt.bundle import quantization
+from dflash_trt.bundle import format_1, quantization
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.errors import DFlashError
 
@@ -60,8 +60,11 @@ class StoredWeights:
     def __init__(self, bundle: Bundle, graph: str) -> None:
         self._tensors = {tensor.name: tensor for tensor in read_graph(bundle, graph).graph.initializer}
         self._path: Path = bundle.path(f"{graph}.weights")
+        self._is_format_1 = bundle.manifest.format_version == 1
 
     def __call__(self, name: str) -> Tensor:
+        if self._is_format_1:
+            name = format_1.weight_name(name)
         if name + CODES in self._tensors:
             return quantization.dequantize(self._read(name + CODES), self._read(name + SCALE)).T
         tensor = self._read(name)

@@ -1,37 +1,50 @@
 """manifest.json, and the folder that it describes. docs/bundle.md gives the format."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from torch import nn
+
+from dflash_trt.bundle import format_1
+from dflash_trt.checkpoints.config import check_pair
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import from_json
 from dflash_trt.files import fingerprint, inside, read_json_object, sha256, write_json
-from dflash_trt.models.settings import DTYPES, DrafterSettings, TargetSettings, check_bounds, check_pair
+from dflash_trt.models.drafters import KINDS
+from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.layers.linear import Head
+from dflash_trt.models.layers.weighted import without_weights
+from dflash_trt.models.targets import FAMILIES
+from dflash_trt.models.targets.base import Target, TargetSettings
+from dflash_trt.validation import Record, checked
 
-FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 1
+FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 2
 MANIFEST, TABLES, EXPECTED, TOKENIZER = "manifest.json", "tables.safetensors", "expected.safetensors", "tokenizer"
-QUANTIZATIONS = ("int8", "int4", "fp8")
+Dtype = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["int8", "int4", "fp8"]
 _AGAIN = "Copy the bundle again, or make it anew with `dflash-trt export`."
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Record):
     """A hub id with its commit, or an absolute folder."""
 
     name: str
     revision: str | None
 
 
-@dataclass(frozen=True)
-class FileRecord:
+class FileRecord(Record):
     size: int
     sha256: str
 
 
 def file_records(folder: Path) -> dict[str, FileRecord]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): FileRecord(path.stat().st_size, sha256(path)) for path in paths}
+    return {
+        path.relative_to(folder).as_posix(): FileRecord(size=path.stat().st_size, sha256=sha256(path)) for path in paths
+    }
 
 
 def changed_files(folder: Path, records: dict[str, FileRecord]) -> list[str]:
@@ -40,28 +53,60 @@ def changed_files(folder: Path, records: dict[str, FileRecord]) -> list[str]:
     ]
 
 
-@dataclass(frozen=True)
-class Manifest:
-    dtype: str
-    quantization: str | None
-    target: TargetSettings
-    drafter: DrafterSettings
+class Manifest(Record):
+    format_version: Literal[1, 2] = 2
+    dtype: Dtype
+    quantization: Quantization | None
+    target: SerializeAsAny[TargetSettings]
+    drafter: SerializeAsAny[DrafterSettings]
     target_source: Source
     drafter_source: Source
     stop_token_ids: tuple[int, ...]
     draft_vocab_size: int | None  # set if the drafter has a head of its own
-    files: dict[str, FileRecord]
+    files: dict[str, FileRecord] = Field(default_factory=dict)
+
+    @field_validator("target", "drafter", mode="before")
+    @classmethod
+    def _as_its_own_class(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        own = FAMILIES.get(str(value.get("family"))) or KINDS.get(str(value.get("kind")))
+        if own is None:
+            raise ValueError("This release does not know such a model. Upgrade dflash-trt")
+        return own.model_validate(value)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "Manifest":
+        check_pair(self.target, self.drafter)
+        tokens = (*self.stop_token_ids, (self.draft_vocab_size or 1) - 1)
+        if not all(0 <= token < self.target.vocab_size for token in tokens):
+            raise ValueError("`stop_token_ids` and `draft_vocab_size` should be within the vocabulary")
+        return self
 
     @property
     def graphs(self) -> tuple[str, ...]:
         return ("target", "head", "drafter", *(["draft_head"] if self.draft_vocab_size else []))
 
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    def module(self, graph: str) -> nn.Module:
+        """The torch definition of a graph, without its weights."""
+        builders = {
+            "target": lambda: Target(self.target, self.drafter.taps),
+            "head": lambda: Head(self.target.hidden_size, self.target.vocab_size),
+            "drafter": lambda: Drafter(self.drafter),
+            "draft_head": lambda: Head(self.target.hidden_size, self.draft_vocab_size or 0),
+        }
+        return without_weights(builders[graph], self.torch_dtype)
+
+    def weight_counts(self) -> dict[str, int]:
+        return {graph: sum(weight.numel() for weight in self.module(graph).parameters()) for graph in self.graphs}
+
     def write(self, folder: Path) -> None:
-        values = asdict(self)
-        write_json(
-            folder / MANIFEST,
-            {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _checksum(values), **values},
-        )
+        values = self.model_dump(mode="json")
+        write_json(folder / MANIFEST, {"format": FORMAT, "checksum": _checksum(values), **values})
 
 
 @dataclass(frozen=True)
@@ -107,7 +152,8 @@ def is_bundle(folder: Path) -> bool:
 
 def _checksum(values: dict[str, Any]) -> str:
     """Of the settings that the graphs were written with. Where the checkpoints are may be edited."""
-    return fingerprint({key: value for key, value in values.items() if key != "files" and not key.endswith("_source")})
+    left_out = ("format_version", "files", "target_source", "drafter_source")
+    return fingerprint({key: value for key, value in values.items() if key not in left_out})
 
 
 def _read_manifest(folder: Path) -> Manifest:
@@ -118,23 +164,16 @@ def _read_manifest(folder: Path) -> Manifest:
     values = read_json_object(path)
     if values.pop("format", None) != FORMAT:
         raise DFlashError(f"{path} is not the manifest of a bundle. Make one with `dflash-trt export`.")
-    if (version := values.pop("format_version", None)) != FORMAT_VERSION:
+    if (version := values.get("format_version")) not in (1, FORMAT_VERSION):
         raise DFlashError(
-            f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}. Upgrade dflash-trt."
+            f"{path} has format version {version!r:.20}, and this release reads 1 to {FORMAT_VERSION}. "
+            "Upgrade dflash-trt."
         )
     if values.pop("checksum", None) != _checksum(values):
         raise DFlashError(
             f"The settings in {path} have changed since export, so they no longer describe the graphs. {_AGAIN}"
         )
     try:
-        manifest = from_json(Manifest, values, str(path))
-        check_bounds(manifest.target, path)
-        check_bounds(manifest.drafter, path)
+        return checked(Manifest, format_1.manifest(values) if version == 1 else values, path)
     except DFlashError as error:
         raise DFlashError(f"{error} {_AGAIN}") from None
-    check_pair(manifest.target, manifest.drafter)
-    tokens = (*manifest.stop_token_ids, (manifest.draft_vocab_size or 1) - 1)
-    known = manifest.dtype in DTYPES and manifest.quantization in (None, *QUANTIZATIONS)
-    if not known or not all(0 <= token < manifest.target.vocab_size for token in tokens):
-        raise DFlashError(f"{path} has an unknown dtype or quantisation, or a token out of range. {_AGAIN}")
-    return manifest

@@ -1,21 +1,17 @@
 """What a bundle or a checkpoint is, and how much memory it takes, without reading any weights."""
 
-import math
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import FORMAT_VERSION, TABLES, Bundle
-from dflash_trt.checkpoints import refusals
+from dflash_trt.bundle.manifest import TABLES, Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_settings, target_settings
-from dflash_trt.checkpoints.weights import weight_shapes
-from dflash_trt.models.drafter import Drafter
-from dflash_trt.models.settings import DrafterSettings, StackSettings
-from dflash_trt.models.target import Target
+from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.layers.weighted import without_weights
+from dflash_trt.models.settings import StackSettings
+from dflash_trt.models.targets.base import Target
 
 Summary = dict[str, dict[str, Any]]
 
@@ -24,12 +20,10 @@ def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
     bundle = Bundle.open(source)
     manifest, limits = bundle.manifest, Limits.resolve(bundle.manifest.target, length, slots)
     weights = sum(file.size for name, file in manifest.files.items() if name == TABLES or name.endswith(".weights"))
-    general = ("dtype", "quantization", "target_source", "drafter_source", "stop_token_ids", "draft_vocab_size")
-    recorded = asdict(manifest)
     return {
-        "bundle": {"format_version": FORMAT_VERSION, **{name: recorded[name] for name in general}},
-        "target": recorded["target"],
-        "drafter": recorded["drafter"],
+        "bundle": manifest.model_dump(exclude={"target", "drafter", "files"}),
+        "target": manifest.target.model_dump(),
+        "drafter": manifest.drafter.model_dump(),
         "engines": {
             engines.folder.name: {
                 name: getattr(engines.record, name) for name in ("flavour", "version", "sm", "kv_inject")
@@ -43,16 +37,17 @@ def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
 
 def checkpoint_summary(source: str, length: int | None, slots: int) -> Summary:
     config = Checkpoint(source).config
-    settings = drafter_settings(config) if refusals.is_drafter(config) else target_settings(config)
-    if isinstance(settings, DrafterSettings):
+    model: Drafter | Target
+    if config.is_drafter:
+        model = without_weights(lambda: Drafter(drafter_settings(config)))
         kind, tables = "drafter", 0
-        shapes = weight_shapes(lambda: Drafter(settings, torch.bfloat16))
     else:
-        kind, tables = "target", 2 * settings.vocab_size * settings.hidden_size
-        shapes = weight_shapes(lambda: Target(settings, (), torch.bfloat16))
-    weights = 2 * (tables + sum(map(math.prod, shapes.values())))
+        model = without_weights(lambda: Target(target_settings(config), ()))
+        kind, tables = "target", 2 * model.settings.vocab_size * model.settings.hidden_size
+    settings = model.settings
+    weights = 2 * (tables + sum(weight.numel() for weight in model.parameters()))
     return {
-        kind: asdict(settings),
+        kind: settings.model_dump(),
         "memory": _memory("bfloat16", weights, [settings], Limits.resolve(settings, length, slots)),
     }
 

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import Field, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
+from dflash_trt.checkpoints.config import Config
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import Fields
 from dflash_trt.files import inside, read_json_object, read_text, refuse_lfs_pointer
 from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.validation import Foreign, checked, expecting
 
 INDEX = "model.safetensors.index.json"
 SHORTLIST = "shortlist.json"
@@ -23,6 +26,20 @@ _TOKENIZER_FILES = [
     *("tokenizer_config.json", "chat_template.jinja", "config.json"),
 ]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class _Index(Foreign):
+    weight_map: dict[str, str]
+
+
+class _Stops(Foreign):
+    eos_token_id: Annotated[NonNegativeInt | list[NonNegativeInt] | None, expecting("a token id or a list of them")] = (
+        None
+    )
+
+
+class _Shortlist(Foreign):
+    token_ids: list[NonNegativeInt] = Field(min_length=1)
 
 
 class Checkpoint:
@@ -47,7 +64,7 @@ class Checkpoint:
             raise DFlashError(f"{source} is a file. Give the folder with config.json and the safetensors weights.")
         self.config_path = path if path.is_file() else path / "config.json"
         self.folder = self.config_path.parent
-        self.config = Fields(read_json_object(self.config_path), self.source)
+        self.config = Config(read_json_object(self.config_path), self.source)
 
     @property
     def name(self) -> str:
@@ -67,20 +84,24 @@ class Checkpoint:
 
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         path = self.folder / "generation_config.json"
-        config = Fields(read_json_object(path), path) if path.is_file() else self.config
-        found = config.values.get("eos_token_id", tokenizer.backend.eos_token_id)
-        if found in (None, []):
-            return ()
-        listed = Fields({"eos_token_id": found if isinstance(found, list) else [found]}, config.source)
-        return listed.integers("eos_token_id", 0, tokenizer.vocab_size - 1)
+        values, source = (read_json_object(path), path) if path.is_file() else (self.config.values, self.config_path)
+        given = checked(_Stops, values, source).eos_token_id
+        if given is None:
+            given = tokenizer.backend.eos_token_id
+        ids = [given] if isinstance(given, int) else given or []
+        if any(token >= tokenizer.vocab_size for token in ids):
+            raise DFlashError(
+                f"{source}: `eos_token_id` should be below the vocabulary's size, {tokenizer.vocab_size}."
+            )
+        return tuple(ids)
 
     def shortlist(self, vocab_size: int) -> list[int] | None:
         """The tokens that training found worth drafting, commonest first, if it recorded them."""
         self._download([SHORTLIST])
         if not (path := self.folder / SHORTLIST).is_file():
             return None
-        ids = read_json_object(path).get("token_ids")
-        if not ids or not isinstance(ids, list) or not all(type(i) is int and 0 <= i < vocab_size for i in ids):
+        ids = checked(_Shortlist, read_json_object(path), path).token_ids
+        if max(ids) >= vocab_size:
             raise DFlashError(f"{path}: `token_ids` must list token ids below {vocab_size}. Restore or delete it.")
         return list(dict.fromkeys(ids))
 
@@ -102,7 +123,7 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         self._download([INDEX, "*.safetensors"])
         if (index := self.folder / INDEX).is_file():
-            names = Fields(read_json_object(index), index).child("weight_map").values.values()
+            names = checked(_Index, read_json_object(index), index).weight_map.values()
             paths = sorted({inside(self.folder, name, index, stores=_blob_stores(self.folder)) for name in names})
         elif (single := self.folder / "model.safetensors").exists():
             paths = [single]

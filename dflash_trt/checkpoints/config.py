@@ -1,218 +1,181 @@
-"""From config.json, in any of its spellings, to settings."""
+"""From config.json, in any trainer's spelling, to the settings of a target or a drafter."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from dflash_trt.checkpoints import refusals
+from pydantic import Field
+
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import Fields
-from dflash_trt.models.settings import (
-    MAX_BLOCK_SIZE,
-    MAX_LAYERS,
-    MAX_POSITIONS,
-    MAX_SIZES,
-    DFlash2Settings,
-    DrafterSettings,
-    LayerMask,
-    TargetSettings,
-)
+from dflash_trt.models.config import not_understood
+from dflash_trt.models.drafters import KINDS
+from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.targets import FAMILIES
+from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.validation import Foreign, checked, without_nulls
 
-FULL, SLIDING = "full_attention", "sliding_attention"
-
-# For each RoPE type, the numbers it needs and those it may have.
-_ROPE_FIELDS = {
-    "default": ((), ()),
-    "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
-    "yarn": (
-        ("factor",),
-        ("original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
-    ),
+# These share DFlash's layers and would load, but compute more. Exporters rename architectures, so fields count too.
+_LOOK_ALIKES = {
+    "DSpark": ("markov_rank", "enable_confidence_head"),
+    "Domino": ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len", "shift_label"),
+    "MiMo": ("attention_sink_bias", "attention_value_scale", "use_swa"),
+    "Laguna": (),
+    "EAGLE": ("eagle_config", "eagle_aux_hidden_state_layer_ids"),
+    "Medusa": ("medusa_num_heads",),
 }
-_DFLASH_FIELDS = {
-    "block_size", "target_layer_ids", "mask_token_id", "input_embedding_scale", "output_multiplier",
-    "final_logit_softcapping", "causal", "is_neox_style", "conv_kernel_size", "conv_group_size",
-    "selector_rank", "selector_top_k", "sample_from_anchor",
-}  # fmt: skip
 _TRAINING_NOTES = {"num_anchors", "max_anchors", "loss_decay_gamma"}
+_DRAFTER_ARCHITECTURES = {name: kind for kind, settings in KINDS.items() for name in settings.architectures}
 
 
-def target_settings(config: Fields) -> TargetSettings:
-    refusals.refuse_as_target(config)
-    refusals.refuse_unknown_maths(config, ["mlp_bias"])
-    family = config.values["model_type"]
-    stack = _stack(config, family)
-    if family != "llama" and SLIDING in _layer_types(config, stack["layers"]):
+class _Labels(Foreign):
+    """The fields that say what a checkpoint is."""
+
+    architectures: list[str] = Field(default_factory=list)
+    dflash_config: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Speculators(Foreign):
+    """The layout of the `speculators` library."""
+
+    speculators_model_type: Literal["dflash"]
+    transformer_layer_config: dict[str, Any]
+    aux_hidden_state_layer_ids: list[Annotated[int, Field(ge=1)]]  # the embedding counts as entry 0
+    draft_vocab_size: int = Field(32000, ge=1)
+    target_hidden_size: int | None = None
+    sliding_window_non_causal: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    """The content of a config.json, and what to call it in messages."""
+
+    values: dict[str, Any]
+    source: str
+
+    @property
+    def labels(self) -> _Labels:
+        return checked(_Labels, self.values, self.source)
+
+    @property
+    def is_drafter(self) -> bool:
+        return self.is_dflash or self.look_alike is not None
+
+    @property
+    def is_dflash(self) -> bool:
+        signs = ("dflash_config", "num_target_layers", "speculators_model_type")
+        is_named = any(name in _DRAFTER_ARCHITECTURES for name in self.labels.architectures)
+        return is_named or any(self.values.get(sign) is not None for sign in signs)
+
+    @property
+    def look_alike(self) -> str | None:
+        """The name of the unsupported kind of drafter that this is, if it is one."""
+        values, architectures = self.values | self.labels.dflash_config, self.labels.architectures
+        labels = f"{architectures} {values.get('projector_type')} {values.get('speculators_model_type')}".lower()
+        for name, signs in _LOOK_ALIKES.items():
+            if name.lower() in labels or any(values.get(sign) for sign in signs):
+                return name
+        # The first EAGLE-3 drafters are labelled as targets.
+        return "EAGLE" if values.get("draft_vocab_size") and not self.is_dflash else None
+
+
+def target_settings(config: Config) -> TargetSettings:
+    if config.is_drafter:
+        raise DFlashError(f"{config.source} is a drafter, not a target. Are --model and --draft swapped?")
+    name, architectures = config.values.get("model_type"), config.labels.architectures
+    family = FAMILIES.get(str(name))
+    if family is None or architectures not in ([], [family.architecture]):
+        raise DFlashError(
+            f"{config.source}: targets of type {name!r:.40} ({', '.join(architectures):.80}) are not supported. "
+            f"Use a model of one of these types: {', '.join(FAMILIES)}."
+        )
+    _refuse_quantised(config)
+    parsed = checked(family.config_class, config.values, config.source)
+    if any(getattr(parsed, "sliding_layers", list)()):
         raise DFlashError(f"{config.source} has sliding-window layers. Use a full-attention target.")
-    bias = family != "qwen2" and config.flag("attention_bias")
-    return TargetSettings(
-        **stack,
-        qk_norm=family == "qwen3",
-        qkv_bias=bias or family == "qwen2",
-        output_bias=bias,
-        mlp_bias=family == "llama" and config.flag("mlp_bias"),
-        family=family,
-        tied=config.flag("tie_word_embeddings"),
-    )
+    return checked(family, {"family": name, **parsed.stack_fields(), **family.fields_from(parsed)}, config.source)
 
 
-def drafter_settings(config: Fields) -> DrafterSettings:
-    refusals.refuse_as_drafter(config)
-    speculators = "speculators_model_type" in config.values
-    body, own = _speculators_layout(config) if speculators else _zlab_layout(config)
-    stack = _stack(body, "qwen3")
-    if body.flag("mlp_bias"):
-        raise refusals.unknown_field_error(body, "mlp_bias")
-    target_layers = own.integer("num_target_layers", 1, MAX_LAYERS) if "num_target_layers" in own.values else None
-    bias = body.flag("attention_bias")
-    is_dflash2 = "DFlash2DraftModel" in refusals.architectures(config)
-    if not is_dflash2 and (stray := [name for name in own.values if name.startswith(("conv_", "selector_"))]):
-        raise DFlashError(f"{config.source} has `{stray[0]}`, so `architectures` must be DFlash2DraftModel.")
-    vocab_size = stack["vocab_size"]
-    return DrafterSettings(
-        **stack,
-        qk_norm=True,
-        qkv_bias=bias,
-        output_bias=bias,
-        mlp_bias=False,
-        block_size=own.integer("block_size", 2, MAX_BLOCK_SIZE, 8 if speculators else 16),
-        mask_token_id=own.integer("mask_token_id", 0, vocab_size - 1),
-        taps=_shifted_taps(own) if speculators else _taps(own, stack["layers"]),
-        masks=_masks(body, own, stack["layers"], speculators),
-        target_layers=target_layers,
-        embedding_scale=own.number("input_embedding_scale", 1e-6, 1e6, 1.0),
-        logit_multiplier=own.number("output_multiplier", 1e-6, 1e6, 1.0),
-        logit_cap=own.number("final_logit_softcapping", 0, 1e6, 0) or None,
-        interleaved_rope=not (own.flag("is_neox_style", True) and body.flag("is_neox_style", True)),
-        drafts_from_anchor=own.flag("sample_from_anchor"),
-        head_vocab_size=own.integer("draft_vocab_size", 1, vocab_size, 32000) if speculators else None,
-        dflash2=_dflash2(own, stack["hidden_size"], vocab_size) if is_dflash2 else None,
-    )
+def drafter_settings(config: Config) -> DrafterSettings:
+    kind = _drafter_kind(config)
+    _refuse_quantised(config)
+    is_speculators = config.values.get("speculators_model_type") is not None
+    values, layout_fields = _speculators_layout(config) if is_speculators else (_authors_layout(config), {})
+    config_class = KINDS[kind].config_class
+    for other in KINDS.values():
+        if stray := (values.keys() & other.config_class.model_fields.keys()) - config_class.model_fields.keys():
+            raise DFlashError(
+                f"{config.source} has `{min(stray)}`, so `architectures` must be {other.architectures[0]}."
+            )
+    if (
+        unknown := without_nulls(config.labels.dflash_config).keys()
+        - config_class.model_fields.keys()
+        - _TRAINING_NOTES
+    ):
+        raise DFlashError(f"{config.source}: {not_understood(min(unknown))}.")
+    fields = checked(config_class, values, config.source).drafter_fields()
+    return checked(KINDS[kind], {"kind": kind, **fields, **layout_fields}, config.source)
 
 
-def default_taps(count: int, target_layers: int) -> tuple[int, ...]:
-    """The authors' choice: evenly spread from layer 1 to the third from last."""
-    if count == 1:
-        return (target_layers // 2,)
-    return tuple(max(0, round(1 + k * (target_layers - 4) / (count - 1))) for k in range(count))
-
-
-def _zlab_layout(config: Fields) -> tuple[Fields, Fields]:
-    """The fields that describe the layers, and those that describe drafting."""
-    nested = config.child("dflash_config")
-    if unknown := nested.values.keys() - _DFLASH_FIELDS - _TRAINING_NOTES:
-        raise refusals.unknown_field_error(nested, min(unknown))
-    refusals.refuse_unknown_maths(config, _DFLASH_FIELDS)
-    return config, Fields(config.values | nested.values, config.source)
-
-
-def _speculators_layout(config: Fields) -> tuple[Fields, Fields]:
-    config.choice("speculators_model_type", ("dflash",))
-    body = config.child("transformer_layer_config")
-    refusals.refuse_unknown_maths(config, {"sliding_window_non_causal", *_DFLASH_FIELDS})
-    refusals.refuse_unknown_maths(body)
-    if config.values.get("target_hidden_size") not in (None, body.values.get("hidden_size")):
-        raise config.error("target_hidden_size", "null or the drafter's hidden size")
-    return body, config
-
-
-def _stack(config: Fields, family: str) -> dict[str, Any]:
-    config.choice("hidden_act", ("silu", "swish"), "silu")
-    config.number("partial_rotary_factor", 1, 1, 1)
-    hidden_size = config.integer("hidden_size", 2, MAX_SIZES["hidden_size"])
-    heads = config.integer("num_attention_heads", 1, MAX_SIZES["heads"])
-    kv_heads = config.integer("num_key_value_heads", 1, heads, heads if family == "llama" else 32)
-    head_size = config.integer(
-        "head_dim", 2, MAX_SIZES["head_size"], 128 if family == "qwen3" else hidden_size // heads
-    )
-    if heads % kv_heads:
-        raise config.error("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    if head_size % 2:
-        raise config.error("head_dim", "even")
-    positions = config.integer("max_position_embeddings", 2, MAX_POSITIONS, 2048 if family == "llama" else 32768)
-    rope = _rope(config, positions)
-    if rope["rope_type"] == "yarn":  # model cards add YaRN without raising the position count
-        stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
-        positions = min(max(positions, stretched), MAX_POSITIONS)
-    return {
-        "vocab_size": config.integer("vocab_size", 2, MAX_SIZES["vocab_size"]),
-        "hidden_size": hidden_size,
-        "intermediate_size": config.integer("intermediate_size", 1, MAX_SIZES["intermediate_size"]),
-        "layers": config.integer("num_hidden_layers", 1, MAX_LAYERS),
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head_size": head_size,
-        "norm_epsilon": config.number("rms_norm_eps", 1e-20, 1, 1e-6),
-        "max_positions": positions,
-        "rope": rope,
+def check_pair(target: TargetSettings, drafter: DrafterSettings) -> None:
+    """Refuse a drafter that cannot have been trained for this target."""
+    facts = {
+        "hidden size": (drafter.hidden_size, target.hidden_size),
+        "vocabulary size": (drafter.vocab_size, target.vocab_size),
+        "number of target layers": (drafter.target_layers or target.layers, target.layers),
     }
+    faults = [
+        f"its {name} is {ours}, the target's {theirs}" for name, (ours, theirs) in facts.items() if ours != theirs
+    ]
+    if max(drafter.taps) >= target.layers:
+        faults.append(f"it taps layer {max(drafter.taps)} of {target.layers}, counted from 0")
+    if faults:
+        raise DFlashError(
+            f"The drafter was not trained for this target: {'; '.join(faults)}. "
+            "Use the target that its model card names, or train a drafter with `dflash-trt train`."
+        )
 
 
-def _rope(config: Fields, positions: int) -> dict[str, Any]:
-    given = config.child("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    kind = given.choice("rope_type" if "rope_type" in given.values else "type", tuple(_ROPE_FIELDS), "default")
-    needed, optional = _ROPE_FIELDS[kind]
-    general = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "truncate"}
-    if unknown := given.values.keys() - general - {*needed, *optional}:
-        raise refusals.unknown_field_error(given, min(unknown))
-    given.number("partial_rotary_factor", 1, 1, 1)
-    # A model card's `rope_scaling` may have been added to a config that keeps the base in `rope_parameters`.
-    places = (given, config, config.child("rope_parameters"))
-    theta = next((p for p in places if "rope_theta" in p.values), config).number("rope_theta", 2, 1e12, 10000)
-    rope: dict[str, Any] = {"rope_type": kind, "rope_theta": theta}
-    if kind == "yarn":
-        rope |= {"original_max_position_embeddings": positions, "truncate": given.flag("truncate", True)}
-    for name in (*needed, *(given.values.keys() & optional)):
-        is_count = name == "original_max_position_embeddings"
-        rope[name] = given.integer(name, 1, MAX_POSITIONS) if is_count else given.number(name, 1e-3, 1e6)
-    if kind == "llama3" and rope["high_freq_factor"] <= rope["low_freq_factor"]:
-        raise given.error("high_freq_factor", "above `low_freq_factor`")
-    return dict(sorted(rope.items()))
+def _drafter_kind(config: Config) -> str:
+    if config.look_alike:
+        raise DFlashError(
+            f"{config.source} is a drafter of the {config.look_alike} kind, whose extra computations are not "
+            "implemented. Use a DFlash or DFlash2 drafter, or train one with `dflash-trt train`."
+        )
+    if not config.is_dflash:
+        raise DFlashError(
+            f"{config.source} is not a DFlash drafter. If it is the target, --model and --draft are "
+            "swapped; if it is an EAGLE or other drafter, use a DFlash one."
+        )
+    architectures = config.labels.architectures
+    if set(architectures) - _DRAFTER_ARCHITECTURES.keys():
+        raise DFlashError(
+            f"{config.source}: `architectures` is {architectures!r:.60}. "
+            f"It should be {' or '.join(_DRAFTER_ARCHITECTURES)}."
+        )
+    return _DRAFTER_ARCHITECTURES[architectures[0]] if architectures else next(iter(KINDS))
 
 
-def _layer_types(config: Fields, layers: int) -> list[str]:
-    if "layer_types" not in config.values:
-        first = config.integer("max_window_layers", 0, 1 << 16, 28) if config.flag("use_sliding_window") else layers
-        return [SLIDING if index >= first else FULL for index in range(layers)]
-    kinds = config.values["layer_types"]
-    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (FULL, SLIDING) for kind in kinds):
-        raise config.error("layer_types", f"a list of {layers} entries, each {FULL} or {SLIDING}")
-    return kinds
+def _authors_layout(config: Config) -> dict[str, Any]:
+    return without_nulls(config.values) | without_nulls(config.labels.dflash_config)
 
 
-def _masks(body: Fields, own: Fields, layers: int, speculators: bool) -> tuple[LayerMask, ...]:
-    kinds = _layer_types(body, layers)
-    window = None
-    if SLIDING in kinds and (speculators or body.flag("use_sliding_window")):
-        window = body.integer("sliding_window", 1, MAX_POSITIONS, 4096)
-    if speculators:
-        causal = {FULL: False, SLIDING: not own.flag("sliding_window_non_causal")}
-    elif stated := {own.flag(name) for name in ("is_causal", "causal") if name in own.values}:
-        if len(stated) > 1:
-            raise own.error("causal", "the same as `is_causal`")
-        causal = dict.fromkeys((FULL, SLIDING), stated.pop())
-    else:
-        causal = {FULL: False, SLIDING: True}
-    return tuple(LayerMask(causal[kind], window if kind == SLIDING else None) for kind in kinds)
+def _speculators_layout(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config in the authors' spelling, and the settings that only this layout has."""
+    layout = checked(_Speculators, config.values, config.source)
+    layers, others = without_nulls(layout.transformer_layer_config), layout.model_extra or {}
+    if layout.target_hidden_size not in (None, layers.get("hidden_size")):
+        raise DFlashError(f"{config.source}: `target_hidden_size` should be null or the drafter's hidden size.")
+    values = {"block_size": 8} | layers | others
+    values["target_layer_ids"] = [entry - 1 for entry in layout.aux_hidden_state_layer_ids]
+    values["is_causal"] = False if layout.sliding_window_non_causal else None
+    values["causal"] = None
+    if "layer_types" in layers:  # a sliding layer slides here even without this switch
+        values["use_sliding_window"] = True
+    return values, {"head_vocab_size": layout.draft_vocab_size}
 
 
-def _taps(own: Fields, layers: int) -> tuple[int, ...]:
-    if "target_layer_ids" in own.values:
-        return own.integers("target_layer_ids", 0, MAX_LAYERS - 1)
-    return default_taps(layers, own.integer("num_target_layers", 1, MAX_LAYERS))
-
-
-def _shifted_taps(own: Fields) -> tuple[int, ...]:
-    """This layout counts the embedding as entry 0."""
-    return tuple(entry - 1 for entry in own.integers("aux_hidden_state_layer_ids", 1, MAX_LAYERS))
-
-
-def _dflash2(own: Fields, hidden_size: int, vocab_size: int) -> DFlash2Settings:
-    group_size = own.integer("conv_group_size", 1, hidden_size)
-    if hidden_size % group_size:
-        raise own.error("conv_group_size", f"a divisor of the hidden size, {hidden_size}")
-    return DFlash2Settings(
-        kernel_size=own.integer("conv_kernel_size", 1, MAX_BLOCK_SIZE),
-        group_size=group_size,
-        selector_rank=own.integer("selector_rank", 1, 1 << 14),
-        selector_top_k=own.integer("selector_top_k", 1, min(256, vocab_size)),
-    )
+def _refuse_quantised(config: Config) -> None:
+    if config.values.get("quantization_config") or config.values.get("quantization"):
+        raise DFlashError(
+            f"{config.source} is already quantised (`quantization_config`). "
+            "Use the unquantised checkpoint, with `export --quantize`."
+        )

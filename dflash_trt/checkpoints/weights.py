@@ -1,105 +1,49 @@
-"""Between checkpoints' tensors and our modules' weights, strictly and one tensor at a time."""
-
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import TypeVar
+"""From a checkpoint's tensors to our modules' weights, strictly and one weight at a time."""
 
 import torch
 from torch import Tensor, nn
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.drafter import Drafter, weight_dtype
-from dflash_trt.models.settings import DrafterSettings, StackSettings, TargetSettings
-from dflash_trt.models.target import Target
-
-Module = TypeVar("Module", bound=nn.Module)
-Shapes = dict[str, tuple[int, ...]]
-ReadWeight = Callable[[str], Tensor]
+from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.layers.weighted import Shapes, sources, without_weights
+from dflash_trt.models.targets.base import Target, TargetSettings
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-SELECTOR = ("predecessor_codebook", "successor_codebook", "hidden_projection")
-
-
-def stored_parts(name: str, shape: tuple[int, ...], settings: StackSettings) -> Shapes:
-    """The checkpoint tensors that are stacked to make one of our weights."""
-    if name.startswith("rope."):
-        return {}
-    if not name.startswith("layers."):
-        return {name: shape}
-    _, index, module, leaf = name.split(".", 3)
-    query, key = settings.heads * settings.head_size, settings.kv_heads * settings.head_size
-    keys_and_values = {"self_attn.k_proj": key, "self_attn.v_proj": key}
-    parts = {
-        "qkv_proj": {"self_attn.q_proj": query, **keys_and_values},
-        "kv_proj": keys_and_values,
-        "gate_up_proj": {"mlp.gate_proj": shape[0] // 2, "mlp.up_proj": shape[0] // 2},
-        "down_proj": {"mlp.down_proj": shape[0]},
-        **{own: {f"self_attn.{own}": shape[0]} for own in ("q_proj", "o_proj", "q_norm", "k_norm")},
-    }.get(module, {module: shape[0]})
-    return {f"layers.{index}.{part}.{leaf}": (rows, *shape[1:]) for part, rows in parts.items()}
-
-
-def weight_shapes(build: Callable[[], nn.Module]) -> Shapes:
-    with torch.device("meta"):
-        return {name: tuple(weight.shape) for name, weight in build().named_parameters()}
-
-
-def fill(module: Module, read: ReadWeight, dtype: torch.dtype, device: torch.device | str) -> Module:
-    """Give a module that was made on the meta device its weights, frozen."""
-    weights = {name: read(name).to(device, weight_dtype(name, dtype)) for name, _ in module.named_parameters()}
-    module.load_state_dict(weights, assign=True)
-    return module.requires_grad_(False)
-
-
-def rope_weights(settings: StackSettings) -> dict[str, Tensor]:
-    size, rope = settings.head_size, settings.rope
-    frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
-    if rope["rope_type"] != "default":
-        from transformers import Qwen3Config
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        # The older spelling, which Transformers 4 and 5 both read.
-        spelling = {
-            "rope_theta": rope["rope_theta"],
-            "rope_scaling": {k: v for k, v in rope.items() if k != "rope_theta"},
-        }
-        config = Qwen3Config(head_dim=size, max_position_embeddings=settings.max_positions, **spelling)
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, device=torch.device("cpu"))
-    return {"rope.frequencies": frequencies.float(), "rope.scale": torch.tensor([float(scale)])}
 
 
 class _Weights:
-    """Reads a module's weights by our names, once the checkpoint holds exactly what is expected."""
+    """Reads a model's weights by our names, once the checkpoint holds exactly what is expected."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: StackSettings, shapes: Shapes, prefix: str) -> None:
-        self.checkpoint, self.shapes, self._settings, self._prefix = checkpoint, shapes, settings, prefix
+    def __init__(self, checkpoint: Checkpoint, model: nn.Module, needed: Shapes, optional: Shapes) -> None:
+        """`needed` and `optional` are tensors beyond the model's own."""
+        self.checkpoint, self.sources = checkpoint, sources(model)
+        for source in self.sources.values():
+            needed = needed | source.parts
+        self._check(*({self._stored_name(name): shape for name, shape in part.items()} for part in (needed, optional)))
 
     def __call__(self, name: str) -> Tensor:
-        if name.startswith("rope."):
-            return self._rope[name]
-        parts = [self._stored(part) for part in stored_parts(name, self.shapes[name], self._settings)]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        source = self.sources[name]
+        return source.combine(*map(self._read, source.parts))
 
-    @cached_property
-    def _rope(self) -> dict[str, Tensor]:
-        return rope_weights(self._settings)
+    def own(self, name: str) -> Tensor | None:
+        """The checkpoint's EMBEDDING or HEAD, if it has one."""
+        return self._read(name) if self._stored_name(name) in self.checkpoint.shapes else None
 
-    def _stored(self, name: str) -> Tensor:
-        return self._float(self._prefix + name)
+    def _stored_name(self, name: str) -> str:
+        return name
 
-    def _float(self, name: str) -> Tensor:
-        tensor = self.checkpoint.tensor(name)
+    def _read(self, name: str) -> Tensor:
+        tensor = self.checkpoint.tensor(stored := self._stored_name(name))
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise DFlashError(f"{self.checkpoint.source}: `{name}` is {tensor.dtype}. Use an unquantised checkpoint.")
+            raise DFlashError(f"{self.checkpoint.source}: `{stored}` is {tensor.dtype}. Use an unquantised checkpoint.")
         return tensor
 
-    def _check(self, needed: Shapes, optional: Mapping[str, tuple[int, ...]]) -> None:
-        for name, shape in self.shapes.items():
-            needed |= {self._prefix + part: size for part, size in stored_parts(name, shape, self._settings).items()}
+    def _check(self, needed: Shapes, optional: Shapes) -> None:
         # Old checkpoints saved the RoPE frequencies, which follow from the config.
         found = {name: shape for name, shape in self.checkpoint.shapes.items() if not name.endswith(".inv_freq")}
-        known = {**optional, **needed}
+        known = optional | needed
         faults = [f"`{name}` is missing" for name in needed if name not in found]
         for name, shape in sorted(found.items()):
             if name not in known:
@@ -116,53 +60,36 @@ class _Weights:
 
 class TargetWeights(_Weights):
     def __init__(self, checkpoint: Checkpoint, settings: TargetSettings) -> None:
-        super().__init__(checkpoint, settings, weight_shapes(lambda: Target(settings, (), torch.float32)), "model.")
+        self.settings = settings
         table = (settings.vocab_size, settings.hidden_size)
-        self._check({f"model.{EMBEDDING}": table} | ({} if settings.tied else {HEAD: table}), {HEAD: table})
+        needed: Shapes = {EMBEDDING: table} if settings.tied else {EMBEDDING: table, HEAD: table}
+        super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table})
 
     def embedding(self) -> Tensor:
-        return self._stored(EMBEDDING)
+        return self._read(EMBEDDING)
 
     def head(self) -> Tensor:
-        return self._float(HEAD) if HEAD in self.checkpoint.shapes else self.embedding()
+        own = self.own(HEAD)
+        return self.embedding() if own is None else own
+
+    def _stored_name(self, name: str) -> str:
+        return self.settings.stored_name(name)
 
 
 class DrafterWeights(_Weights):
     def __init__(self, checkpoint: Checkpoint, settings: DrafterSettings) -> None:
-        super().__init__(checkpoint, settings, weight_shapes(lambda: Drafter(settings, torch.float32)), "")
-        self.settings = settings
+        self.settings, self._tables = settings, settings.candidate_head().stored_tables()
         vocab, hidden = settings.vocab_size, settings.hidden_size
-        needed: Shapes = {}
+        needed: Shapes = dict(self._tables.values())
         optional: Shapes = {}
-        if settings.dflash2:
-            rank = settings.dflash2.selector_rank
-            sizes = ((vocab, rank), (vocab, rank), (rank, hidden))
-            needed = {self._selector_name(part): size for part, size in zip(SELECTOR, sizes, strict=True)}
         if kept := settings.head_vocab_size:
             optional = {EMBEDDING: (vocab, hidden), HEAD: (kept, hidden), "d2t": (kept,), "t2d": (vocab,)}
-            needed |= {"d2t": (kept,)} if kept != vocab else {}
-        self._check(needed, optional)
+            if kept != vocab:
+                needed["d2t"] = (kept,)
+        super().__init__(checkpoint, without_weights(lambda: Drafter(settings)), needed, optional)
 
-    def _selector_name(self, part: str) -> str:
-        """Released files store the codebooks without the `.weight` that saving a module adds."""
-        bare = f"candidate_selector.{part}"
-        return bare if bare in self.checkpoint.shapes else f"{bare}.weight"
-
-    def _stored(self, name: str) -> Tensor:
-        tensor = super()._stored(name)
-        if self.settings.interleaved_rope and name.rpartition(".")[0].endswith(
-            ("q_proj", "k_proj", "q_norm", "k_norm")
-        ):
-            # Reordering each head's channels turns interleaved pairs into halves and changes no score.
-            return tensor.unflatten(0, (-1, self.settings.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return tensor
-
-    def selector(self) -> dict[str, Tensor]:
-        return {part: self._float(self._selector_name(part)) for part in SELECTOR} if self.settings.dflash2 else {}
-
-    def own(self, name: str) -> Tensor | None:
-        """The drafter's own EMBEDDING or HEAD, if it has one."""
-        return self._float(name) if name in self.checkpoint.shapes else None
+    def head_tables(self) -> dict[str, Tensor]:
+        return {table: self._read(name) for table, (name, _) in self._tables.items()}
 
     def head_vocabulary(self) -> Tensor | None:
         """The target's id for each row of a reduced head."""
@@ -178,3 +105,16 @@ class DrafterWeights(_Weights):
                 f"{self.checkpoint.source}: `d2t` is no valid map to the target's tokens. Get a clean copy."
             )
         return ids
+
+    def _stored_name(self, name: str) -> str:
+        """Released files store some tables without the `.weight` that saving a module adds."""
+        bare = name.removesuffix(".weight")
+        return bare if bare in self.checkpoint.shapes else name
+
+    def _read(self, name: str) -> Tensor:
+        tensor = super()._read(name)
+        is_rotated = name.rpartition(".")[0].endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
+        if self.settings.interleaved_rope and is_rotated:
+            # Reordering each head's channels turns interleaved pairs into halves and changes no score.
+            return tensor.unflatten(0, (-1, self.settings.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return tensor

@@ -8,7 +8,6 @@ import click
 
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.settings import DTYPES
 from dflash_trt.progress import log
 from dflash_trt.prompts import read_prompts
 
@@ -19,7 +18,11 @@ DIAGNOSED_PROMPTS = 16
 @click.option("--model", required=True, metavar="ID|DIR", help="The target.")
 @click.option("--draft", required=True, metavar="ID|DIR", help="Its DFlash drafter.")
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
-@click.option("--dtype", type=click.Choice(DTYPES), help="[default: bfloat16 with a GPU, float32 without]")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16", "bfloat16"]),
+    help="[default: bfloat16 with a GPU, float32 without]",
+)
 @click.option("--block-size", type=int, help="Draft smaller blocks than the drafter was trained with.")
 @click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the matrices quantised.")
 @click.option(

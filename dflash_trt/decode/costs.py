@@ -3,33 +3,32 @@
 import platform
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
+from pydantic import PositiveFloat
 
 from dflash_trt import __version__
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import from_json
 from dflash_trt.files import cache_folder, fingerprint, read_json_object, write_json
 from dflash_trt.progress import log
+from dflash_trt.validation import Record, checked
 
 SHORT, LONG = 128, 2048
 REPEATS = (16, 5)  # at those lengths, for one slot; batches take long, and get two
 
 
-@dataclass(frozen=True)
-class Costs:
+class Costs(Record):
     """Seconds a round, by plan, batch and context length. A plan too slow to matter is left out."""
 
     batches: tuple[int, ...]
     lengths: tuple[int, ...]
-    seconds: dict[str, tuple[tuple[float, ...], ...]]  # [plan][batch][length], for the first batches
+    seconds: dict[str, tuple[tuple[PositiveFloat, PositiveFloat], ...]]  # [plan][batch][length], for the first batches
 
     def of(self, plan: Plan, batch: int, length: int) -> float:
         """Linear in the length, and between the batches measured."""
@@ -55,17 +54,17 @@ def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
     batches = tuple(sorted({min(slots, 1 << power) for power in range(slots.bit_length() + 1)}))
     lengths = (min(SHORT, max_length), min(LONG, max_length))
     machine = (processor_name(), backend.description, decoder.use_graphs, torch.__version__, __version__)
-    key = fingerprint(asdict(backend.manifest), type(decoder.target).__name__, machine, plans, batches, lengths)
+    key = fingerprint(backend.manifest.model_dump(), type(decoder.target).__name__, machine, plans, batches, lengths)
     path = cache_folder() / "costs" / f"{key}.json"
     with suppress(DFlashError):
-        costs = from_json(Costs, read_json_object(path), str(path))
-        whole = all(len(row) == 2 and min(row) > 0 for table in costs.seconds.values() for row in table)
+        costs = checked(Costs, read_json_object(path), path)
+        whole = all(len(table) <= len(batches) for table in costs.seconds.values())
         if whole and (costs.batches, costs.lengths) == (batches, lengths) and costs.of(PLAIN, slots, 0) < np.inf:
             return costs
     log.info("Measuring what each kind of round costs here, once.")
     costs = measure(decoder, plans, batches, lengths)
     with suppress(DFlashError):  # a read-only home only means measuring again
-        write_json(path, asdict(costs))
+        write_json(path, costs.model_dump())
     return costs
 
 
@@ -78,7 +77,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         decoder.collect()
         return time.perf_counter() - started
 
-    tables: dict[str, list[tuple[float, ...]]] = {}
+    tables: dict[str, list[tuple[float, float]]] = {}
     plans = sorted(plans, key=lambda plan: plan.rows)
     for batch in batches:
         warm: list[float] = []
@@ -96,7 +95,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         ]
         for plan, costs in zip(plans, zip(*by_length, strict=True), strict=True):
             tables.setdefault(str(plan), []).append(costs)
-    return Costs(batches, lengths, {name: tuple(table) for name, table in tables.items()})
+    return Costs(batches=batches, lengths=lengths, seconds={name: tuple(table) for name, table in tables.items()})
 
 
 def _typical(runs: list[list[float]]) -> list[float]:

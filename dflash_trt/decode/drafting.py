@@ -22,6 +22,7 @@ class Proposer:
     def __init__(self, backend: Backend, tables: Mapping[str, Tensor], slots: int) -> None:
         self._backend, self._tables = backend, tables
         self.settings = settings = backend.manifest.drafter
+        self._head = settings.candidate_head()
         self.cache = DenseCache(settings, slots, backend)
         self._embedding = tables.get("draft_embedding", tables["embedding"])
         self._vocabulary = tables.get("draft_vocabulary")
@@ -49,8 +50,8 @@ class Proposer:
 
     def width(self, wanted: int, sampled: bool) -> int:
         """How many candidates each depth has, if `wanted` could be used."""
-        if self.settings.dflash2:
-            return self.settings.dflash2.selector_top_k
+        if self._head.pool_size:
+            return self._head.pool_size
         available = self.settings.vocab_size if self._vocabulary is None else len(self._vocabulary)
         return min(available, max(wanted, SAMPLED_CANDIDATES if sampled else 1))
 
@@ -68,9 +69,7 @@ class Proposer:
         else:
             values, tokens = ranking.top_k(logits, width)
         tokens = tokens if self._vocabulary is None else self._vocabulary[tokens]
-        scores = values[:, :, None]
-        if self.settings.dflash2:
-            scores = scores + self._affinity(hidden, tokens, state.anchor)
+        scores = self._head.scores(self._tables, hidden, values, tokens, state.anchor)
         if sampled:
             positions = state.length[:, None] + torch.arange(1, depth + 1, device=span.device)
             noise = (
@@ -80,18 +79,10 @@ class Proposer:
             scores = scores / sampling.temperatures(state)[..., None] + NOISE_WEIGHT * noise[:, :, None]
         if tree_rows:  # a tree compares depths, so it needs probabilities
             scores = scores.log_softmax(-1)
-            if not self.settings.dflash2:
+            if not self._head.pool_size:
                 scores = scores + (values.logsumexp(-1) - logits.logsumexp(-1))[:, :, None, None]
             scores = scores.nan_to_num(-1e30).clamp(-1e30, 0)
         return Candidates(tokens, scores), values.sum((1, 2))
-
-    def _affinity(self, hidden: Tensor, tokens: Tensor, anchor: Tensor) -> Tensor:
-        """DFlash2's selector: [B, D, k, k], how well each candidate follows each at the depth before."""
-        tables = self._tables
-        before = torch.cat([anchor[:, None, None].expand(-1, 1, tokens.shape[2]), tokens[:, :-1]], dim=1)
-        gate = hidden.float() @ tables["hidden_projection"].float().T
-        gated = tables["predecessor_codebook"][before].float() * gate[:, :, None]
-        return gated @ tables["successor_codebook"][tokens].float().transpose(2, 3)
 
     def _run(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor, block: Tensor, span: Tensor) -> Tensor:
         embeddings = torch.embedding(self._embedding, block).to(self._backend.dtype)

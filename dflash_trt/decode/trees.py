@@ -6,8 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dflash_trt.models.ops import take_rows
-from dflash_trt.models.tree import Tree, chain_layout
+from dflash_trt.models.tree import Tree, chain_layout, take_rows
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Building all of a bundle's engines into a new folder of it."""
 
-import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,7 +50,16 @@ def build_engine_set(
     require_space(bundle.folder, needed, "the engines")
 
     hashes = {graph: bundle.graph_hash(graph) for graph in manifest.graphs}
-    record = EngineRecord(toolchain.flavour, toolchain.version, sm, target_backend, kv_inject, limits, hashes, {})
+    record = EngineRecord(
+        flavour=toolchain.flavour,
+        version=toolchain.version,
+        sm=sm,
+        target_backend=target_backend,
+        kv_inject=kv_inject,
+        limits=limits,
+        graph_hashes=hashes,
+        files={},
+    )
     log.info("Building with %s %s for sm %d, with %s KV injection.", record.flavour, record.version, sm, kv_inject)
     timing_cache = cache_folder() / f"timing-{record.flavour}-{record.version}-sm{sm}.cache"
     if not toolchain.is_rtx:
@@ -66,7 +74,7 @@ def build_engine_set(
                     (folder / f"{graph}.engine").write_bytes(engine)
                     del engine  # before the next build needs the memory
                 bar.update()
-        record = dataclasses.replace(record, files=file_records(folder))
+        record = record.model_copy(update={"files": file_records(folder)})
         record.write(folder)
         yield EngineSet(folder, record)
 

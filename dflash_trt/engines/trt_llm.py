@@ -11,7 +11,8 @@ from dflash_trt.checkpoints.checkpoint import INDEX, Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import write_json
-from dflash_trt.models.settings import TargetSettings
+from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.validation import without_nulls
 
 _YARN_FIELDS_IGNORED = ("attention_factor", "mscale", "mscale_all_dim")
 
@@ -24,10 +25,8 @@ def refuse_unsupported(manifest: Manifest) -> None:
             "A TensorRT-LLM target needs an unquantised float16 or bfloat16 bundle: in float32 its attention "
             "ignores the cache. Export with --dtype bfloat16."
         )
-    if target.family == "qwen3" and target.heads == target.kv_heads:
-        raise DFlashError(
-            "TensorRT-LLM misreads a Qwen3 with as many KV heads as heads. Use --target-backend tensorrt."
-        )
+    if obstacle := target.tensorrt_llm_obstacle():
+        raise DFlashError(f"TensorRT-LLM does not compute {obstacle} correctly. Use --target-backend tensorrt.")
     if rope.get("truncate") is False or rope.keys() & _YARN_FIELDS_IGNORED:
         raise DFlashError("TensorRT-LLM does not follow this target's YaRN settings. Use --target-backend tensorrt.")
     import_trtllm()
@@ -70,9 +69,8 @@ def _write_readable_checkpoint(folder: Path, checkpoint: Checkpoint, target: Tar
     for path in [*checkpoint.weight_files, *([index] if index.is_file() else [])]:
         (folder / path.name).symlink_to(path.resolve())
     scaling = {key: value for key, value in target.rope.items() if key not in ("rope_theta", "truncate")}
-    config = {
-        key: value for key, value in checkpoint.config.values.items() if key not in ("rope_parameters", "auto_map")
-    }
+    given = without_nulls(checkpoint.config.values)
+    config = {key: value for key, value in given.items() if key not in ("rope_parameters", "auto_map")}
     config |= {
         "rope_theta": target.rope["rope_theta"],
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,

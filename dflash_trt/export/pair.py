@@ -1,6 +1,5 @@
 """A target and its drafter, checked against each other, with everything that a bundle is made of."""
 
-import dataclasses
 from functools import cached_property
 from pathlib import Path
 
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from dflash_trt.bundle.manifest import Manifest, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import drafter_settings, target_settings
-from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, ReadWeight, TargetWeights
+from dflash_trt.checkpoints.config import check_pair, drafter_settings, target_settings
+from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, TargetWeights
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.settings import check_pair
+from dflash_trt.models.layers.weighted import ReadWeight
 
 SHORTLIST_SIZE = 12288
 
@@ -38,7 +37,7 @@ class Pair:
             )
         if draft_vocab is not None and draft_vocab != 0 and draft_vocab < 256:
             raise DFlashError(f"--draft-vocab is {draft_vocab}. Give at least 256, or 0 for the whole vocabulary.")
-        self.drafter = dataclasses.replace(trained, block_size=block_size or trained.block_size)
+        self.drafter = trained.model_copy(update={"block_size": block_size or trained.block_size})
         self.tokenizer = self.model.tokenizer(self.target.vocab_size)
         self.stop_token_ids = self.model.stop_token_ids(self.tokenizer)
         self.drafter_weights = DrafterWeights(self.draft, self.drafter)
@@ -63,12 +62,15 @@ class Pair:
 
     def manifest(self, dtype: str, quantization: str | None = None) -> Manifest:
         """The manifest of this pair's bundle, with no files yet."""
-        sources = [
-            Source(c.source if c.on_hub else str(c.folder.resolve()), c.revision) for c in (self.model, self.draft)
-        ]
-        vocab_size = None if self.draft_vocabulary is None else len(self.draft_vocabulary)
         return Manifest(
-            dtype, quantization, self.target, self.drafter, sources[0], sources[1], self.stop_token_ids, vocab_size, {}
+            dtype=dtype,
+            quantization=quantization,
+            target=self.target,
+            drafter=self.drafter,
+            target_source=_source(self.model),
+            drafter_source=_source(self.draft),
+            stop_token_ids=self.stop_token_ids,
+            draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
         )
 
     def readers(self) -> dict[str, ReadWeight]:
@@ -82,7 +84,7 @@ class Pair:
 
     def tables(self) -> dict[str, Tensor]:
         """The tensors that the round itself looks things up in."""
-        tables = {"embedding": self.target_weights.embedding(), **self.drafter_weights.selector()}
+        tables = {"embedding": self.target_weights.embedding(), **self.drafter_weights.head_tables()}
         own = self.drafter_weights.own(EMBEDDING)
         if own is not None and not _same(own, tables["embedding"]):
             tables["draft_embedding"] = own
@@ -92,6 +94,11 @@ class Pair:
         own = self.drafter_weights.own(HEAD)
         head = self.target_weights.head() if own is None else own
         return head[self.draft_vocabulary] if len(head) == self.target.vocab_size else head
+
+
+def _source(checkpoint: Checkpoint) -> Source:
+    name = checkpoint.source if checkpoint.on_hub else str(checkpoint.folder.resolve())
+    return Source(name=name, revision=checkpoint.revision)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

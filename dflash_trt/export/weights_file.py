@@ -1,4 +1,4 @@
-"""A graph's external weights, written one at a time as the graph asks for them."""
+"""A graph's external weights, written one at a time so that a model larger than memory can be exported."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,14 +6,13 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dflash_trt.bundle import quantization
-from dflash_trt.bundle.builder import Builder
-from dflash_trt.bundle.graphs import CODES, ONNX_TYPES, SCALE, is_matrix
-from dflash_trt.checkpoints.weights import ReadWeight
+from dflash_trt.bundle.graphs import CODES, ONNX_TYPES, SCALE
 from dflash_trt.errors import DFlashError
-from dflash_trt.models.drafter import weight_dtype
+from dflash_trt.models.layers.linear import Linear
+from dflash_trt.models.layers.weighted import ReadWeight
 
 ALIGNMENT = 64
 OUTPUTS_AT_ONCE = 2048  # bounds the float32 copies of a large head
@@ -21,28 +20,22 @@ OUTPUTS_AT_ONCE = 2048  # bounds the float32 copies of a large head
 
 class WeightsFile:
     def __init__(
-        self,
-        file: BinaryIO,
-        read: ReadWeight,
-        dtype: torch.dtype,
-        quantize: str | None,
-        advance: Callable[[int], object],
+        self, file: BinaryIO, read: ReadWeight, quantize: str | None, advance: Callable[[int], object]
     ) -> None:
-        self._file, self._read, self._dtype, self._quantize, self._advance = file, read, dtype, quantize, advance
+        self._file, self._read, self._quantize, self._advance = file, read, quantize, advance
         self.initializers: list[ir.Value] = []
 
-    def add(self, g: Builder, name: str) -> ir.Value:
-        """Store a weight, and give the value that stands for it in the graph."""
-        weight, dtype = self._read(name), weight_dtype(name, self._dtype)
+    def add(self, name: str, dtype: torch.dtype, owner: nn.Module) -> tuple[ir.Value, list[ir.Node]]:
+        """Store a weight. Gives the value that stands for it in the graph, and the nodes that make that value."""
+        weight = self._read(name)
         self._advance(weight.numel())
-        if not is_matrix(name, weight.dim()):
-            return self._write(name, converted(name, weight, dtype))
-        # The fusing projection meets features of very unequal size, so its small weights matter.
-        if not self._quantize or name == "fc.weight":
+        if not isinstance(owner, Linear) or weight.dim() == 1:
+            return self._write(name, converted(name, weight, dtype)), []
+        if not (self._quantize and owner.may_be_quantised):
             matrix = torch.empty(weight.shape[::-1], dtype=dtype)
             for part, rows in zip(matrix.split(OUTPUTS_AT_ONCE, 1), weight.split(OUTPUTS_AT_ONCE), strict=True):
                 part.copy_(converted(name, rows, dtype).T)
-            return self._write(name, matrix)
+            return self._write(name, matrix), []
         parts = [
             quantization.quantize(converted(name, rows, torch.float32).T, self._quantize, dtype)
             for rows in weight.split(OUTPUTS_AT_ONCE)
@@ -50,8 +43,9 @@ class WeightsFile:
         codes, scale = (torch.cat(pieces, dim=-1) for pieces in zip(*parts, strict=True))
         size = quantization.block_size(self._quantize, len(codes))
         layout = {"axis": 0, "block_size": size} if size else {"axis": 1}
-        inputs = self._write(name + CODES, codes, int4=self._quantize == "int4"), self._write(name + SCALE, scale)
-        return g.op("DequantizeLinear", *inputs, dtype=ONNX_TYPES[dtype], **layout)
+        inputs = [self._write(name + CODES, codes, int4=self._quantize == "int4"), self._write(name + SCALE, scale)]
+        node = ir.node("DequantizeLinear", inputs, layout)
+        return node.outputs[0], [node]
 
     def _write(self, name: str, tensor: Tensor, *, int4: bool = False) -> ir.Value:
         data = quantization.pack_int4(tensor) if int4 else tensor.contiguous().view(-1).view(torch.uint8)

@@ -9,10 +9,9 @@ from safetensors.torch import save_file
 
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Manifest
-from dflash_trt.bundle.modules import graph_module, weight_counts
 from dflash_trt.errors import DFlashError
+from dflash_trt.export.graph import check_graph, write_graph
 from dflash_trt.export.pair import Pair
-from dflash_trt.export.trace import check_graph, write_graph
 from dflash_trt.export.weights_file import WeightsFile, converted
 from dflash_trt.files import read_json_object, write_json
 from dflash_trt.progress import progress_bar
@@ -25,18 +24,18 @@ def bundle_size(manifest: Manifest) -> int:
     itemsize: int = getattr(torch, manifest.dtype).itemsize
     table = manifest.target.vocab_size * manifest.target.hidden_size * itemsize
     return table + int(
-        sum(weight_counts(manifest).values()) * _QUANTIZED_BYTES.get(manifest.quantization or "", itemsize)
+        sum(manifest.weight_counts().values()) * _QUANTIZED_BYTES.get(manifest.quantization or "", itemsize)
     )
 
 
 def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
     dtype, readers = getattr(torch, manifest.dtype), pair.readers()
-    with progress_bar("Exporting", sum(weight_counts(manifest).values()), unit=" weights", unit_scale=True) as bar:
+    with progress_bar("Exporting", sum(manifest.weight_counts().values()), unit=" weights", unit_scale=True) as bar:
         for graph, signature in signatures(manifest).items():
             path = folder / f"{graph}.onnx"
             with path.with_suffix(".weights").open("wb") as file:
-                weights = WeightsFile(file, readers[graph], dtype, manifest.quantization, bar.update)
-                write_graph(path, graph_module(manifest, graph, dtype), signature, weights, dtype)
+                weights = WeightsFile(file, readers[graph], manifest.quantization, bar.update)
+                write_graph(path, manifest.module(graph), signature, weights)
             check_graph(path)
 
     tables = {name: converted(name, t, dtype) if t.is_floating_point() else t for name, t in pair.tables().items()}

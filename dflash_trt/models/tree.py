@@ -20,3 +20,8 @@ def chain_layout(slots: int, rows: int, device: torch.device | str) -> tuple[Ten
     """The depth [B, S] and ancestors [B, S, S] of rows that simply follow one another."""
     depth = torch.arange(rows, device=device)
     return depth.expand(slots, -1), (depth[:, None] >= depth).expand(slots, -1, -1)
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """x [B, S, H] at rows [B, R] -> [B, R, H]."""
+    return x.gather(1, rows[:, :, None].expand(-1, -1, x.shape[2]))

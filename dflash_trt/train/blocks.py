@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.models import ops
-from dflash_trt.models.drafter import Drafter, DrafterLayer, within_reach
-from dflash_trt.models.layers import Rotation
-from dflash_trt.models.settings import LayerMask
+from dflash_trt.kernels.attention import rotate
+from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.layers.context_attention import ContextAttention, LayerMask
+from dflash_trt.models.layers.rope import Rotation
 
 
 @dataclass
@@ -33,7 +33,7 @@ def visibility(mask: LayerMask, anchors: Tensor, context: int, block_size: int) 
         in_context = key < context
         own_row = key - context - block * block_size
         seen = torch.where(in_context, key < anchor, (own_row >= 0) & (own_row < block_size))
-        return within_reach(mask, seen, anchor + query % block_size - torch.where(in_context, key, anchor + own_row))
+        return mask.narrow(seen, anchor + query % block_size - torch.where(in_context, key, anchor + own_row))
 
     return visible
 
@@ -51,29 +51,28 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
     # Projections run over all sequences packed end to end, and attention over each on its own.
     context = drafter.fuse(torch.cat([blocks.features for blocks in batch])[None])
     context_positions = torch.cat([torch.arange(rows, device=device) for rows in context_sizes])[None]
-    context_rotation, block_rotation = (drafter.rope(p, drafter.dtype) for p in (context_positions, positions))
+    context_rotation, block_rotation = (drafter.rope(p, torch.float32) for p in (context_positions, positions))
     attention = {
         mask: [_attention(mask, blocks, size, flex) for blocks in batch] for mask in set(drafter.settings.masks)
     }
 
-    def attend(layer: DrafterLayer, query: Tensor, x: Tensor) -> Tensor:
+    def attend(layer: ContextAttention, query: Tensor, x: Tensor) -> Tensor:
         contexts = _keys_and_values(layer, context, context_rotation).split(context_sizes, dim=3)
         own = _keys_and_values(layer, x, block_rotation).split(row_counts, dim=3)
-        queries = query.transpose(1, 2).split(row_counts, dim=2)
+        queries = query.split(row_counts, dim=2)
         parts = zip(attention[layer.mask], queries, contexts, own, strict=True)
         mixed = [run(rows, *torch.cat([before, block], dim=3)) for run, rows, before, block in parts]
         return torch.cat(mixed, dim=2).transpose(1, 2).flatten(2)
 
-    hidden = drafter.decode(embedding[tokens].view(1, tokens.numel(), -1).to(drafter.dtype), positions, attend)
+    hidden = drafter.decode(embedding[tokens].view(1, tokens.numel(), -1).float(), positions, attend)
     return hidden.view(len(anchors), size, -1)[:, 1:]
 
 
-def _keys_and_values(layer: DrafterLayer, x: Tensor, rotation: Rotation) -> Tensor:
+def _keys_and_values(layer: ContextAttention, x: Tensor, rotation: Rotation) -> Tensor:
     """x [1, R, H] -> [2, 1, kv heads, R, d]."""
-    key, value = (
-        ops.group(part, layer.settings.kv_heads, layer.settings.head_size) for part in layer.keys_and_values(x)
-    )
-    return torch.stack([ops.rope(layer.k_norm(key) if layer.k_norm else key, *rotation), value]).transpose(2, 3)
+    key, value = map(layer.by_head, layer.kv_proj.parts(x))
+    key = layer.k_norm(key) if layer.k_norm else key
+    return torch.stack([rotate(key.transpose(1, 2), *rotation), value.transpose(1, 2)])
 
 
 def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callable[..., Tensor]:

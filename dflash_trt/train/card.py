@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dflash_trt.files import write_json
-from dflash_trt.models.settings import DrafterSettings
+from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.train.loop import History
 from dflash_trt.train.options import TrainOptions
 

@@ -8,10 +8,12 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import nn
 
+from dflash_trt.bundle import format_1
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import staged_file
 from dflash_trt.progress import log, progress_bar
@@ -42,6 +44,7 @@ class Loop:
         self.history = History()
         if state_path.exists():
             state = torch.load(state_path, map_location=group.device, weights_only=True)
+            _adopt_todays_names(state, objective)
             objective.load_state_dict(state["weights"])
             self.optimizer.load_state_dict(state["optimizer"])
             self.history = History(**state["history"])
@@ -113,6 +116,18 @@ class Loop:
             else "Nothing was saved."
         )
         return DFlashError(f"The loss stopped being finite at step {step}. {kept} Try a lower --learning-rate.")
+
+
+def _adopt_todays_names(state: dict[str, Any], objective: Objective) -> None:
+    """A state from release 0.1.0 has the weights under the names of format 1, and in another order."""
+    today = {format_1.weight_name(name): name for name in objective.state_dict()}
+    state["weights"] = {today.get(name, name): weight for name, weight in state["weights"].items()}
+    trained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
+    # The optimiser numbers the matrices first, and then the vectors.
+    saved = sorted((name for name in state["weights"] if name in trained), key=lambda n: state["weights"][n].dim() == 1)
+    wanted = sorted(trained, key=lambda name: state["weights"][name].dim() == 1)
+    moments = state["optimizer"]["state"]
+    state["optimizer"]["state"] = {wanted.index(saved[number]): value for number, value in moments.items()}
 
 
 @lru_cache(maxsize=2)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_trt.decode import ranking
-from dflash_trt.models.drafter import Drafter
+from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.teacher import Example, Teacher

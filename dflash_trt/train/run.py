@@ -9,12 +9,10 @@ from pathlib import Path
 import torch
 
 from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
-from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.config import Config, check_pair, drafter_settings, target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.errors import DFlashError
-from dflash_trt.fields import Fields
 from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
-from dflash_trt.models.settings import check_pair
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
 from dflash_trt.tokenizer import Tokenizer
@@ -48,7 +46,7 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
     tokenizer = checkpoint.tokenizer(target.vocab_size)
     start = Checkpoint(options.init) if options.init else None
     config = student.continued_config(start, options) if start else student.new_config(target, options, tokenizer)
-    settings = drafter_settings(Fields(config, "The drafter's options"))
+    settings = drafter_settings(Config(config, "The drafter's options"))
     check_pair(target, settings)
     prompts = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions))
 

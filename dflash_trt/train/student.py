@@ -9,15 +9,22 @@ from safetensors.torch import save
 from torch import Tensor
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import FULL, default_taps, drafter_settings
-from dflash_trt.checkpoints.weights import DrafterWeights, rope_weights, stored_parts
+from dflash_trt.checkpoints.config import drafter_settings
+from dflash_trt.checkpoints.weights import DrafterWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import write_json
-from dflash_trt.models.drafter import Drafter, DrafterLayer
-from dflash_trt.models.layers import Linear
-from dflash_trt.models.settings import DrafterSettings, TargetSettings
+from dflash_trt.models.config import FULL
+from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.drafters.config import default_taps
+from dflash_trt.models.layers.context_attention import ContextAttention
+from dflash_trt.models.layers.linear import Linear
+from dflash_trt.models.layers.rope import rope_weights
+from dflash_trt.models.layers.weighted import sources
+from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.train.options import TrainOptions
+from dflash_trt.validation import without_nulls
 
 
 def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -57,12 +64,14 @@ def continued_config(start: Checkpoint, options: TrainOptions) -> dict[str, Any]
         settings.interleaved_rope,
         settings.drafts_from_anchor,
     )
-    if settings.dflash2 or settings.head_vocab_size or any(changes):
+    if not settings.can_be_trained or settings.head_vocab_size or any(changes):
         raise DFlashError(f"{start.source} can be exported but not trained. Give --init a plain DFlash drafter.")
     for name in ("layers", "intermediate_size", "kv_heads", "taps", "mask_token_id"):
         if getattr(options, name) not in (None, getattr(settings, name)):
             raise DFlashError(f"--{name.replace('_', '-')} differs from the drafter given as --init. Leave it out.")
-    config = {key: value for key, value in start.config.values.items() if key not in ("auto_map", "block_size")}
+    config = {
+        key: value for key, value in without_nulls(start.config.values).items() if key not in ("auto_map", "block_size")
+    }
     return config | {
         "dflash_config": config.get("dflash_config", {}) | {"block_size": options.block_size or settings.block_size},
         "max_position_embeddings": max(settings.max_positions, options.max_length),
@@ -81,8 +90,8 @@ def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Draf
 
     Mask rows are all alike, so from random weights they are slow to find the anchor and the newest features.
     """
-    drafter, size = Drafter(settings, torch.float32), settings.hidden_size
-    drafter.load_state_dict(rope_weights(settings), strict=False)
+    drafter, size = Drafter(settings), settings.hidden_size
+    drafter.rope.load_state_dict(rope_weights(settings))
     rng = torch.Generator().manual_seed(seed)
     for module in drafter.modules():
         if isinstance(module, Linear):
@@ -91,14 +100,14 @@ def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Draf
     shares = [0.5 if index in (0, len(settings.taps) - 1) else 0.15 for index in range(len(settings.taps))]
     drafter.fc.weight.mul_(0.3).add_(torch.cat([share * torch.eye(size) for share in shares], dim=1))
     drafter.norm.weight.fill_(min(1.0, 2 / float(embedding[:4096].float().norm(dim=1).mean())))
-    for layer in drafter.modules():
-        if isinstance(layer, DrafterLayer):
-            _wire_attention(layer, drafter.rope.frequencies, matches_content=layer.index > 0)
+    attentions = [module for module in drafter.modules() if isinstance(module, ContextAttention)]
+    for index, attention in enumerate(attentions):
+        _wire_attention(attention, settings, drafter.rope.frequencies, matches_content=index > 0)
     return drafter
 
 
-def _wire_attention(layer: DrafterLayer, frequencies: Tensor, matches_content: bool) -> None:
-    s, sharing = layer.settings, layer.settings.heads // layer.settings.kv_heads
+def _wire_attention(layer: ContextAttention, s: DrafterSettings, frequencies: Tensor, matches_content: bool) -> None:
+    sharing = s.heads // s.kv_heads
     queries = layer.q_proj.weight.view(s.kv_heads, sharing, s.head_size, -1)
     keys, values = layer.kv_proj.weight.view(2, s.kv_heads, s.head_size, -1)
     # The output projection undoes the value projection, so a head copies what it looks at.
@@ -118,17 +127,18 @@ def _wire_attention(layer: DrafterLayer, frequencies: Tensor, matches_content: b
 
 @torch.no_grad()
 def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scale: Tensor) -> Drafter:
-    drafter, weights = Drafter(settings, torch.float32), DrafterWeights(start, settings)
-    drafter.load_state_dict({name: weights(name) for name in weights.shapes})
+    drafter, weights = Drafter(settings), DrafterWeights(start, settings)
+    drafter.load_state_dict({name: weights(name) for name in weights.sources})
     drafter.fc.weight.div_(feature_scale)
     return drafter
 
 
 def write_checkpoint(folder: Path, drafter: Drafter, feature_scale: Tensor, config: dict[str, Any]) -> None:
     tensors: dict[str, Tensor] = {}
-    for name, weight in drafter.state_dict().items():
+    for name, source in sources(drafter).items():
+        weight = drafter.get_parameter(name).detach()
         weight = (weight * feature_scale if name == "fc.weight" else weight).to("cpu", torch.bfloat16)
-        if parts := stored_parts(name, tuple(weight.shape), drafter.settings):
+        if parts := source.parts:
             pieces = weight.split([shape[0] for shape in parts.values()])
             tensors |= {part: piece.clone() for part, piece in zip(parts, pieces, strict=True)}
     (folder / "model.safetensors").write_bytes(save(tensors, {"format": "pt"}))

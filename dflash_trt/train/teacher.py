@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_trt.checkpoints.weights import TargetWeights, fill
+from dflash_trt.backends.caches import empty_caches
+from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.decode import ranking
-from dflash_trt.models.layers import by_layer, empty_caches
-from dflash_trt.models.settings import TargetSettings
-from dflash_trt.models.target import Target
+from dflash_trt.models.layers.weighted import fill, without_weights
+from dflash_trt.models.targets.base import Target, TargetSettings
 from dflash_trt.models.tree import chain_layout
 
 CHOICES = 8
@@ -42,9 +42,7 @@ class Teacher:
         device: torch.device,
     ) -> None:
         self.settings, self.dtype, self.device = settings, dtype, device
-        with torch.device("meta"):
-            model = Target(settings, taps, dtype)
-        self.model = fill(model, weights, dtype, device)
+        self.model = fill(without_weights(lambda: Target(settings, taps), dtype), weights, device)
         self.embedding = weights.embedding().to(device, dtype)
         self.head = weights.head().to(device, dtype)
 
@@ -114,7 +112,9 @@ class Teacher:
         span = torch.arange(int(position.max()) + rows, device=self.device)
         layout = chain_layout(slots, rows, self.device)
         embeddings = self.embedding[tokens.to(self.device)]
-        hidden, taps = self.model(embeddings, position.to(self.device), *layout, span, by_layer(caches))
+        hidden, taps = self.model(
+            embeddings, position.to(self.device), *layout, span, [cache for layer in caches for cache in layer]
+        )
         return hidden, taps.bfloat16()
 
 

@@ -1,6 +1,5 @@
 """Results of the torch definition in float32, stored at export for any backend to be held against."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
-from dflash_trt.checkpoints.weights import ReadWeight
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.decode.state import State
 from dflash_trt.decode.trees import Candidates, chain_of
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.runtime.loading import Models, read_tensors
 from dflash_trt.tokenizer import Tokenizer
 
@@ -95,7 +94,7 @@ def run_rounds(
 
 
 def write_expected(bundle: Bundle, tokenizer: Tokenizer) -> None:
-    manifest = dataclasses.replace(bundle.manifest, dtype="float32")
+    manifest = bundle.manifest.model_copy(update={"dtype": "float32"})
     limits, readers = Limits(128, 1), {graph: StoredWeights(bundle, graph) for graph in manifest.graphs}
     backend = StreamingBackend(manifest, readers, limits, torch.device("cpu"))
     decoder = Models(backend, read_tensors(bundle.path(TABLES)), tokenizer, limits).decoder()

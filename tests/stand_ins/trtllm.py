@@ -17,9 +17,8 @@ from safetensors.torch import load_file
 
 from dflash_trt.backends import trt_llm as backend
 from dflash_trt.bundle import trtllm as release
-from dflash_trt.checkpoints.config import target_settings
-from dflash_trt.checkpoints.weights import rope_weights
-from dflash_trt.fields import Fields
+from dflash_trt.checkpoints.config import Config, target_settings
+from dflash_trt.models.layers.rope import rope_weights
 from tests.stand_ins import cuda
 from tests.stand_ins.tensorrt import TYPE_NAMES
 
@@ -72,7 +71,7 @@ def from_hugging_face(hf_model_or_dir, dtype="auto", mapping=None, quant_config=
     given = json.loads((folder / "config.json").read_text())
     given.pop("rope_parameters", None)  # which Transformers 4 does not know
     assert (given.get("rope_scaling") or {}).get("rope_type") != "default"
-    settings, outputs = target_settings(Fields(given, "config")), {}
+    settings, outputs = target_settings(Config(given, "config")), {}
 
     def layer(index):
         def forward(hidden_states, use_cache=False, **_):
@@ -242,7 +241,7 @@ class Session:
     def _forward(self, tokens, pool, pages, starts, counts):
         s, size, rope = self.settings, pool.shape[4], rope_weights(self.settings)
         positions = [torch.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
-        angles = torch.cat(positions)[:, None, None] * rope["rope.frequencies"].repeat(2)
+        angles = torch.cat(positions)[:, None, None] * rope["frequencies"].repeat(2)
         hidden, layers = self.weights["embed_tokens.weight"][tokens], []
         for index in range(s.layers):
             at = f"layers.{index}"
@@ -253,7 +252,7 @@ class Session:
                     y = self._norm(y, f"{at}.self_attn.{kind}_norm", self.norms[index][kind])
                 if kind != "v":
                     turned = torch.cat([-y[..., s.head_size // 2 :], y[..., : s.head_size // 2]], dim=-1)
-                    y = (y * angles.cos() + turned * angles.sin()) * rope["rope.scale"]
+                    y = (y * angles.cos() + turned * angles.sin()) * rope["scale"]
                 heads[kind] = y.split(counts)
             mixed = []
             for own, new, q, k, v in zip(pages, positions, *heads.values(), strict=True):

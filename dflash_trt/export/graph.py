@@ -1,0 +1,129 @@
+"""One model as an ONNX graph. torch.onnx traces it without its weights, which are then written one at a time."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from onnxscript import opset23 as op
+from onnxscript import optimizer
+from torch import nn
+
+from dflash_trt.bundle.builder import KV_INJECT, OPSET
+from dflash_trt.bundle.graph_io import Port, Signature
+from dflash_trt.bundle.graphs import ONNX_TYPES
+from dflash_trt.export.kv_inject import kv_inject_function
+from dflash_trt.export.weights_file import WeightsFile
+from dflash_trt.models.layers.weighted import fill, owned_weights
+
+# Sizes to trace with. They differ from each other, so that no two are taken to be the same size.
+_EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67, "C": 131}
+
+
+def write_graph(path: Path, module: nn.Module, signature: Signature, weights: WeightsFile) -> None:
+    model = ir.from_proto(onnx.load_from_string(traced(module, signature)))
+    placeholders = {value.name: value for value in model.graph.inputs}
+    first_node = model.graph[0]
+    for name, weight, owner in owned_weights(module):
+        stored, nodes = weights.add(name, weight.dtype, owner)
+        model.graph.insert_before(first_node, nodes)
+        ir.convenience.replace_all_uses_with(placeholders[name], stored)
+        model.graph.inputs.remove(placeholders[name])
+    for initializer in weights.initializers:
+        model.graph.register_initializer(initializer)
+    passes.NameFixPass()(model)
+    ir.save(model, path)
+
+
+def check_graph(path: Path) -> None:
+    """By path, since a model over 2 GB cannot be checked in memory."""
+    onnx.checker.check_model(path, full_check=True)
+
+
+def traced(module: nn.Module, signature: Signature) -> bytes:
+    """The graph of a module on the meta device, serialised, with each weight as a further input."""
+    model = _export(module, signature)
+    graph = model.graph
+    for name in list(graph.initializers):
+        weight = graph.initializers.pop(name)
+        weight.const_value = weight.shape = None  # so that the optimiser neither reads it nor reasons about its layout
+        graph.inputs.append(weight)
+    optimizer.fold_constants(model)
+    for tidy in (passes.IdentityEliminationPass, passes.CommonSubexpressionEliminationPass):
+        tidy()(model)
+    passes.RemoveUnusedNodesPass()(model)
+
+    graph.outputs.extend(cache for node in graph if node.op_type == KV_INJECT for cache in node.outputs)
+    for value in (output for node in graph for output in node.outputs):
+        value.shape = None  # torch's names for sizes mean nothing outside this trace
+    for values, ports in ((graph.inputs, signature.all_inputs), (graph.outputs, signature.all_outputs)):
+        for value, (name, port) in zip(values, ports.items(), strict=False):
+            value.name, value.dtype, value.shape = name, ONNX_TYPES[port.dtype], ir.Shape(port.shape)
+    if signature.stack:
+        function = kv_inject_function(signature.stack, ONNX_TYPES[signature.cache.dtype])
+        model.functions[function.identifier()] = function
+    passes.ClearMetadataAndDocStringPass()(model)  # which holds the paths of this machine
+    for value in (*graph.inputs, *graph.outputs):
+        value.metadata_props.clear()
+    passes.NameFixPass()(model)
+    return ir.to_proto(model).SerializeToString()
+
+
+def _export(module: nn.Module, signature: Signature) -> ir.Model:
+    def example(port: Port) -> torch.Tensor:
+        return torch.empty(port.sized(_EXAMPLE_SIZES), dtype=port.dtype)
+
+    def dynamic_axes(port: Port) -> dict[int, Any]:
+        return {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.shape) if isinstance(size, str)}
+
+    def arguments(describe: Any) -> tuple[Any, ...]:
+        state = [describe(signature.cache) for _ in signature.cache_names]
+        return (*map(describe, signature.inputs.values()), *([state] if state else []))
+
+    def placeholder(name: str) -> torch.Tensor:
+        """A CPU tensor of the weight's shape, with a single element behind it."""
+        weight = module.get_parameter(name)
+        return torch.zeros((), dtype=weight.dtype).expand(weight.shape)
+
+    fill(module, placeholder, "cpu")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the operators of packages that are absent
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about torch's own use of deprecated functions
+        program = torch.onnx.export(
+            module,
+            arguments(example),
+            dynamic_shapes=arguments(dynamic_axes),
+            custom_translation_table=_TRANSLATIONS,
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    assert program is not None
+    return program.model
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """Matrices are stored transposed, which is the form that DequantizeLinear is fused in."""
+    product = op.MatMul(x, weight)
+    return product if bias is None else op.Add(product, bias)
+
+
+def _rms_norm(x: Any, shape: Any, weight: Any, eps: float) -> Any:
+    return op.RMSNormalization(x, weight, axis=-1, epsilon=eps)
+
+
+def _silu(x: Any) -> Any:
+    """Not as Swish, which TensorRT does not parse."""
+    return op.Mul(x, op.Sigmoid(x))
+
+
+_TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.linear.default: _linear,
+    torch.ops.aten.rms_norm.default: _rms_norm,
+    torch.ops.aten.silu.default: _silu,
+}

@@ -1,0 +1,163 @@
+"""The fields of config.json that every family and drafter shares, with the defaults of Transformers."""
+
+import re
+from typing import Any, ClassVar, Literal
+
+from pydantic import AliasChoices, ConfigDict, Field, model_validator
+
+from dflash_trt.models import settings
+from dflash_trt.models.settings import MAX_POSITIONS, Factor, Positions
+from dflash_trt.validation import Foreign
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Configs collect notes from every tool that saved them. Only names like these can change the computation.
+_SOUNDS_LIKE_MATHS = re.compile(
+    "rope|rotary|attention|attn|norm|scal(e|ing)|multiplier|window|softcap|bias|expert|_head|head_|clip_|conv_"
+)
+_HARMLESS = re.compile("attention_dropout|output_attentions|_?attn_implementation(_autoset)?")
+# For each type of RoPE, the numbers that it needs and those that it may have.
+_ROPE_FIELDS = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
+    "yarn": (
+        ("factor",),
+        ("original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    ),
+}
+
+
+def may_change_the_maths(values: dict[str, Any]) -> list[str]:
+    suspects = [name for name, value in values.items() if value and _SOUNDS_LIKE_MATHS.search(name)]
+    return [name for name in suspects if not _HARMLESS.fullmatch(name)]
+
+
+def not_understood(name: str) -> str:
+    return (
+        f"`{name:.60}` may change the computation and is not supported. "
+        "Use a checkpoint without it, or remove it if it is only a note"
+    )
+
+
+class RopeConfig(Foreign):
+    model_config = ConfigDict(extra="forbid")
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    type: Any = None  # older configs have both spellings
+    rope_theta: float | None = Field(None, ge=2, le=1e12)
+    partial_rotary_factor: float = Field(1, ge=1, le=1)
+    truncate: bool = True
+    original_max_position_embeddings: Positions | None = None
+    factor: Factor | None = None
+    low_freq_factor: Factor | None = None
+    high_freq_factor: Factor | None = None
+    attention_factor: Factor | None = None
+    beta_fast: Factor | None = None
+    beta_slow: Factor | None = None
+    mscale: Factor | None = None
+    mscale_all_dim: Factor | None = None
+
+    def numbers(self) -> dict[str, float]:
+        general = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "truncate"}
+        return self.model_dump(exclude=general, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _numbers_suit_the_type(self) -> "RopeConfig":
+        needed, optional = _ROPE_FIELDS[self.rope_type]
+        numbers = self.numbers()
+        if missing := set(needed) - numbers.keys():
+            raise ValueError(f"It should have `{min(missing)}`")
+        if unknown := numbers.keys() - {*needed, *optional}:
+            raise ValueError(not_understood(min(unknown)))
+        if self.rope_type == "llama3" and numbers["high_freq_factor"] <= numbers["low_freq_factor"]:
+            raise ValueError("`high_freq_factor` should be above `low_freq_factor`")
+        return self
+
+
+class StackConfig(Foreign):
+    """A family's config adds its own fields, and restates those whose defaults differ."""
+
+    ignored: ClassVar[tuple[str, ...]] = ()  # fields that Transformers' class of the family never reads
+
+    vocab_size: settings.VocabSize
+    hidden_size: settings.Width
+    intermediate_size: settings.Width
+    num_hidden_layers: settings.LayerCount
+    num_attention_heads: settings.HeadCount
+    num_key_value_heads: settings.HeadCount | None = None
+    head_dim: settings.HeadSize | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = Field(1e-6, ge=1e-20, le=1)
+    max_position_embeddings: int = Field(32768, ge=2, le=MAX_POSITIONS)
+    partial_rotary_factor: float = Field(1, ge=1, le=1)
+    rope_theta: float | None = Field(None, ge=2, le=1e12)
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig = RopeConfig.model_validate({})
+
+    @model_validator(mode="after")
+    def _is_understood(self) -> "StackConfig":
+        if unknown := set(may_change_the_maths(self.model_extra or {})) - set(self.ignored):
+            raise ValueError(not_understood(min(unknown)))
+        if self.num_attention_heads % (self.num_key_value_heads or 1):
+            raise ValueError(f"`num_key_value_heads` should divide the {self.num_attention_heads} attention heads")
+        return self
+
+    def stack_fields(self) -> dict[str, Any]:
+        """The fields of StackSettings that are read the same way in every family."""
+        rope, positions = self._rope(), self.max_position_embeddings
+        if rope["rope_type"] == "yarn":  # model cards add YaRN without raising the number of positions
+            stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
+            positions = min(max(positions, stretched), MAX_POSITIONS)
+        return {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.intermediate_size,
+            "layers": self.num_hidden_layers,
+            "heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads or self.num_attention_heads,
+            "head_size": self.head_dim or self.hidden_size // self.num_attention_heads,
+            "norm_epsilon": self.rms_norm_eps,
+            "max_positions": positions,
+            "rope": rope,
+        }
+
+    def _rope(self) -> dict[str, Any]:
+        has_scaling = self.rope_scaling is not None and self.rope_scaling.model_fields_set
+        given = self.rope_scaling if self.rope_scaling and has_scaling else self.rope_parameters
+        # A model card's `rope_scaling` may have been added to a config that keeps the base in `rope_parameters`.
+        base = given.rope_theta or self.rope_theta or self.rope_parameters.rope_theta or 10000
+        rope: dict[str, Any] = {"rope_type": given.rope_type, "rope_theta": float(base)}
+        if given.rope_type == "yarn":
+            rope |= {"original_max_position_embeddings": self.max_position_embeddings, "truncate": given.truncate}
+        return dict(sorted((rope | given.numbers()).items()))
+
+
+class QwenConfig(StackConfig):
+    """What Qwen2, Qwen3 and the drafters, which are made of Qwen3's layers, have in common."""
+
+    num_key_value_heads: settings.HeadCount = 32
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    use_sliding_window: bool = False
+    sliding_window: int = Field(4096, ge=0, le=MAX_POSITIONS)
+    max_window_layers: int = Field(28, ge=0)
+
+    @model_validator(mode="after")
+    def _describes_every_layer(self) -> "QwenConfig":
+        if len(self.sliding_layers()) != self.num_hidden_layers:
+            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
+        if 0 in self.windows():
+            raise ValueError("`sliding_window` should be at least 1")
+        return self
+
+    def sliding_layers(self) -> list[bool]:
+        if self.layer_types is not None:
+            return [kind == SLIDING for kind in self.layer_types]
+        return [self.use_sliding_window and i >= self.max_window_layers for i in range(self.num_hidden_layers)]
+
+    def windows(self) -> tuple[int | None, ...]:
+        """How many positions each layer sees, its own included. None is all of them."""
+        window = self.sliding_window if self.use_sliding_window else None
+        return tuple(window if slides else None for slides in self.sliding_layers())

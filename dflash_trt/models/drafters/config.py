@@ -1,0 +1,68 @@
+"""The config that all drafters share, in the spelling of DFlash's authors with `dflash_config` moved to the top."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
+
+from dflash_trt.models.config import QwenConfig
+from dflash_trt.models.settings import MAX_LAYERS, Factor, HeadSize, LayerCount
+
+MAX_BLOCK_SIZE = 32
+BlockSize = Annotated[int, Field(ge=2, le=MAX_BLOCK_SIZE)]
+Tap = Annotated[int, Field(ge=0, lt=MAX_LAYERS)]
+
+
+def default_taps(count: int, target_layers: int) -> tuple[int, ...]:
+    """The authors' choice: evenly spread from layer 1 to the third from last."""
+    if count == 1:
+        return (target_layers // 2,)
+    return tuple(max(0, round(1 + k * (target_layers - 4) / (count - 1))) for k in range(count))
+
+
+class DrafterConfig(QwenConfig):
+    head_dim: HeadSize = 128
+    attention_bias: bool = False
+    block_size: BlockSize = 16
+    mask_token_id: int = Field(ge=0)
+    target_layer_ids: list[Tap] | None = Field(None, min_length=1, max_length=MAX_LAYERS)
+    num_target_layers: LayerCount | None = None
+    input_embedding_scale: Factor = 1.0
+    output_multiplier: Factor = 1.0
+    final_logit_softcapping: float = Field(0, ge=0, le=1e6)
+    is_causal: bool | None = None
+    causal: bool | None = None
+    is_neox_style: bool = True
+    sample_from_anchor: bool = False
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "DrafterConfig":
+        if self.mask_token_id >= self.vocab_size:
+            raise ValueError(f"`mask_token_id` should be below the vocabulary's size, {self.vocab_size}")
+        if not self.target_layer_ids and not self.num_target_layers:
+            raise ValueError("`target_layer_ids` and `num_target_layers` are both missing. Add one")
+        if {self.causal, self.is_causal} == {True, False}:
+            raise ValueError("`causal` should be the same as `is_causal`")
+        return self
+
+    def drafter_fields(self) -> dict[str, Any]:
+        """The fields of DrafterSettings, but for the kind's own."""
+        stated = self.is_causal if self.causal is None else self.causal
+        masks = [
+            {"causal": slides if stated is None else stated, "window": window}
+            for slides, window in zip(self.sliding_layers(), self.windows(), strict=True)
+        ]
+        return self.stack_fields() | {
+            "qk_norm": True,
+            "qkv_bias": self.attention_bias,
+            "output_bias": self.attention_bias,
+            "block_size": self.block_size,
+            "mask_token_id": self.mask_token_id,
+            "taps": self.target_layer_ids or default_taps(self.num_hidden_layers, self.num_target_layers or 0),
+            "masks": masks,
+            "target_layers": self.num_target_layers,
+            "embedding_scale": self.input_embedding_scale,
+            "logit_multiplier": self.output_multiplier,
+            "logit_cap": self.final_logit_softcapping or None,
+            "interleaved_rope": not self.is_neox_style,
+            "drafts_from_anchor": self.sample_from_anchor,
+        }

@@ -1,0 +1,10 @@
+"""DFlash as first published: Qwen3's layers, and each depth drafted on its own."""
+
+from dflash_trt.models.drafters.base import DrafterSettings
+
+
+class DFlash(DrafterSettings):
+    architectures = ("DFlashDraftModel", "DFlashSpeculator")
+    can_be_trained = True
+
+    dflash2: None = None  # `inspect --json` has always had this key

@@ -1,0 +1,117 @@
+"""DFlash2: convolutions along the block in every layer, and a selector that scores a candidate given its parent."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from dflash_trt.models.drafters.base import CandidateHead, DrafterSettings
+from dflash_trt.models.drafters.config import MAX_BLOCK_SIZE, DrafterConfig
+from dflash_trt.models.layers.context_attention import ContextAttention
+from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.linear import Linear
+from dflash_trt.models.layers.mlp import Mlp
+from dflash_trt.validation import Record
+
+
+class DFlash2Config(DrafterConfig):
+    conv_kernel_size: int = Field(ge=1, le=MAX_BLOCK_SIZE)
+    conv_group_size: int = Field(ge=1)
+    selector_rank: int = Field(ge=1, le=1 << 14)
+    selector_top_k: int = Field(ge=1, le=256)
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> "DFlash2Config":
+        if self.hidden_size % self.conv_group_size:
+            raise ValueError(f"`conv_group_size` should divide the hidden size, {self.hidden_size}")
+        if self.selector_top_k > self.vocab_size:
+            raise ValueError("`selector_top_k` should be within the vocabulary's size")
+        return self
+
+    def drafter_fields(self) -> dict[str, Any]:
+        sizes = {"kernel_size": self.conv_kernel_size, "group_size": self.conv_group_size}
+        selector = self.model_dump(include={"selector_rank", "selector_top_k"})
+        return super().drafter_fields() | {"dflash2": sizes | selector}
+
+
+class Sizes(Record):
+    kernel_size: int
+    group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+
+class DFlash2(DrafterSettings):
+    architectures = ("DFlash2DraftModel",)
+    config_class = DFlash2Config
+
+    dflash2: Sizes
+
+    def layer(self, index: int) -> nn.Module:
+        return ConvolvedLayer(self, index)
+
+    def candidate_head(self) -> CandidateHead:
+        return Selector(self)
+
+
+class DynamicConvolution(nn.Module):
+    """A pair of causal convolutions along the block, one before a sub-layer and one after it."""
+
+    def __init__(self, hidden_size: int, sizes: Sizes) -> None:
+        super().__init__()
+        self.kernel_size, self.groups = sizes.kernel_size, hidden_size // sizes.group_size
+        self.base_kernel = nn.Parameter(torch.empty(2, self.kernel_size, hidden_size))
+        self.kernel_projection = Linear(hidden_size, 2 * self.kernel_size * self.groups)
+
+    def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """x [B, K, H]. Each row adds its own part to the kernels, one value for each group of channels."""
+        base = self.base_kernel.view(2 * self.kernel_size, self.groups, -1)
+        kernels = base + self.kernel_projection(x).unflatten(2, (-1, self.groups, 1))
+        before, after = kernels.flatten(3).split([self.kernel_size] * 2, dim=2)
+        return self._convolve(sublayer(self._convolve(x, before)), after)
+
+    def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
+        """x [B, K, H] with kernel [B, K, lags, H]."""
+        total = kernel[:, :, 0] * x
+        for lag in range(1, self.kernel_size):
+            earlier = F.pad(x.float(), (0, 0, lag, 0))[:, :-lag]  # not every backend pads half precision
+            total = total + kernel[:, :, lag] * earlier.to(x.dtype)
+        return total
+
+
+class ConvolvedLayer(DecoderLayer):
+    def __init__(self, settings: DFlash2, index: int) -> None:
+        super().__init__(settings, ContextAttention(settings, settings.masks[index]), Mlp(settings))
+        self.attention_conv = DynamicConvolution(settings.hidden_size, settings.dflash2)
+        self.mlp_conv = DynamicConvolution(settings.hidden_size, settings.dflash2)
+
+    def forward(self, hidden: Tensor, *context: Any) -> Tensor:
+        hidden = hidden + self.attention_conv(self.input_layernorm(hidden), lambda x: self.self_attn(x, *context))
+        return hidden + self.mlp_conv(self.post_attention_layernorm(hidden), self.mlp)
+
+
+class Selector(CandidateHead):
+    def __init__(self, settings: DFlash2) -> None:
+        self._settings, self.pool_size = settings, settings.dflash2.selector_top_k
+
+    def stored_tables(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        rank = self._settings.dflash2.selector_rank
+        shapes = {
+            "predecessor_codebook": (self._settings.vocab_size, rank),
+            "successor_codebook": (self._settings.vocab_size, rank),
+            "hidden_projection": (rank, self._settings.hidden_size),
+        }
+        return {name: (f"candidate_selector.{name}.weight", shape) for name, shape in shapes.items()}
+
+    def scores(
+        self, tables: Mapping[str, Tensor], hidden: Tensor, logits: Tensor, tokens: Tensor, anchor: Tensor
+    ) -> Tensor:
+        anchors = anchor[:, None, None].expand(-1, 1, tokens.shape[2])
+        parents = torch.cat([anchors, tokens[:, :-1]], dim=1)
+        gate = hidden.float() @ tables["hidden_projection"].float().T
+        gated = tables["predecessor_codebook"][parents].float() * gate[:, :, None]
+        affinity = gated @ tables["successor_codebook"][tokens].float().transpose(2, 3)
+        return logits[:, :, None] + affinity

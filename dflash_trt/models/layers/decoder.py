@@ -1,0 +1,30 @@
+"""The usual decoder layer: a norm and attention, then a norm and a feed-forward block, each added to the stream."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dflash_trt.models.layers.norm import RMSNorm
+from dflash_trt.models.settings import StackSettings
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, settings: StackSettings, attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor, *context: Any) -> Tensor:
+        """hidden [B, S, H]. The `context` is for the attention."""
+        return self.finish(hidden, self.self_attn(self.start(hidden), *context))
+
+    # These two touch no state, so the torch backend compiles them.
+
+    def start(self, hidden: Tensor) -> Tensor:
+        return self.input_layernorm(hidden)
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + attended
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))

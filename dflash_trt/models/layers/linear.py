@@ -1,0 +1,42 @@
+"""Matrices: single, fused, and the output head."""
+
+from torch import Tensor, nn
+
+from dflash_trt.models.layers.weighted import Source, Weighted
+
+
+class Linear(nn.Linear, Weighted):
+    may_be_quantised = True
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        """The weight is left empty, since a checkpoint or the trainer always fills it."""
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class FusedLinear(Linear):
+    """Several projections of one input as one matrix. `outputs` has their names in the checkpoint and their sizes."""
+
+    def __init__(self, inputs: int, outputs: dict[str, int], bias: bool = False) -> None:
+        super().__init__(inputs, sum(outputs.values()), bias)
+        self.outputs = outputs
+
+    def parts(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self(x).split(list(self.outputs.values()), dim=-1)
+
+    def source(self, name: str, shape: tuple[int, ...]) -> Source:
+        parent, _, leaf = name.rsplit(".", 2)
+        return Source({f"{parent}.{part}.{leaf}": (rows, *shape[1:]) for part, rows in self.outputs.items()})
+
+
+class Head(nn.Module):
+    def __init__(self, hidden_size: int, vocab_size: int) -> None:
+        super().__init__()
+        self.lm_head = Linear(hidden_size, vocab_size)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """hidden [N, H] -> float32 logits [N, V]."""
+        return self.lm_head(hidden).float()

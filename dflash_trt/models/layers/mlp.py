@@ -1,0 +1,19 @@
+"""The gated feed-forward block."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dflash_trt.models.layers.linear import FusedLinear, Linear
+from dflash_trt.models.settings import StackSettings
+
+
+class Mlp(nn.Module):
+    def __init__(self, settings: StackSettings) -> None:
+        super().__init__()
+        hidden, inner, bias = settings.hidden_size, settings.intermediate_size, settings.mlp_bias
+        self.gate_up_proj = FusedLinear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
+        self.down_proj = Linear(inner, hidden, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj.parts(x)
+        return self.down_proj(F.silu(gate) * up)

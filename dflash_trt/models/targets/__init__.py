@@ -1,0 +1,12 @@
+"""The target families. A new one is a file here and a line in this table, under its `model_type`."""
+
+from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.models.targets.llama import Llama
+from dflash_trt.models.targets.qwen2 import Qwen2
+from dflash_trt.models.targets.qwen3 import Qwen3
+
+FAMILIES: dict[str, type[TargetSettings]] = {
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}

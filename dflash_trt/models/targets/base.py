@@ -1,0 +1,70 @@
+"""What a target family provides, and the module that every family's layers are stacked into."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from dflash_trt.models.config import StackConfig
+from dflash_trt.models.layers.attention import SelfAttention, Step
+from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.mlp import Mlp
+from dflash_trt.models.layers.norm import RMSNorm
+from dflash_trt.models.layers.rope import Rope
+from dflash_trt.models.settings import StackSettings
+
+
+class TargetSettings(StackSettings):
+    """Each family is a subclass. The defaults here are those of a dense model with Llama's tensor names."""
+
+    architecture: ClassVar[str]  # Transformers' class
+    config_class: ClassVar[type[StackConfig]]
+
+    family: str
+    tied: bool
+
+    @classmethod
+    @abstractmethod
+    def fields_from(cls, config: Any) -> dict[str, Any]:
+        """The settings that an instance of `config_class` implies, beyond its `stack_fields`."""
+
+    def layer(self, index: int) -> nn.Module:
+        return DecoderLayer(self, SelfAttention(self), Mlp(self))
+
+    def stored_name(self, name: str) -> str:
+        """What the checkpoint calls a tensor, given its path in our modules."""
+        return name if name == "lm_head.weight" else f"model.{name}"
+
+    def tensorrt_llm_obstacle(self) -> str | None:
+        """What TensorRT-LLM would compute wrongly without a word, if anything."""
+        return "this family of targets"
+
+
+class Target(nn.Module):
+    """A target without its embedding table and head."""
+
+    def __init__(self, settings: TargetSettings, taps: tuple[int, ...]) -> None:
+        super().__init__()
+        self.settings, self.taps = settings, taps
+        self.rope = Rope(settings)
+        self.layers = nn.ModuleList(settings.layer(index) for index in range(settings.layers))
+        self.norm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+
+    def forward(
+        self, embeddings: Tensor, position: Tensor, depth: Tensor, ancestors: Tensor, span: Tensor, state: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """One step over a prefill chunk, a chain or a tree.
+
+        embeddings [B, S, H] follow the position [B] tokens in the caches. A row stands at position + depth [B, S],
+        and sees the cache and the rows that ancestors [B, S, S] marks, itself included. span is arange(W).
+        Gives the final hidden states [B, S, H] and the taps [B, S, n * H].
+        """
+        step = Step(position, depth, ancestors, span, self.rope(position[:, None] + depth, embeddings.dtype))
+        tensors = iter(state)  # each layer takes its own
+        hidden, outputs = embeddings, []
+        for layer in self.layers:
+            hidden = layer(hidden, step, tensors)
+            outputs.append(hidden)
+        outputs[-1] = self.norm(hidden)  # Transformers gives the last layer's output normed, and drafters learn that
+        return outputs[-1], torch.cat([outputs[tap] for tap in self.taps], dim=-1)
