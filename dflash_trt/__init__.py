@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from dflash_trt.api import build_engines, export_bundle, load
     from dflash_trt.errors import BusyError, DFlashError
     from dflash_trt.options import Options
+    from dflash_trt.runtime.answer import Result, Update
     from dflash_trt.runtime.engine import Engine, Stream
-    from dflash_trt.runtime.request import Result, Update
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,7 +29,7 @@ _HOMES = {
     "errors": ("BusyError", "DFlashError"),
     "runtime.engine": ("Engine", "Stream"),
     "options": ("Options",),
-    "runtime.request": ("Result", "Update"),
+    "runtime.answer": ("Result", "Update"),
 }
 
 

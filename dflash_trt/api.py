@@ -48,10 +48,10 @@ def export_bundle(
 
     with staged_folder(output) as folder:
         write_files(folder, pair, manifest)
-        log.info("Recording reference results and checking the graphs.")
-        write_expected(Bundle(folder, manifest), pair.tokenizer)
+        log.info("Comparing the target with Transformers, and checking the graphs.")
+        write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer)
         manifest.model_copy(update={"files": file_records(folder)}).write(folder)
-        check_export(Bundle.open(folder), pair.tokenizer)
+        check_export(Bundle.open(folder))
         carry_over(output, folder, ours=["draft_head.onnx", "draft_head.weights"])
     return output
 

@@ -6,48 +6,67 @@ from dflash_trt.decode.policy import Fixed
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.trees import Candidates
 from dflash_trt.options import Options
-from dflash_trt.runtime.request import Request
+from dflash_trt.runtime.answer import Answer
 from dflash_trt.runtime.scheduler import Scheduler
+from dflash_trt.runtime.sequence import Sequence
 
 
 class Driver:
     def __init__(self, models, plan=None, policy=None, prefix_caching=True):
         self.models, self.decoder = models, models.decoder()
         plan = plan or Plan(self.decoder.drafter.settings.depth + 1)
-        self.scheduler = Scheduler(self.decoder, policy or Fixed(plan), prefix_caching)
+        self.scheduler = Scheduler(self.decoder, policy or Fixed(plan), prefix_caching, max_queued=10_000)
+
+    def submit_together(self, prompts, limit=24, stop_ids=(), **options):
+        """Gives the sequences. The `sent` of each collects what its caller is told."""
+        sequences, call = [], object()
+        for prompt in prompts:
+            sent = []
+            answer = Answer(prompt, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer, sent.append)
+            sequences.append(Sequence(answer, call))
+            sequences[-1].sent = sent
+        self.scheduler.submit(sequences)
+        return sequences
 
     def submit(self, prompt_ids, limit=24, stop_ids=(), **options):
-        """Gives the request, whose `sent` collects what it is told."""
-        sent = []
-        request = Request(
-            prompt_ids, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer, sent.append
-        )
-        request.sent = sent
-        self.scheduler.waiting.append(request)
-        return request
+        return self.submit_together([prompt_ids], limit, stop_ids, **options)[0]
 
     def step(self, count=1):
         with self.models.backend.active():
             for _ in range(count):
                 self.scheduler.step()
 
-    def finish(self, request):
+    def finish(self, sequence):
         while self.scheduler.has_work:
             self.step()
-        last = request.sent[-1]
+        last = sequence.sent[-1]
         return last if isinstance(last, Exception) else last.result
 
     def answer(self, prompt_ids, **options):
         return self.finish(self.submit(prompt_ids, **options))
 
 
+class Cycling:
+    """A policy that goes through the given plans."""
+
+    def __init__(self, plans):
+        self.plans, self.count = plans, -1
+
+    def choose(self, batch, length):
+        self.count += 1
+        return self.plans[self.count % len(self.plans)]
+
+    def observe(self, plan, emitted):
+        pass
+
+
 def script_drafter(drafter, sequence, right, wrong=None):
     """Make the first `right` drafts of every round follow `sequence`, and the next one not."""
     truth, real = torch.tensor(sequence + [0] * 200), drafter.propose
 
-    def propose(state, span, depth, tree_rows, sampled):
-        _, total = real(state, span, depth, tree_rows, sampled)
-        tokens = truth[state.length[:, None] + torch.arange(1, depth + 1)]
+    def propose(slots, span, depth, tree_rows, sampled):
+        _, total = real(slots, span, depth, tree_rows, sampled)
+        tokens = truth[slots.length[:, None] + torch.arange(1, depth + 1)]
         if right < depth:
             tokens[:, right] = (tokens[:, right] + 1) % 256 if wrong is None else wrong
         return Candidates(tokens[:, :, None], torch.zeros(*tokens.shape, 1, 1)), total
@@ -59,13 +78,28 @@ def record_drafts(drafter):
     """Gives a list that collects each round's draft logits for slot 0, with the anchor's position."""
     seen, real = [], drafter.logits
 
-    def logits(state, span, depth):
-        hidden, found = real(state, span, depth)
-        seen.append((int(state.length[0]), found[0].cpu().clone()))
+    def logits(slots, span, depth):
+        hidden, found = real(slots, span, depth)
+        seen.append((int(slots.length[0]), found[0].cpu().clone()))
         return hidden, found
 
     drafter.logits = logits
     return seen
+
+
+def record_prefills(driver):
+    """Gives a list that collects the size of every chunk that is prefilled."""
+    sizes, real = [], driver.decoder.prefill
+    driver.decoder.prefill = lambda slot, start, tokens, *rest: (
+        sizes.append(len(tokens)),
+        real(slot, start, tokens, *rest),
+    )[1]
+    return sizes
+
+
+def state_of(model, slot):
+    """One slot of every tensor in the state of a decoder's target or drafter."""
+    return model.state.tensors(slice(slot, slot + 1))
 
 
 def same_answer(a, b):

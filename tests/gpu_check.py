@@ -41,7 +41,7 @@ def check_correctness(device):
         models = torch_models(REFERENCE / name, device, slots=3, cuda_graphs=graphs)
         device_checks.check_recorded_rounds(models, name)
         device_checks.check_recorded_tokens_with_trees(models, name)
-        assert not (graphs and models.backend.graphs.failed), "CUDA graph capture failed"
+        assert not (models.backend.runner.failed), "CUDA graph capture failed"
         print(f"ok: {name} on torch, CUDA graphs {'on' if graphs else 'off'}")
     check_training_attention(models, device)
 
@@ -84,7 +84,7 @@ def report_costs(sizes, device):
         drafter_source=source,
         stop_token_ids=(),
         draft_vocab_size=None,
-    )
+    ).with_declared_state()
     readers = {graph: random_weights(manifest, graph, device) for graph in manifest.graphs}
     backend = TorchBackend(manifest, readers, limits, device)
     decoder = Models(backend, {"embedding": readers["head"]("lm_head.weight")}, None, limits).decoder()

@@ -17,7 +17,7 @@ from dflash_trt.bundle.summary import bundle_summary
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export import graph, writer
 from dflash_trt.runtime.loading import Models
-from tests.driving import Driver, record_drafts
+from tests.driving import Driver, record_drafts, state_of
 from tests.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
 from tests.strategies import mutated
 from tests.traces import trace_anew
@@ -104,7 +104,8 @@ def test_float16_bears_features_of_real_size(tmp_path, backend):
         driver = Driver(Models.open(bundle, backend))
         seen = record_drafts(driver.decoder.drafter)
         driver.answer([257, *ROW["prompt_ids"]], limit=8)
-        assert not driver.scheduler.drafter_overflowed and driver.decoder.drafter.cache.tensor.isfinite().all()
+        assert not driver.scheduler.drafter_overflowed
+        assert all(tensor.isfinite().all() for tensor in state_of(driver.decoder.drafter, 0))
         first_drafts.append(seen[0][1])
     assert (first_drafts[1] - first_drafts[0]).norm() < 0.03 * first_drafts[0].norm()
 

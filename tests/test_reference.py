@@ -35,7 +35,7 @@ def models(backend, name, exported):
         if stands_in:
             cuda.enable_graphs(monkeypatch, opened.backend)
         yield opened
-        assert not (opened.backend.graphs and opened.backend.graphs.failed)
+        assert not opened.backend.runner.failed
 
 
 def test_tokens_and_rounds(models, name):
@@ -48,7 +48,7 @@ def test_trees_give_the_same_tokens_in_fewer_rounds(models, name):
 
 def test_drafts(models, name):
     driver, drafts = Driver(models), []
-    driver.decoder.use_graphs, step = False, driver.decoder.target.step
+    step = driver.decoder.target.step
 
     def noting(tree, position, span):
         drafts.append(tree.tokens[0, 1:].tolist())
@@ -57,7 +57,8 @@ def test_drafts(models, name):
     driver.decoder.target.step = noting
     for row in recorded(name):
         drafts.clear()
-        driver.answer(row["prompt_ids"], limit=48)
+        with models.backend.runner.without_graphs():
+            driver.answer(row["prompt_ids"], limit=48)
         assert drafts[: len(row["drafts"])] == row["drafts"]
 
 
@@ -68,7 +69,8 @@ def test_features_and_logits(models, name):
         span = torch.arange(128, device=device)
         logits, taps = driver.decoder.target.prefill(0, 0, torch.tensor(prompt, device=device), span, True)
         found = {"features": taps[0].cpu().clone(), "target_logits": logits.cpu().clone()}
-    driver.decoder.use_graphs, seen = False, record_drafts(driver.decoder.drafter)
-    driver.answer(prompt, limit=2)
+    seen = record_drafts(driver.decoder.drafter)
+    with models.backend.runner.without_graphs():
+        driver.answer(prompt, limit=2)
     for key, tensor in (found | {"draft_logits": seen[0][1]}).items():
         torch.testing.assert_close(tensor, expected[key], atol=5e-4, rtol=1e-4)

@@ -58,7 +58,7 @@ def refused(pair, message, model="target", draft="drafter", output="out", **opti
         ("target", {"model_type": "qwen3_moe"}, "qwen3_moe.*not supported"),
         ("target", {"architectures": ["Qwen3ForSequenceClassification"]}, "not supported"),
         ("target", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
-        ("target", {"layer_types": ["sliding_attention"] * 4}, "sliding"),
+        ("target", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
         ("target", {"hidden_act": "gelu"}, "hidden_act"),
         ("target", {"vocab_size": 10**12}, "vocab_size"),
     ],

@@ -9,7 +9,7 @@ from transformers.generation import logits_process
 from dflash_trt import DFlashError, Options
 from dflash_trt.decode import ranking, sampling
 from dflash_trt.decode.round import PLAIN, Plan
-from dflash_trt.decode.state import State
+from dflash_trt.decode.slots import Slots
 from dflash_trt.models.tree import Tree
 from tests.driving import Driver
 from tests.pairs import REFERENCE, recorded, torch_models
@@ -48,7 +48,7 @@ def assert_drawn_from(tokens, probabilities):
 
 def draw(logits, count, **settings):
     options = Options(**settings)
-    state = State.empty(1, len(logits), (0, 0), torch.float32, torch.device("cpu"))
+    state = Slots.empty(1, len(logits), torch.device("cpu"))
     state.configure(0, options, 7, [0], [])
     rows = Tree(None, torch.arange(count)[None], None, None)
     return sampling.choose(logits.expand(1, count, -1), rows, state, sampling.Needs.of([options]))[0][0]

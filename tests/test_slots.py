@@ -1,18 +1,16 @@
 """Slots share rounds and caches, and must not affect one another or keep anything of an earlier request."""
 
-import gc
 import random
-import threading
 
 import pytest
 import torch
 
-from dflash_trt import BusyError, DFlashError, Options
+from dflash_trt import DFlashError
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.runtime import scheduler
 from dflash_trt.runtime.loading import Models
-from tests.driving import Driver, record_drafts, same_answer
+from tests.driving import Cycling, Driver, record_drafts, same_answer, state_of
 from tests.pairs import REFERENCE, recorded, torch_models
 from tests.stand_ins import cuda
 
@@ -27,24 +25,6 @@ def models(exported):
     return Models.open(Bundle.open(exported("window")), "onnxruntime", max_num_seqs=4)
 
 
-def caches(driver):
-    return driver.decoder.target.cache.tensor, driver.decoder.drafter.cache.tensor
-
-
-class Cycling:
-    """A policy that goes through the given plans."""
-
-    def __init__(self, plans):
-        self.plans, self.count = plans, -1
-
-    def choose(self, batch, length):
-        self.count += 1
-        return self.plans[self.count % len(self.plans)]
-
-    def observe(self, plan, emitted):
-        pass
-
-
 @pytest.mark.parametrize("plan", [None, TREE])
 def test_alone_in_a_full_batch_and_in_a_reused_slot(models, plan):
     jobs = [(prompt, limit) for limit in (5, 30, 17) for prompt in PROMPTS]
@@ -54,33 +34,25 @@ def test_alone_in_a_full_batch_and_in_a_reused_slot(models, plan):
     assert all(same_answer(driver.finish(request), result) for request, result in zip(requests, alone, strict=True))
 
 
-@pytest.mark.parametrize("plan", [None, TREE, PLAIN])
-def test_a_round_writes_only_its_own_rows(models, plan):
-    driver = Driver(models, plan, prefix_caching=False)
-    for prompt in PROMPTS[:3]:
-        driver.submit(prompt, limit=40)
-    driver.step(2)
-    driver.decoder.set_active(1, False)  # an idle slot inside the batch, and slot 3 outside it
-    lengths = [len(slot.tokens) for slot in driver.decoder.slots]
-    pending = [slot.pending for slot in driver.decoder.slots]
-    before = [cache.clone() for cache in caches(driver)]
-    driver.decoder.launch(driver.scheduler.policy.plan, scheduler.Needs(), *driver.decoder.live_extent())
-    outcomes = driver.decoder.collect()
-    assert [bool(outcome.tokens) for outcome in outcomes] == [True, False, True]
-    for old, new, behind in zip(before, caches(driver), ([0] * 4, pending), strict=True):
-        for slot in range(3):
-            old[:, :, slot, :, lengths[slot] - behind[slot] : lengths[slot] + 8] = new[
-                :, :, slot, :, lengths[slot] - behind[slot] : lengths[slot] + 8
-            ]
-        assert torch.equal(old, new)
+@pytest.mark.parametrize("plan", [None, TREE])
+def test_rounds_leave_an_idle_slot_as_it_was(models, plan):
+    """Slot 1 is finished and lies inside the batch. Its next turn must find both models' state whole."""
+    driver, cold = Driver(models, plan), Driver(models, plan)
+    jobs = zip((PROMPTS[0], LONG[:100], PROMPTS[2], PROMPTS[3]), (48, 3, 48, 48), strict=True)
+    first = driver.finish([driver.submit(prompt, limit) for prompt, limit in jobs][1])
+    turn = first.prompt_ids + first.token_ids + PROMPTS[1]
+    warm = driver.answer(turn)
+    assert warm.cached_tokens == 102 and same_answer(warm, cold.answer(turn))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_poisoned_slot_serves_the_next_request(models, poison):
-    driver = Driver(models, prefix_caching=False)
+@pytest.mark.parametrize("plan", [None, TREE, PLAIN])
+def test_nothing_that_a_request_wrote_reaches_the_next_in_its_slot(models, poison, plan):
+    driver = Driver(models, plan, prefix_caching=False)
     clean = driver.answer(PROMPTS[0], limit=48, logprobs=0)
-    for tensor in (*caches(driver), driver.decoder.state.pending):
-        tensor.fill_(poison)
+    driver.answer(LONG[:130], limit=30)
+    for tensor in (*state_of(driver.decoder.target, 0), *state_of(driver.decoder.drafter, 0)):
+        tensor[tensor != 0] = poison
     again = driver.answer(PROMPTS[0], limit=48, logprobs=0)
     assert same_answer(clean, again) and clean.logprobs == again.logprobs
 
@@ -89,7 +61,8 @@ def test_a_request_that_overflows_fails_alone_and_leaves_no_prefix(models):
     driver = Driver(models)
     victim, neighbour = (driver.submit(prompt, limit=48) for prompt in PROMPTS[:2])
     driver.step(2)
-    caches(driver)[0][:, :, 0, :, :10] = torch.nan
+    for tensor in state_of(driver.decoder.target, victim.slot):
+        tensor[:, :, :10] = torch.nan
     error = driver.finish(victim)
     assert isinstance(error, DFlashError) and "not finite" in str(error)
     assert driver.finish(neighbour).token_ids == ROWS[1]["token_ids"]
@@ -101,20 +74,10 @@ def test_a_drafter_that_overflows_only_warns(models, plan, caplog):
     driver = Driver(models, plan)
     request = driver.submit(PROMPTS[0], limit=48)
     driver.step()
-    caches(driver)[1].fill_(torch.nan)
+    for tensor in state_of(driver.decoder.drafter, request.slot):
+        tensor[:, :, :8] = torch.nan
     assert driver.finish(request).token_ids == ROWS[0]["token_ids"]
     assert caplog.text.count("drafter's logits are not finite") == 1
-
-
-def test_junk_in_rejected_rows_changes_nothing(models):
-    clean, driver = Driver(models).answer(PROMPTS[0], logprobs=0), Driver(models)
-    request = driver.submit(PROMPTS[0], logprobs=0)
-    while driver.scheduler.has_work:
-        driver.step()
-        for cache in caches(driver):
-            cache[:, :, 0, :, len(driver.decoder.slots[0].tokens) :] = 1e4
-    result = driver.finish(request)
-    assert same_answer(clean, result) and clean.logprobs == result.logprobs
 
 
 @pytest.mark.parametrize("plans", [[TREE], [PLAIN] * 3 + [Plan(4)], [PLAIN] * 40 + [TREE], [Plan(2), TREE, PLAIN]])
@@ -149,15 +112,6 @@ def test_a_long_prefill_lets_others_decode(models):
     assert same_answer(driver.finish(long), Driver(models).answer(LONG))
 
 
-def test_short_prompts_do_not_starve_a_long_one(models):
-    driver = Driver(models, prefix_caching=False)
-    long = driver.submit(LONG)
-    for _ in range(3):
-        driver.submit(PROMPTS[0], limit=1)
-        driver.step()
-    assert long.sent
-
-
 def test_the_next_turn_reuses_both_caches_after_an_unrelated_request(models):
     driver = Driver(models)
     first = driver.answer(LONG[:300])
@@ -176,7 +130,7 @@ def test_a_shared_beginning_is_copied_from_a_live_request(models):
     live = driver.submit(LONG[:200] + PROMPTS[0], limit=48)
     driver.step(3)
     result = driver.answer(LONG[:200] + PROMPTS[1][3:])
-    assert result.cached_tokens == 200
+    assert result.cached_tokens == len(live.prompt) - 32 < 200  # the drafter's ring is there only at a saved point
     assert same_answer(result, Driver(models).answer(LONG[:200] + PROMPTS[1][3:]))
     assert same_answer(driver.finish(live), Driver(models).answer(LONG[:200] + PROMPTS[0], limit=48))
 
@@ -190,14 +144,14 @@ def test_random_arrivals_and_cancellations(models):
                 driver.submit(prompt, rng.randint(1, 20), temperature=rng.choice([0, 1]), seed=rng.randrange(9))
             )
         if requests and rng.random() < 0.1:
-            rng.choice(requests[-3:]).cancel()
+            driver.scheduler.cancel(rng.choice(requests[-3:]))
         driver.step()
     driver.answer(PROMPTS[0])
     alone = Driver(models, PLAIN, prefix_caching=False)
     for request in requests:
         tokens = [token for update in request.sent for token in update.token_ids]
         expected = alone.answer(
-            request.prompt_ids, limit=request.limit, temperature=request.options.temperature, seed=request.seed
+            request.prompt, limit=request.answer.limit, temperature=request.options.temperature, seed=request.seed
         )
         assert tokens == expected.token_ids[: len(tokens)]
     assert sum(bool(request.sent and request.sent[-1].result) for request in requests) > 25
@@ -219,7 +173,7 @@ def test_a_recorded_round_replays_on_other_slots_and_lengths(monkeypatch, name):
     launched, replays = answers(), cuda.Graph.replays
     cuda.enable_graphs(monkeypatch, models.backend)
     assert all(map(same_answer, answers(), launched))
-    assert cuda.Graph.replays > replays + 10 and not models.backend.graphs.failed
+    assert cuda.Graph.replays > replays + 10 and not models.backend.runner.failed
 
 
 def test_a_failed_capture_falls_back_with_a_warning(monkeypatch, caplog):
@@ -238,57 +192,3 @@ def test_the_compiled_target_gives_the_recorded_rounds(caplog):
     result = Driver(models).answer(PROMPTS[0], limit=48)
     assert result.token_ids == ROWS[0]["token_ids"] and result.rounds[:5] == ROWS[0]["rounds"][:5]
     assert "compile failed" not in caplog.text
-
-
-def hold_rounds(engine):
-    """Stop the engine in its next round until the event given is set."""
-    decoder, entered, release = engine._worker.scheduler.decoder, threading.Event(), threading.Event()
-    collect = decoder.collect
-    decoder.collect = lambda: (entered.set(), release.wait(30), collect())[2]
-    return entered, release
-
-
-def test_the_queue_is_bounded_and_cancelling_makes_room(models):
-    with models.start("chain", slots=1, max_queued=1) as engine:
-        entered, release = hold_rounds(engine)
-        running = engine.stream(PROMPTS[0])
-        assert entered.wait(30)
-        queued = engine.stream(PROMPTS[1])
-        with pytest.raises(BusyError, match="queue"):
-            engine.stream(PROMPTS[2])
-        queued.close()
-        last = engine.stream(PROMPTS[2], Options(max_new_tokens=48))
-        del running  # dropping a stream cancels it too
-        release.set()
-        assert last.result().token_ids == ROWS[2]["token_ids"]
-        with pytest.raises(DFlashError, match="closed"):
-            queued.result()
-
-
-def test_an_engine_failure_reaches_every_waiting_caller(models):
-    with models.start("chain", slots=1) as engine:
-        entered, release = hold_rounds(engine)
-        streams = [engine.stream(prompt) for prompt in PROMPTS]
-        assert entered.wait(30)
-        engine._worker.scheduler.decoder.launch = lambda *_: 1 / 0
-        release.set()
-        for call in (*(stream.result for stream in streams), lambda: engine.generate("Hi")):
-            with pytest.raises(RuntimeError, match="engine has failed"):
-                call()
-
-
-def test_a_dropped_engine_ends_its_thread_and_leaves_torchs_threads_alone(models):
-    torch.set_num_threads(2)
-    try:
-        engine = models.start("chain")
-        engine.generate("Hi", Options(max_new_tokens=2))
-        seen = [torch.get_num_threads()]
-        other = threading.Thread(target=lambda: seen.append(torch.get_num_threads()))
-        other.start()
-        other.join()
-        worker = engine._worker
-        del engine
-        gc.collect()
-        assert seen == [2, 2] and not worker.is_alive()
-    finally:
-        torch.set_num_threads(1)

@@ -84,8 +84,11 @@ def test_no_piece_of_a_stop_string_is_streamed(models, right):
 def test_the_end_of_the_cache_beside_a_live_neighbour(right):
     limit, neighbour = 64, recorded("qwen3")[0]
     sequence = PROMPT + ANSWER
-    with torch_models(REFERENCE / "qwen3", slots=2, length=limit).start("chain") as engine:
-        script_drafter(engine._worker.scheduler.decoder.drafter, sequence, right)
+    models = torch_models(REFERENCE / "qwen3", slots=2, length=limit)
+    decoder = models.decoder()
+    script_drafter(decoder.drafter, sequence, right)
+    models.decoder = lambda **_: decoder
+    with models.start("chain") as engine:
         for length in range(limit - BLOCK - 1, limit):
             beside = engine.stream(neighbour["prompt_ids"], Options(max_new_tokens=6))
             result = engine.generate(sequence[:length], Options(max_new_tokens=None if length % 2 else 100))

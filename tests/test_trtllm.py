@@ -52,7 +52,7 @@ def test_chunked_prefill_prefix_reuse_and_the_end_of_the_cache(built):
     warm, beside = driver.submit(prompt[:390], limit=10), driver.submit(prompt[:270], limit=20)
     assert driver.finish(warm).cached_tokens >= 300 and driver.finish(beside).cached_tokens == 269
     for request in (beside, warm):
-        assert same_answer(driver.finish(request), Driver(models).answer(request.prompt_ids, limit=request.limit))
+        assert same_answer(driver.finish(request), Driver(models).answer(request.prompt, limit=request.answer.limit))
 
 
 def test_auto_uses_chains_and_trees_are_refused(built):

@@ -6,11 +6,20 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from dflash_trt import build_engines, export_bundle
+from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.decode import trees
+from dflash_trt.models.config import StackConfig
+from dflash_trt.models.layers.linear import FusedLinear
+from dflash_trt.models.layers.norm import RMSNorm
+from dflash_trt.models.layers.weighted import Source
+from dflash_trt.models.targets.base import Target
+from dflash_trt.models.tree import Path
 from dflash_trt.runtime.loading import Models
+from dflash_trt.verify import expected, reference, rounds
 from dflash_trt.verify.checks import findings
 from tests.pairs import REFERENCE, copy_pair, edit_tensors, recorded, rehash
 from tests.stand_ins import cuda, tensorrt
@@ -90,18 +99,6 @@ def test_an_overflow(run, own_bundle):
     )
 
 
-@pytest.mark.parametrize(("margin", "verdict"), [(1e-4, "near-tie"), (2.0, "fault")])
-def test_another_token_is_a_fault_unless_it_was_a_near_tie(run, own_bundle, margin, verdict):
-    folder = own_bundle(dtype="float16")
-    expected = {name: tensor.clone() for name, tensor in load_file(folder / "expected.safetensors").items()}
-    expected["answer"][1] += 1
-    expected["margins"][1] = margin
-    save_file(expected, folder / "expected.safetensors")
-    rehash(folder)
-    output = run("verify", folder, status=int(verdict == "fault")).stdout
-    assert any(verdict in line and "token 2 differs" in line for line in output.splitlines())
-
-
 def test_every_built_shape_and_cuda_graphs_are_checked(own_bundle, monkeypatch):
     tensorrt.install(monkeypatch)
     bundle = Bundle.open(own_bundle())
@@ -133,3 +130,95 @@ def test_low_acceptance_is_diagnosed(run, exported, tmp_path):
     folder = export_bundle(pair / "target", pair / "drafter", pair / "bundle", dtype="float32")
     output = run("verify", folder, "--prompts", tmp_path / "prompts.json").stdout
     assert "another target" in output and "With --no-thinking the acceptance length is" in output
+
+
+def misread_rope_base(monkeypatch):
+    read = StackConfig.stack_fields
+    monkeypatch.setattr(
+        StackConfig, "stack_fields", lambda c: read(c) | {"rope": read(c)["rope"] | {"rope_theta": 1e3}}
+    )
+
+
+def swapped_matrices(monkeypatch):
+    source = FusedLinear.source
+
+    def swapped(module, name, shape):
+        parts = source(module, name, shape).parts
+        return Source(dict(reversed(parts.items())) if "layers.2.mlp" in name else parts)
+
+    monkeypatch.setattr(FusedLinear, "source", swapped)
+
+
+def norm_off_by_one(monkeypatch):
+    """As when a family's norm is 1 + w and we take it to be w, or the reverse."""
+    monkeypatch.setattr(RMSNorm, "source", lambda _, name, shape: Source({name: shape}, lambda weight: weight - 1))
+
+
+def tap_one_layer_off(monkeypatch):
+    init = Target.__init__
+    monkeypatch.setattr(Target, "__init__", lambda model, s, taps: init(model, s, tuple(tap + 1 for tap in taps)))
+
+
+FAULTS = [misread_rope_base, swapped_matrices, norm_off_by_one, tap_one_layer_off]
+
+
+@pytest.mark.parametrize("plant", FAULTS)
+@pytest.mark.parametrize(
+    "options", [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int4"}], ids=["float32", "int4"]
+)
+def test_export_refuses_a_fault_in_our_own_definition(tmp_path, monkeypatch, plant, options):
+    plant(monkeypatch)
+    with pytest.raises(DFlashError, match="than Transformers does"):
+        export_bundle(REFERENCE / "qwen3" / "target", REFERENCE / "qwen3" / "drafter", tmp_path / "bundle", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("plant", FAULTS)
+def test_verify_finds_such_a_fault_from_the_stored_results(run, tmp_path, monkeypatch, plant):
+    with monkeypatch.context() as patch:
+        plant(patch)
+        patch.setattr(expected, "relative_error", lambda *_: 0)  # as if export had not compared
+        bundle = export_bundle(
+            REFERENCE / "qwen3" / "target", REFERENCE / "qwen3" / "drafter", tmp_path / "b", dtype="float16"
+        )
+    result = run("verify", bundle, "--backend", "onnxruntime", status=1)
+    assert "The first fault is in target" in result.stderr and "results are from Transformers" in result.stdout
+
+
+def test_the_stored_results_are_those_of_transformers_with_large_weights_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(reference, "LARGE_WEIGHT", 1000)
+    pair = REFERENCE / "llama"
+    stored = load_file(
+        export_bundle(pair / "target", pair / "drafter", tmp_path / "b", dtype="float32") / "expected.safetensors"
+    )
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(pair / "target")(stored["tokens"][None]).logits[0]
+    torch.testing.assert_close(stored["logits"], logits, atol=1e-4, rtol=1e-4)
+
+
+def test_it_is_said_when_transformers_cannot_run_the_checkpoint(run, tmp_path, monkeypatch):
+    def unknown(*_, **__):
+        raise ValueError("Unrecognized model identifier")
+
+    monkeypatch.setattr(AutoConfig, "for_model", unknown)
+    pair = ("--model", REFERENCE / "qwen3" / "target", "--draft", REFERENCE / "qwen3" / "drafter")
+    assert "Transformers cannot run" in run("export", *pair, "--output", tmp_path / "b").stderr
+    assert "own definition, not Transformers" in run("verify", tmp_path / "b").stdout
+
+
+def test_a_round_that_accepts_a_wrong_draft_is_a_fault(run, exported, monkeypatch):
+    bundle = exported()
+    monkeypatch.setattr(trees, "accept_chain", lambda chain, chosen, longest: Path(chosen[:, 0] * 0 + 2, longest))
+    assert "The first fault is in round, tokens" in run("verify", bundle, status=1).stderr
+
+
+def test_a_token_within_the_rounding_error_is_a_near_tie(run, exported, monkeypatch):
+    bundle, score = exported(dtype="float16"), rounds.answer_logits
+
+    def with_a_close_rival(*arguments):
+        logits = score(*arguments)
+        logits[:, -1] = logits.amax(-1) + 1e-4
+        return logits
+
+    monkeypatch.setattr(rounds, "answer_logits", with_a_close_rival)
+    assert "A near-tie is rounding" in run("verify", bundle).stdout

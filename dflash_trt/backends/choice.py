@@ -72,12 +72,12 @@ def open_backend(
         raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
 
     if gpu and name in ("tensorrt", "trtllm"):
-        from dflash_trt.backends.tensor_rt import TensorRtBackend
+        from dflash_trt.backends.tensor_rt import open_engines
 
         engines = find_engines(bundle, name, gpu.sm, length, slots)
         built = engines.record.limits
         limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
-        return TensorRtBackend(manifest, engines, gpu.device, cuda_graphs), limits
+        return open_engines(manifest, engines, gpu.device, cuda_graphs), limits
     if name == "onnxruntime":
         from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
 
@@ -96,7 +96,7 @@ def open_backend(
 
 def _require_memory(manifest: Manifest, limits: Limits) -> None:
     """On a CPU, too large a cache ends in the kernel killing the process, with no message."""
-    needed = limits.cache_bytes([manifest.target, manifest.drafter], manifest.dtype)
+    needed = limits.state_bytes(manifest.all_state, manifest.torch_dtype)
     if hasattr(os, "sysconf") and needed > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise DFlashError(
             f"The caches need {needed / 1e9:.1f} GB and this machine has {total / 1e9:.1f} GB. "

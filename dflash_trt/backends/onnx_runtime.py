@@ -10,15 +10,15 @@ import onnxruntime as ort
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.base import Backend, Buffers, copy_all
+from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
-from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.errors import DFlashError
 
 MAX_BINDINGS = 128
+_Binding = tuple[Any, list[Tensor], list[Tensor]]  # ONNX Runtime's, and the buffers of its inputs and outputs
 
 
 class OnnxRuntimeBackend(Backend):
@@ -28,8 +28,7 @@ class OnnxRuntimeBackend(Backend):
         super().__init__(bundle.manifest, limits, torch.device("cpu"))
         self.threads = threads
         self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
-        self._buffers = {graph: Buffers(signature, self) for graph, signature in signatures(bundle.manifest).items()}
-        self._bindings: dict[object, tuple[Any, list[Tensor], list[Tensor]]] = {}
+        self._bindings: dict[object, _Binding] = {}
         if _needs_steady_attention(bundle.manifest):
             self.tree_barrier, self.min_rows = SUM_BLOCK, 1 if self._lone_rows_are_steady() else 2
 
@@ -37,10 +36,10 @@ class OnnxRuntimeBackend(Backend):
     def description(self) -> str:
         return f"{super().description}, {self.threads} threads"
 
-    def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
-        key = (graph, None if caches is None else (caches.data_ptr(), caches.stride()), *(x.shape for x in inputs))
+    def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        key = (graph, tuple(map(Tensor.data_ptr, state)), *(x.shape for x in inputs))
         # Binding every layer's caches takes longer than the rest of a round's bookkeeping.
-        found = self._bindings.pop(key) if key in self._bindings else self._bind(graph, inputs, caches)
+        found = self._bindings.pop(key) if key in self._bindings else self._bind(graph, inputs, state)
         binding, staged, outputs = self._bindings[key] = found  # last, as the one most recently used
         if len(self._bindings) > MAX_BINDINGS:
             del self._bindings[next(iter(self._bindings))]
@@ -71,17 +70,14 @@ class OnnxRuntimeBackend(Backend):
         alone = self.run("head", [rows[:1]])[0][0].clone()
         return target.heads > target.kv_heads and torch.equal(alone, self.run("head", [rows])[0][0])
 
-    def _bind(
-        self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None
-    ) -> tuple[Any, list[Tensor], list[Tensor]]:
-        signature = self._buffers[graph].signature
-        staged, outputs = self._buffers[graph].views(inputs)
-        stacked = [] if caches is None else [cache for layer in caches for cache in layer]
-        binding = self._sessions[graph].io_binding()
-        sides = ((binding.bind_input, signature.inputs, staged), (binding.bind_output, signature.outputs, outputs))
-        for side, (bind, ports, tensors) in enumerate(sides):
-            names = [*ports, *(pair[side] for pair in signature.cache_names)]
-            for name, tensor in zip(names, [*tensors, *stacked], strict=True):
+    def _bind(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> _Binding:
+        signature, binding = self.signatures[graph], self._sessions[graph].io_binding()
+        staged, outputs = self.runner.buffers(graph, inputs)
+        for bind, names, tensors in (
+            (binding.bind_input, signature.all_inputs, [*staged, *state]),
+            (binding.bind_output, signature.all_outputs, [*outputs, *state]),
+        ):
+            for name, tensor in zip(names, tensors, strict=True):
                 bind(name, "cpu", 0, int(ONNX_TYPES[tensor.dtype]), tensor.shape, tensor.data_ptr())
         return binding, staged, outputs
 

@@ -44,7 +44,7 @@ class Phases:
     def timed(self) -> Iterator[dict[str, float]]:
         """After the block, the dict holds each phase's seconds under its path, less those of the phases inside it."""
         totals: dict[str, float] = {}
-        self._requested = running = defaultdict(float)
+        self._requested = running = defaultdict[str, float](float)
         try:
             yield totals
         finally:

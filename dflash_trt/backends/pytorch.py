@@ -35,7 +35,7 @@ class TorchBackend(Backend):
 
     @property
     def description(self) -> str:
-        return super().description + ("" if self.stream else f", {self.threads} threads")
+        return super().description + ("" if self.runner.stream else f", {self.threads} threads")
 
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
         return fill(module, read, self.device)
@@ -48,11 +48,9 @@ class TorchBackend(Backend):
                 if isinstance(layer, DecoderLayer):
                     setattr(layer, name, compiled.__get__(layer))
 
-    def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
+    def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         with self.phases(f"{graph} graph"):
-            result = self.modules[graph](
-                *inputs, *([] if caches is None else [[cache for layer in caches for cache in layer]])
-            )
+            result = self.modules[graph](*inputs, *([state] if state else []))
         return result if isinstance(result, tuple) else (result,)
 
     @contextmanager

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.base import Backend, Buffers, copy_all
+from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
-from dflash_trt.bundle.graph_io import Port, Signature, signatures
+from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
 
@@ -32,9 +32,8 @@ class TensorRtBackend(Backend):
         self._logger = self._trt.Logger(self._trt.Logger.WARNING)
         self._runtime = self._trt.Runtime(self._logger)
         # A TensorRT-LLM engine stands in for the target's graph.
-        wanted = {g: s for g, s in signatures(manifest).items() if g != "target" or record.target_backend == "tensorrt"}
+        wanted = {g: s for g, s in self.signatures.items() if g != "target" or record.target_backend == "tensorrt"}
         self._engines = {graph: self._load(engines.path(f"{graph}.engine"), s) for graph, s in wanted.items()}
-        self._buffers = {graph: Buffers(signature, self) for graph, signature in wanted.items()}
         # Engines run one after another, so all their contexts share one scratch buffer.
         scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=device)
@@ -44,17 +43,14 @@ class TensorRtBackend(Backend):
         self._runtime_configs: list[Any] = []
         self._decode_rows = self.limits.largest(manifest.drafter.depth)["S"]
 
-    def run(self, graph: str, inputs: Sequence[Tensor], caches: Tensor | None = None) -> Sequence[Tensor]:
-        signature = self._buffers[graph].signature
-        staged, outputs = self._buffers[graph].views(inputs)
+    def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        signature = self.signatures[graph]
+        staged, outputs = self.runner.buffers(graph, inputs)
         copy_all(staged, inputs)
-        bound = dict(zip(signature.inputs, staged, strict=True))
-        results = dict(zip(signature.outputs, outputs, strict=True))
-        stacked = [] if caches is None else [cache for layer in caches for cache in layer]
-        for (name, new_name), cache in zip(signature.cache_names, stacked, strict=True):
-            bound[name] = results[new_name] = cache
+        bound = dict(zip(signature.all_inputs, [*staged, *state], strict=True))
+        results = dict(zip(signature.all_outputs, [*outputs, *state], strict=True))
 
-        is_prefill = caches is not None and staged[0].shape[1] > self._decode_rows
+        is_prefill = bool(state) and staged[0].shape[1] > self._decode_rows
         context = self._context(graph, PREFILL_PROFILE if is_prefill else DECODE_PROFILE, bound)
         layout = _layout(bound)
         if self._layouts.get(id(context)) != layout:
@@ -69,11 +65,11 @@ class TensorRtBackend(Backend):
 
     @property
     def stream_handle(self) -> int:
-        return int(self.stream.cuda_stream) if self.stream else 0
+        return int(self.runner.stream.cuda_stream) if self.runner.stream else 0
 
     def _context(self, graph: str, profile: int, bound: dict[str, Tensor]) -> Any:
         # A CUDA graph is void once its context changes, so each recorded layout keeps its own.
-        recording = self.graphs is not None and self.graphs.recording
+        recording = self.runner.recording
         key = (graph, profile, _layout(bound) if recording else None)
         if key not in self._contexts:
             context = self._engines[graph].create_execution_context(self._context_setting(graph, recording))
@@ -103,23 +99,22 @@ class TensorRtBackend(Backend):
         engine = self._runtime.deserialize_cuda_engine(path.read_bytes()) if path.is_file() else None
         if engine is None:
             raise DFlashError(f"TensorRT cannot load {path}. Free GPU memory, or run `dflash-trt build` again.")
-        cache = Port(self.dtype, tuple(self.limits.cache_rows if s == "C" else s for s in signature.cache.shape))
-        ports = signature.inputs | signature.outputs | {name: cache for pair in signature.cache_names for name in pair}
+        ports = signature.all_inputs | signature.all_outputs
+        fixed = self.limits.state_sizes(signature.layers)
         found = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         # Past this point a wrong type or size gives wrong numbers and no error.
         for name in sorted(found | ports.keys()):
-            if name not in found or name not in ports or not self._matches(engine, name, ports[name]):
+            if name not in found or name not in ports or not _matches(engine, name, ports[name], fixed):
                 raise DFlashError(
                     f"{path} does not match the bundle in its tensor `{name}`. Run `dflash-trt build` again."
                 )
         return engine
 
-    def _matches(self, engine: Any, name: str, port: Port) -> bool:
-        shape = tuple(engine.get_tensor_shape(name))
-        sizes_fit = all(
-            size in (-1, ours) or isinstance(ours, str) for size, ours in zip(shape, port.shape, strict=False)
-        )
-        return sizes_fit and len(shape) == len(port.shape) and torch_dtype(engine.get_tensor_dtype(name)) == port.dtype
+
+def _matches(engine: Any, name: str, port: Port, fixed: dict[str, int]) -> bool:
+    theirs, ours = tuple(engine.get_tensor_shape(name)), [fixed.get(str(size), size) for size in port.shape]
+    sizes_fit = all(size in (-1, own) or isinstance(own, str) for size, own in zip(theirs, ours, strict=False))
+    return sizes_fit and len(theirs) == len(ours) and torch_dtype(engine.get_tensor_dtype(name)) == port.dtype
 
 
 def _layout(bound: dict[str, Tensor]) -> object:
@@ -130,3 +125,12 @@ def _require(succeeded: bool, action: str) -> None:
     """TensorRT reports failure by its return value, and the reason in its log."""
     if not succeeded:
         raise RuntimeError(f"TensorRT failed to {action}; its log above says why.")
+
+
+def open_engines(manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool = True) -> Backend:
+    if engines.record.target_backend == "tensorrt":
+        return TensorRtBackend(manifest, engines, device, cuda_graphs)
+    from dflash_trt.backends.trt_llm import TrtLlmBackend
+
+    # Its lengths become kernel arguments, which a CUDA graph would freeze.
+    return TrtLlmBackend(manifest, engines, device, cuda_graphs=False)

@@ -7,17 +7,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.state import SavedPoint
 from dflash_trt.backends.tensor_rt import TensorRtBackend
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
-from dflash_trt.bundle.limits import PREFILL_ROWS
+from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import read_json_object
 from dflash_trt.models.settings import Positions
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.models.tree import Tree
+from dflash_trt.models.tree import Path, Tree
 from dflash_trt.validation import Foreign, checked
 
 _REBUILD = "Run `dflash-trt build --target-backend trtllm` again."
@@ -61,26 +62,40 @@ class PagedCache:
         keys = self.pages[slots] * (2 * self.pool.shape[1])
         return torch.stack([keys, keys + 1], dim=1)[None].int()
 
-    def wipe(self, slot: int, start: int, end: int) -> None:
-        size = self.pool.shape[4]
-        self.pool[self._rows(slot, start, -(-end // size) * size)] = 0
+    def can_rewind(self, held: int, length: int) -> bool:
+        return True
 
-    def read(self, slot: int, rows: int) -> Tensor:
-        return self.pool[self._rows(slot, 0, rows)]
+    def save(self, slot: int, held: int) -> SavedPoint:
+        return {}
 
-    def write(self, slot: int, saved: Tensor) -> None:
-        self.pool[self._rows(slot, 0, len(saved))] = saved
+    def restart(self, slot: int, held: int, source: int, length: int, point: SavedPoint) -> None:
+        if source != slot:
+            self.pool[self._rows(slot, 0, length)] = self.pool[self._rows(source, 0, length)]
+        capacity = self.pages.shape[1] * self.pool.shape[4]
+        self.pool[self._rows(slot, length, min(max(length, held + SPARE_ROWS), capacity))] = 0
+
+    def swap(self, first: int, second: int, held: int) -> None:
+        self.pages[[first, second]] = self.pages[[second, first]]
 
     def _rows(self, slot: int, start: int, end: int) -> tuple[Any, ...]:
         rows, size = torch.arange(start, end), self.pool.shape[4]
         return self.pages[slot, rows // size], slice(None), slice(None), slice(None), rows % size
 
 
+class TrtLlmBackend(TensorRtBackend):
+    verifies_trees = False  # a context request is causal
+
+    @property
+    def description(self) -> str:
+        return f"trtllm with {super().description}"
+
+    def verifier(self, embedding: Tensor, slots: int) -> Verifier:
+        return TrtLlmVerifier(self, slots)
+
+
 class TrtLlmVerifier(Verifier):
-    # A context request is causal, and its lengths become kernel arguments that a CUDA graph would freeze.
-    verifies_trees = can_be_captured = False
     min_rows = 1
-    cache: PagedCache
+    state: PagedCache
 
     def __init__(self, backend: TensorRtBackend, slots: int) -> None:
         self._backend, self._settings = backend, backend.manifest.target
@@ -92,7 +107,7 @@ class TrtLlmVerifier(Verifier):
         if build.max_seq_len < backend.limits.cache_rows:
             raise DFlashError(f"{path}: `max_seq_len` is below the length in the engines' record. {_REBUILD}")
         self._max_length, page_size = build.max_seq_len, build.plugin_config.tokens_per_block
-        self.cache = PagedCache(self._settings, slots, -(-self._max_length // page_size), page_size, backend)
+        self.state = PagedCache(self._settings, slots, -(-self._max_length // page_size), page_size, backend)
 
         verified, device = slots * (backend.manifest.drafter.depth + 1), backend.device
         self._logits = torch.empty(verified, self._settings.vocab_size, device=device)
@@ -115,13 +130,13 @@ class TrtLlmVerifier(Verifier):
         logits, taps = self._run(self._inputs(slice(len(position)), position.tolist(), tree.tokens, every_row=True))
         return logits.unflatten(0, tree.tokens.shape), taps.unflatten(0, tree.tokens.shape)
 
-    def commit(self, position: Tensor, path: Tensor) -> None:
-        raise AssertionError("only trees are committed, and this target verifies none")
+    def commit(self, position: Tensor, path: Path) -> None:
+        """A chain's rows are in place, and the next step's start leaves out those that were rejected."""
 
     def _fixed_inputs(self, slots: int) -> dict[str, Tensor]:
         layers = self._settings.layers
         return {
-            "host_kv_cache_pool_pointers": torch.tensor([[self.cache.pool.data_ptr(), 0]]),
+            "host_kv_cache_pool_pointers": torch.tensor([[self.state.pool.data_ptr(), 0]]),
             "host_kv_cache_pool_mapping": _int32([[0, layer] for layer in range(layers)]),
             "host_max_attention_window_sizes": _int32([self._max_length] * layers),
             "host_sink_token_length": _int32([0]),
@@ -136,7 +151,7 @@ class TrtLlmVerifier(Verifier):
         """For tokens [B, T] that follow `starts` cached ones in each slot. Rollback is a smaller start."""
         batch, rows = tokens.shape
         new, totals = _int32([rows] * batch), _int32([start + rows for start in starts])
-        offsets = self.cache.offsets(slots)
+        offsets = self.state.offsets(slots)
         on_device = {
             "input_ids": tokens.flatten().int(),
             "position_ids": _int32([start + row for start in starts for row in range(rows)]),

@@ -14,7 +14,7 @@ import numpy as np
 from dflash_trt.bench.arms import Arm, OurArm, Sample
 from dflash_trt.options import Options
 from dflash_trt.progress import progress_bar
-from dflash_trt.runtime.request import acceptance_by_position
+from dflash_trt.runtime.answer import acceptance_by_position
 
 PLAIN_ARM = "ours, no drafter"
 Row = dict[str, Any]
@@ -90,7 +90,7 @@ def under_load(arms: Sequence[Arm], prompts: Sequence[list[int]], options: Optio
 
 def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) -> Row:
     """Where a round's time goes. On a GPU this runs without CUDA graphs and waits after every phase."""
-    with arm.engine._worker.scheduler.decoder.backend.phases.timed() as seconds:
+    with arm.engine.timed_phases() as seconds:
         rounds = sum(len(arm.engine.generate(prompt, options).rounds) for prompt in prompts)
     spent: dict[str, float] = defaultdict(float)
     for path, value in seconds.items():

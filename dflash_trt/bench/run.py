@@ -159,7 +159,7 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
 def _conditions(models: Models, options: Options) -> dict[str, Any]:
     manifest = models.backend.manifest
     return {
-        "backend": models.description,
+        "backend": models.backend.description,
         "cpu": processor_name(),
         "dtype": manifest.dtype,
         "quantization": manifest.quantization,

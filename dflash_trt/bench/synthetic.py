@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.caches import empty_caches
 from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
@@ -50,7 +49,7 @@ def draft_costs(manifest: Manifest, device: torch.device) -> list[dict[str, Any]
 def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: torch.device) -> float:
     masks = manifest.drafter.masks[:1] * layers
     settings = manifest.drafter.model_copy(update={"layers": layers, "block_size": block_size, "masks": masks})
-    manifest, limits = manifest.model_copy(update={"drafter": settings}), Limits(CONTEXT, 1)
+    manifest, limits = manifest.model_copy(update={"drafter": settings}).with_declared_state(), Limits(CONTEXT, 1)
     backend = TorchBackend(manifest, {"drafter": random_weights(manifest, "drafter", device)}, limits, device)
     with backend.active():
         taps, block = (
@@ -59,5 +58,5 @@ def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: tor
         )
         position, count = torch.tensor([[CONTEXT - 2 * block_size], [block_size]], device=device)
         inputs = (taps, position, count, block, torch.arange(CONTEXT, device=device))
-        caches = empty_caches(settings, 1, limits.cache_rows, backend.dtype, device)
-        return fastest(backend.capture(lambda: backend.run("drafter", inputs, caches)[0]), device)
+        state = backend.new_state("drafter", 1).tensors(slice(1))
+        return fastest(lambda: backend.runner.run(backend, 0, lambda: backend.run("drafter", inputs, state)[0]), device)

@@ -3,13 +3,23 @@
 import re
 from typing import Any
 
+from dflash_trt.models.settings import MAX_LAYERS
+
 
 def manifest(values: dict[str, Any]) -> dict[str, Any]:
     """The manifest with the fields that format 2 added."""
-    drafter = values.get("drafter")
-    if not isinstance(drafter, dict):
-        return values  # which validation then refuses
-    return values | {"drafter": drafter | {"kind": "dflash2" if drafter.get("dflash2") else "dflash"}}
+    try:
+        kind = "dflash2" if values["drafter"]["dflash2"] else "dflash"
+        state = {graph: _full_caches(values[graph]) for graph in ("target", "drafter")}
+    except (KeyError, TypeError):
+        return values  # which validation then refuses, naming the field
+    return values | {"drafter": values["drafter"] | {"kind": kind}, "state": state}
+
+
+def _full_caches(stack: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every layer had one, even a layer with a sliding window."""
+    cache = {"kind": "cache", "kv_heads": stack["kv_heads"], "head_size": stack["head_size"]}
+    return [cache] * min(stack["layers"], MAX_LAYERS)
 
 
 def weight_name(name: str) -> str:

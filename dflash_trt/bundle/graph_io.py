@@ -1,16 +1,17 @@
-"""The names, types and shapes of each graph's inputs and outputs, caches aside.
+"""The names, types and shapes of each graph's inputs and outputs.
 
-Letters are symbolic: B slots, S rows, W the span, N rows of a head, C cache rows.
+Letters are symbolic: B slots, S rows, W the span, N rows of a head, C the rows of a cache, and R8 those of
+the ring for a window of 8.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.settings import StackSettings
-
-Shape = tuple[int | str, ...]
+from dflash_trt.models.state import LayerState, Shape, tensor_shapes
 
 
 @dataclass(frozen=True)
@@ -26,30 +27,27 @@ class Port:
 class Signature:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
-    stack: StackSettings | None = None  # whose caches the graph updates
+    layers: tuple[LayerState, ...] = ()
+    stack: StackSettings | None = None
 
-    @property
-    def cache_names(self) -> list[tuple[str, str]]:
-        """Each cache's name as an input and as an output, in the order of the stacked caches."""
-        layers = range(self.stack.layers if self.stack else 0)
-        return [(f"{kind}_cache_{i}", f"new_{kind}_cache_{i}") for i in layers for kind in ("key", "value")]
+    @cached_property
+    def state(self) -> dict[str, Port]:
+        """Every layer's tensors. Each is also an output, with `new_` before its name, bound to the same memory."""
+        dtype = next(iter(self.inputs.values())).dtype
+        shapes = [(index, tensor_shapes(layer)) for index, layer in enumerate(self.layers)]
+        return {f"{name}_{i}": Port(dtype, ("B", *shape)) for i, own in shapes for name, shape in own.items()}
 
     @property
     def all_inputs(self) -> dict[str, Port]:
-        return self.inputs | {name: self.cache for name, _ in self.cache_names}
+        return self.inputs | self.state
 
     @property
     def all_outputs(self) -> dict[str, Port]:
-        return self.outputs | {name: self.cache for _, name in self.cache_names}
-
-    @property
-    def cache(self) -> Port:
-        rows = next(iter(self.inputs.values()))
-        return Port(rows.dtype, ("B", self.stack.kv_heads, "C", self.stack.head_size) if self.stack else ())
+        return self.outputs | {f"new_{name}": port for name, port in self.state.items()}
 
 
 def signatures(manifest: Manifest) -> dict[str, Signature]:
-    dtype, drafter, hidden = getattr(torch, manifest.dtype), manifest.drafter, manifest.target.hidden_size
+    dtype, drafter, hidden = manifest.torch_dtype, manifest.drafter, manifest.target.hidden_size
     rows, taps = Port(dtype, ("B", "S", hidden)), Port(dtype, ("B", "S", drafter.tap_width))
     per_slot, span = Port(torch.int64, ("B",)), Port(torch.int64, ("W",))
     depth, ancestors = Port(torch.int64, ("B", "S")), Port(torch.bool, ("B", "S", "S"))
@@ -62,12 +60,14 @@ def signatures(manifest: Manifest) -> dict[str, Signature]:
         "target": Signature(
             {"embeddings": rows, "position": per_slot, "depth": depth, "ancestors": ancestors, "span": span},
             {"hidden": rows, "taps": taps},
+            manifest.state["target"],
             manifest.target,
         ),
         "head": head(manifest.target.vocab_size),
         "drafter": Signature(
             {"taps": taps, "position": per_slot, "count": per_slot, "block": block, "span": span},
             {"hidden": Port(dtype, ("B", drafter.depth, hidden))},
+            manifest.state["drafter"],
             drafter,
         ),
         **({"draft_head": head(manifest.draft_vocab_size)} if manifest.draft_vocab_size else {}),

@@ -57,7 +57,9 @@ def read_graph(bundle: Bundle, graph: str) -> onnx.ModelProto:
 class StoredWeights:
     """A graph's weights by the torch definition's names, mapped from disk and dequantised on request."""
 
-    def __init__(self, bundle: Bundle, graph: str) -> None:
+    def __init__(self, bundle: Bundle, graph: str, outputs: slice = slice(None)) -> None:
+        """Of each matrix, only those `outputs` are read."""
+        self._outputs = outputs
         self._tensors = {tensor.name: tensor for tensor in read_graph(bundle, graph).graph.initializer}
         self._path: Path = bundle.path(f"{graph}.weights")
         self._is_format_1 = bundle.manifest.format_version == 1
@@ -66,9 +68,9 @@ class StoredWeights:
         if self._is_format_1:
             name = format_1.weight_name(name)
         if name + CODES in self._tensors:
-            return quantization.dequantize(self._read(name + CODES), self._read(name + SCALE)).T
+            return quantization.dequantize(*(self._read(name + part)[..., self._outputs] for part in (CODES, SCALE))).T
         tensor = self._read(name)
-        return tensor.T if is_matrix(name, tensor.dim()) else tensor
+        return tensor.T[self._outputs] if is_matrix(name, tensor.dim()) else tensor
 
     def _read(self, name: str) -> Tensor:
         if name not in self._tensors:

@@ -1,11 +1,13 @@
 """The sizes that engines are built for and that the runtime keeps within."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.settings import StackSettings
+from dflash_trt.models.state import LayerState
 
 PREFILL_ROWS = 256  # a chunk of a prompt
 DECODE_ROWS = 32  # the largest tree, and the most taps that wait for the drafter
@@ -36,20 +38,21 @@ class Limits:
         """A multiple of 64, which keeps every slot's address aligned as TensorRT needs."""
         return -(-self.max_model_len // 64) * 64 + SPARE_ROWS
 
-    def cache_bytes(self, stacks: list[StackSettings], dtype: str) -> int:
-        values = sum(stack.cache_values_per_token for stack in stacks) * self.cache_rows * self.max_num_seqs
-        return int(values * getattr(torch, dtype).itemsize)
+    def rows_of(self, state: LayerState) -> int:
+        return state.rows(self.cache_rows, PREFILL_ROWS + SPARE_ROWS)
+
+    def state_sizes(self, states: Iterable[LayerState]) -> dict[str, int]:
+        """The numbers behind the symbols in these states' shapes."""
+        return {state.rows_symbol: self.rows_of(state) for state in states}
+
+    def state_bytes(self, states: Iterable[LayerState], dtype: torch.dtype) -> int:
+        values = sum(2 * state.kv_heads * state.head_size * self.rows_of(state) for state in states)
+        return values * self.max_num_seqs * dtype.itemsize
 
     def largest(self, depth: int) -> dict[str, int]:
         """The most that each symbolic size reaches while decoding, for a drafter of that depth."""
         rows = max(DECODE_ROWS, depth + 1)
-        return {
-            "B": self.max_num_seqs,
-            "S": rows,
-            "N": self.max_num_seqs * rows,
-            "W": self.cache_rows,
-            "C": self.cache_rows,
-        }
+        return {"B": self.max_num_seqs, "S": rows, "N": self.max_num_seqs * rows, "W": self.cache_rows}
 
     def largest_prefill(self, depth: int) -> dict[str, int]:
         # TensorRT refuses a profile whose write could be longer than the cache.

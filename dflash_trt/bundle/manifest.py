@@ -17,6 +17,7 @@ from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import without_weights
+from dflash_trt.models.state import LayerState, declared_state, stateful_modules
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import Target, TargetSettings
 from dflash_trt.validation import Record, checked
@@ -63,6 +64,7 @@ class Manifest(Record):
     drafter_source: Source
     stop_token_ids: tuple[int, ...]
     draft_vocab_size: int | None  # set if the drafter has a head of its own
+    state: dict[str, tuple[LayerState, ...]] = Field(default_factory=dict)  # for each graph that has any, by layer
     files: dict[str, FileRecord] = Field(default_factory=dict)
 
     @field_validator("target", "drafter", mode="before")
@@ -78,6 +80,11 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _is_consistent(self) -> "Manifest":
         check_pair(self.target, self.drafter)
+        if self.state and [len(self.state.get(g, ())) for g in ("target", "drafter")] != [
+            self.target.layers,
+            self.drafter.layers,
+        ]:
+            raise ValueError("`state` should have an entry for each layer of both models")
         tokens = (*self.stop_token_ids, (self.draft_vocab_size or 1) - 1)
         if not all(0 <= token < self.target.vocab_size for token in tokens):
             raise ValueError("`stop_token_ids` and `draft_vocab_size` should be within the vocabulary")
@@ -86,6 +93,10 @@ class Manifest(Record):
     @property
     def graphs(self) -> tuple[str, ...]:
         return ("target", "head", "drafter", *(["draft_head"] if self.draft_vocab_size else []))
+
+    @property
+    def all_state(self) -> list[LayerState]:
+        return [state for layers in self.state.values() for state in layers]
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -99,7 +110,15 @@ class Manifest(Record):
             "drafter": lambda: Drafter(self.drafter),
             "draft_head": lambda: Head(self.target.hidden_size, self.draft_vocab_size or 0),
         }
-        return without_weights(builders[graph], self.torch_dtype)
+        module = without_weights(builders[graph], self.torch_dtype)
+        # The list decides, since format 1 has a full cache where a layer would now declare a ring.
+        for layer, state in zip(stateful_modules(module), self.state.get(graph, ()), strict=False):
+            layer.state = state
+        return module
+
+    def with_declared_state(self) -> "Manifest":
+        bare = self.model_copy(update={"state": {}})
+        return self.model_copy(update={"state": {g: declared_state(bare.module(g)) for g in ("target", "drafter")}})
 
     def weight_counts(self) -> dict[str, int]:
         return {graph: sum(weight.numel() for weight in self.module(graph).parameters()) for graph in self.graphs}

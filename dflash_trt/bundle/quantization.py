@@ -45,8 +45,13 @@ def _int4_scale(blocks: Tensor) -> Tensor:
 
 
 def dequantize(codes: Tensor, scale: Tensor) -> Tensor:
-    scale = scale.view(-1, 1, codes.shape[1])
+    scale = scale.reshape(-1, 1, codes.shape[1])
     return codes.float().unflatten(0, (len(scale), -1)).mul_(scale).flatten(0, 1)
+
+
+def rounded(weight: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+    """A matrix in torch's layout, [outputs, inputs], as it is after being quantised."""
+    return torch.cat([dequantize(*quantize(rows.T, kind, dtype)).T for rows in weight.split(2048)])
 
 
 def pack_int4(codes: Tensor) -> Tensor:

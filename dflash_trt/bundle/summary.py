@@ -1,7 +1,10 @@
 """What a bundle or a checkpoint is, and how much memory it takes, without reading any weights."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+import torch
 
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.limits import Limits
@@ -10,7 +13,7 @@ from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_settings, target_settings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
-from dflash_trt.models.settings import StackSettings
+from dflash_trt.models.state import LayerState, declared_state
 from dflash_trt.models.targets.base import Target
 
 Summary = dict[str, dict[str, Any]]
@@ -21,7 +24,7 @@ def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
     manifest, limits = bundle.manifest, Limits.resolve(bundle.manifest.target, length, slots)
     weights = sum(file.size for name, file in manifest.files.items() if name == TABLES or name.endswith(".weights"))
     return {
-        "bundle": manifest.model_dump(exclude={"target", "drafter", "files"}),
+        "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "files"}),
         "target": manifest.target.model_dump(),
         "drafter": manifest.drafter.model_dump(),
         "engines": {
@@ -31,7 +34,7 @@ def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
             | asdict(engines.record.limits)
             for engines in engine_sets(bundle)
         },
-        "memory": _memory(manifest.dtype, weights, [manifest.target, manifest.drafter], limits),
+        "memory": _memory(manifest.dtype, weights, manifest.all_state, limits),
     }
 
 
@@ -48,13 +51,13 @@ def checkpoint_summary(source: str, length: int | None, slots: int) -> Summary:
     weights = 2 * (tables + sum(weight.numel() for weight in model.parameters()))
     return {
         kind: settings.model_dump(),
-        "memory": _memory("bfloat16", weights, [settings], Limits.resolve(settings, length, slots)),
+        "memory": _memory("bfloat16", weights, declared_state(model), Limits.resolve(settings, length, slots)),
     }
 
 
-def _memory(dtype: str, weights: int, stacks: list[StackSettings], limits: Limits) -> dict[str, Any]:
+def _memory(dtype: str, weights: int, states: Sequence[LayerState], limits: Limits) -> dict[str, Any]:
     """Without the backend's own scratch space, which only building it tells."""
-    caches = limits.cache_bytes(stacks, dtype)
+    caches = limits.state_bytes(states, getattr(torch, dtype))
     return {
         "dtype": dtype,
         **asdict(limits),

@@ -89,8 +89,6 @@ def target_settings(config: Config) -> TargetSettings:
         )
     _refuse_quantised(config)
     parsed = checked(family.config_class, config.values, config.source)
-    if any(getattr(parsed, "sliding_layers", list)()):
-        raise DFlashError(f"{config.source} has sliding-window layers. Use a full-attention target.")
     return checked(family, {"family": name, **parsed.stack_fields(), **family.fields_from(parsed)}, config.source)
 
 

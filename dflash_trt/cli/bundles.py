@@ -84,6 +84,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     from dflash_trt.options import Options
     from dflash_trt.verify.acceptance import diagnose
     from dflash_trt.verify.checks import findings
+    from dflash_trt.verify.expected import origin
 
     opened = Bundle.open(bundle)
     opened.require_intact()
@@ -103,7 +104,8 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
         common.encode_all(engine, entries, Options(raw=raw))
     found = findings(opened, models)
     rows = [("files", "hashes", "ok", "as recorded"), *((f.graph, f.check, f.verdict, f.detail) for f in found)]
-    common.print_table(models.description, ("Graph", "Check", "Verdict", "Detail"), rows)
+    common.print_table(models.backend.description, ("Graph", "Check", "Verdict", "Detail"), rows)
+    click.echo(f"The target's stored results are from {origin(opened)}. The drafter's are always dflash-trt's own.")
     if found[-1].verdict == "fault":
         raise DFlashError(
             f"The first fault is in {found[-1]}. Export or build again, with another dtype if it persists."
@@ -122,4 +124,4 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
             raise DFlashError("The drafter overflows on these prompts.")
     if built and models.backend.name != "tensorrt":
         click.echo("The bundle's engines were not run. That takes their GPU, seen by torch; see `dflash-trt doctor`.")
-    click.echo(f"No fault found with {models.description}.")
+    click.echo(f"No fault found with {models.backend.description}.")

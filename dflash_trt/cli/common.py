@@ -139,7 +139,7 @@ def open_models(bundle: Path, flags: dict[str, Any], default_slots: int | None =
 
     names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
     models = Models.open(Bundle.open(bundle), default_slots=default_slots, **{name: flags[name] for name in names})
-    log.info("Running on %s.", models.description)
+    log.info("Running on %s.", models.backend.description)
     return models
 
 

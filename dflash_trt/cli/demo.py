@@ -92,5 +92,5 @@ def _prepare(folder: Path) -> "Models":
             except DFlashError as error:  # TensorRT-RTX takes no H100, for one
                 log.warning("Going on without engines. %s", error)
     models = Models.open(bundle)
-    log.info("Running on %s.", models.description)
+    log.info("Running on %s.", models.backend.description)
     return models

@@ -13,7 +13,7 @@ from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
 
 if TYPE_CHECKING:
-    from dflash_trt.runtime.request import Result
+    from dflash_trt.runtime.answer import Result
 
 
 @click.command()
@@ -36,7 +36,7 @@ def generate(bundle: Path, prompt: str | None, prompts: str | None, as_json: boo
     with common.open_models(bundle, flags).start(flags["speculation"], flags["verify_rows"]) as engine:
         encoded = common.encode_all(engine, entries, options)
         started, results = time.perf_counter(), []
-        for stream in engine._streams(encoded, options):
+        for stream in engine.streams(encoded, options):
             if not as_json:
                 for update in stream:
                     click.echo(common.printable(update.text), nl=False, color=True)

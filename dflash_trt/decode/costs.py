@@ -50,11 +50,11 @@ def processor_name() -> str:
 
 
 def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
-    backend, slots = decoder.backend, len(decoder.slots)
+    backend, slots = decoder.backend, decoder.slot_count
     batches = tuple(sorted({min(slots, 1 << power) for power in range(slots.bit_length() + 1)}))
     lengths = (min(SHORT, max_length), min(LONG, max_length))
-    machine = (processor_name(), backend.description, decoder.use_graphs, torch.__version__, __version__)
-    key = fingerprint(backend.manifest.model_dump(), type(decoder.target).__name__, machine, plans, batches, lengths)
+    machine = (processor_name(), backend.description, backend.runner.captures, torch.__version__, __version__)
+    key = fingerprint(backend.manifest.model_dump(), machine, plans, batches, lengths)
     path = cache_folder() / "costs" / f"{key}.json"
     with suppress(DFlashError):
         costs = checked(Costs, read_json_object(path), path)

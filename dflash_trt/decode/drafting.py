@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.backends.caches import DenseCache
-from dflash_trt.backends.verifier import run_head
-from dflash_trt.bundle.limits import MIN_SPAN
+from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN
 from dflash_trt.decode import ranking, sampling
-from dflash_trt.decode.state import State
+from dflash_trt.decode.slots import Slots
 from dflash_trt.decode.trees import Candidates
+from dflash_trt.models.tree import Path
 
 # The drafter knows the noise that the target will add. It leans on it this much; any value is exact.
 NOISE_WEIGHT = 0.7
@@ -23,25 +22,68 @@ class Proposer:
         self._backend, self._tables = backend, tables
         self.settings = settings = backend.manifest.drafter
         self._head = settings.candidate_head()
-        self.cache = DenseCache(settings, slots, backend)
+        self.state = backend.new_state("drafter", slots)
         self._embedding = tables.get("draft_embedding", tables["embedding"])
         self._vocabulary = tables.get("draft_vocabulary")
         self._masks = torch.full((slots, settings.block_size), settings.mask_token_id, device=backend.device)
         self._short_span = torch.arange(MIN_SPAN, device=backend.device)
         self._noise_groups = ranking.grouped(torch.empty(settings.vocab_size, device="meta")).shape[-1]
+        # The taps of each slot's newest positions wait here until the drafter next runs.
+        shape = (slots, max(DECODE_ROWS, settings.depth + 1), settings.tap_width)
+        self._pending = torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+        self._pending_count = torch.zeros(slots, dtype=torch.long, device=backend.device)
+        self._pending_on_host = [0] * slots
+
+    def queue_taps(self, taps: Tensor, count: Tensor, drafted: bool) -> None:
+        """Keep the first count [B] of a round's taps [B, n, width]. If it `drafted`, that took the earlier ones."""
+        pending, waiting = self._pending[: len(count)], self._pending_count[: len(count)]
+        if drafted:
+            pending[:, : taps.shape[1]] = taps
+            waiting.copy_(count)
+        else:
+            rows = waiting[:, None] + torch.arange(taps.shape[1], device=taps.device)
+            pending.scatter_(1, rows[:, :, None].expand_as(taps), taps)
+            waiting.add_(count)
+
+    def count_taps(self, counts: list[int], drafted: bool) -> None:
+        """Follow on the host what `queue_taps` did on the device."""
+        for slot, count in enumerate(counts):
+            self._pending_on_host[slot] = count + (0 if drafted else self._pending_on_host[slot])
+
+    def has_room(self, batch: int, drafts: bool) -> bool:
+        """Whether a round can take the pending taps along if it `drafts`, or else add one to them."""
+        return max(self._pending_on_host[:batch]) <= (self.settings.depth + 1 if drafts else self._pending.shape[1] - 1)
+
+    def catch_up(self, slots: slice, length: Tensor) -> None:
+        """Inject those slots' pending taps, which end at `length` [all slots]."""
+        if most := max(self._pending_on_host[slots]):
+            count = self._pending_count[slots]
+            with self._backend.phases("catch up"):
+                self.inject(slots, self._pending[slots, :most], length[slots] - count, count)
+            count.zero_()
+            self._pending_on_host[slots] = [0] * len(count)
+
+    def forget_taps(self, slot: int) -> None:
+        self._pending[slot] = self._pending_count[slot] = self._pending_on_host[slot] = 0
+
+    def swap_taps(self, first: int, second: int) -> None:
+        for tensor in (self._pending, self._pending_count):
+            tensor[[first, second]] = tensor[[second, first]]
+        counts = self._pending_on_host
+        counts[first], counts[second] = counts[second], counts[first]
 
     def inject(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor) -> None:
-        """Add count [B] rows of taps [B, S, n * H] to the cache. Context never attends, so any span does."""
+        """Commit count [B] rows of taps [B, S, n * H]. Context never attends, so any span does."""
         taps = taps.expand(-1, max(taps.shape[1], self._backend.min_rows), -1)
         self._run(slots, taps, position, count, self._masks[slots], self._short_span)
 
-    def logits(self, state: State, span: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    def logits(self, slots: Slots, span: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Inject the first B slots' pending taps and draft: hidden states [B, depth, H] and their logits."""
-        slots, settings = slice(len(state.anchor)), self.settings
-        block = torch.cat([state.anchor[:, None], self._masks[slots, 1:]], dim=1)
-        taps, count = state.pending[:, : settings.depth + 1], state.pending_count
-        hidden = self._run(slots, taps, state.length - count, count, block, span)[:, :depth]
-        logits = run_head(self._backend, "head" if self._vocabulary is None else "draft_head", hidden)
+        first, settings = slice(len(slots.anchor)), self.settings
+        block = torch.cat([slots.anchor[:, None], self._masks[first, 1:]], dim=1)
+        taps, count = self._pending[first, : settings.depth + 1], self._pending_count[first]
+        hidden = self._run(first, taps, slots.length - count, count, block, span)[:, :depth]
+        logits = self._backend.logits("head" if self._vocabulary is None else "draft_head", hidden)
         if settings.logit_multiplier != 1:
             logits = logits * settings.logit_multiplier
         if settings.logit_cap:
@@ -56,27 +98,27 @@ class Proposer:
         return min(available, max(wanted, SAMPLED_CANDIDATES if sampled else 1))
 
     def propose(
-        self, state: State, span: Tensor, depth: int, tree_rows: int | None, sampled: bool
+        self, slots: Slots, span: Tensor, depth: int, tree_rows: int | None, sampled: bool
     ) -> tuple[Candidates, Tensor]:
         """The candidates for `depth` positions, and the sum of their logits [B], which shows an overflow.
 
         They are for a tree of `tree_rows` rows, or for a chain if that is None.
         """
         wanted = tree_rows - 1 if tree_rows else 1
-        hidden, logits = self.logits(state, span, depth)
+        hidden, logits = self.logits(slots, span, depth)
         if (width := self.width(wanted, sampled)) == 1:
             values, tokens = (part[..., None] for part in ranking.argmax(logits))
         else:
             values, tokens = ranking.top_k(logits, width)
         tokens = tokens if self._vocabulary is None else self._vocabulary[tokens]
-        scores = self._head.scores(self._tables, hidden, values, tokens, state.anchor)
+        scores = self._head.scores(self._tables, hidden, values, tokens, slots.anchor)
         if sampled:
-            positions = state.length[:, None] + torch.arange(1, depth + 1, device=span.device)
+            positions = slots.length[:, None] + torch.arange(1, depth + 1, device=span.device)
             noise = (
-                sampling.gumbel(state.seed, positions, tokens % self._noise_groups)
-                * (state.temperature > 0)[:, None, None]
+                sampling.gumbel(slots.seed, positions, tokens % self._noise_groups)
+                * (slots.temperature > 0)[:, None, None]
             )
-            scores = scores / sampling.temperatures(state)[..., None] + NOISE_WEIGHT * noise[:, :, None]
+            scores = scores / sampling.temperatures(slots)[..., None] + NOISE_WEIGHT * noise[:, :, None]
         if tree_rows:  # a tree compares depths, so it needs probabilities
             scores = scores.log_softmax(-1)
             if not self._head.pool_size:
@@ -86,4 +128,6 @@ class Proposer:
 
     def _run(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor, block: Tensor, span: Tensor) -> Tensor:
         embeddings = torch.embedding(self._embedding, block).to(self._backend.dtype)
-        return self._backend.run("drafter", (taps, position, count, embeddings, span), self.cache.view(slots))[0]
+        (hidden,) = self._backend.run("drafter", (taps, position, count, embeddings, span), self.state.tensors(slots))
+        self.state.commit(slots, position, Path(count, taps.shape[1]))  # the taps, and never the block
+        return hidden

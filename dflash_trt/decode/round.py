@@ -10,7 +10,7 @@ from dflash_trt.backends.phases import Phases
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.state import State
+from dflash_trt.decode.slots import Slots
 
 
 @dataclass(frozen=True)
@@ -30,41 +30,40 @@ PLAIN = Plan(1)
 def run_round(
     target: Verifier,
     drafter: Proposer | None,
-    state: State,
+    slots: Slots,
     span: Tensor,
     plan: Plan,
     needs: sampling.Needs,
     phase: Phases,
 ) -> Tensor:
-    """Advance the active slots of `state`, and give the round's record (see `Outcome`)."""
+    """Advance those of `slots` that are decoding, and give the round's record (see `Outcome`)."""
     depth = min(plan.rows - 1, drafter.settings.depth) if drafter else 0
     with phase("draft"):
         if drafter and depth:
             tree_rows = plan.rows if plan.branching else None
-            candidates, draft_sum = drafter.propose(state, span, depth, tree_rows, needs.sampling)
+            candidates, draft_sum = drafter.propose(slots, span, depth, tree_rows, needs.sampling)
             if plan.branching:
-                tree = trees.best_tree(state.anchor, candidates, plan.rows)
+                tree = trees.best_tree(slots.anchor, candidates, plan.rows)
             else:
-                tree = trees.best_chain(state.anchor, candidates)
+                tree = trees.best_chain(slots.anchor, candidates)
         else:
-            tree, draft_sum = trees.chain_of(state.anchor[:, None].expand(-1, target.min_rows)), None
+            tree, draft_sum = trees.chain_of(slots.anchor[:, None].expand(-1, target.min_rows)), None
 
     with phase("verify"):
-        logits, taps = target.step(tree, state.length, span)
+        logits, taps = target.step(tree, slots.length, span)
 
     with phase("accept"):
-        chosen, best = sampling.choose(logits, tree, state, needs)
+        chosen, best = sampling.choose(logits, tree, slots, needs)
         path = (trees.accept_tree if plan.branching else trees.accept_chain)(tree, chosen, depth + 1)
-        tokens, count = path.take(chosen), path.count * state.active
+        tokens = path.take(chosen)
+        path.count = slots.wanted(tokens, path.count)
 
     with phase("commit"):
-        if path.rows is not None:
-            target.commit(state.length, path.rows)
+        target.commit(slots.length, path)
         if drafter:
-            state.queue_taps(path.take(taps), count, replace=depth > 0)
-        state.length.add_(count)
-        state.emit(tokens, count, needs.penalties)
-        return record(count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None)
+            drafter.queue_taps(path.take(taps), path.count, drafted=depth > 0)
+        slots.emit(tokens, path.count, needs.penalties)
+        return record(path.count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None)
 
 
 def record(count: Tensor, draft_sum: Tensor | None, tokens: Tensor, best: Tensor, logits: Tensor | None) -> Tensor:

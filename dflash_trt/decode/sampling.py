@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.decode import ranking
-from dflash_trt.decode.state import State
+from dflash_trt.decode.slots import Slots
 from dflash_trt.models.tree import Tree
 from dflash_trt.options import MAX_LOGPROBS, Options
 
@@ -42,28 +42,28 @@ class Needs:
         )
 
 
-def choose(logits: Tensor, tree: Tree, state: State, needs: Needs) -> tuple[Tensor, Tensor]:
-    """logits [B, S, V] of a tree rooted at `state.length` -> the token that follows each row, and its best logit."""
+def choose(logits: Tensor, tree: Tree, slots: Slots, needs: Needs) -> tuple[Tensor, Tensor]:
+    """logits [B, S, V] of a tree rooted at `slots.length` -> the token that follows each row, and its best logit."""
     if needs.penalties:
-        logits = _penalised(logits, tree, state)
+        logits = _penalised(logits, tree, slots)
     best, tokens = ranking.argmax(logits)
     if needs.sampling:
-        scaled = (logits - best[..., None]).div_(temperatures(state))
+        scaled = (logits - best[..., None]).div_(temperatures(slots))
         weights = scaled.clamp(min=_NEGLIGIBLE).exp_()
         if needs.filters:
-            weights *= scaled >= _thresholds(scaled, state)
-        drawn = _draw(weights, _next_positions(tree, state), state.seed)
-        tokens = torch.where(state.temperature[:, None] > 0, drawn, tokens)
+            weights *= scaled >= _thresholds(scaled, slots)
+        drawn = _draw(weights, _next_positions(tree, slots), slots.seed)
+        tokens = torch.where(slots.temperature[:, None] > 0, drawn, tokens)
     return tokens, best
 
 
-def _next_positions(tree: Tree, state: State) -> Tensor:
-    return state.length[:, None] + tree.depth + 1
+def _next_positions(tree: Tree, slots: Slots) -> Tensor:
+    return slots.length[:, None] + tree.depth + 1
 
 
-def temperatures(state: State) -> Tensor:
+def temperatures(slots: Slots) -> Tensor:
     """[B, 1, 1], with 1 for greedy slots."""
-    return torch.where(state.temperature > 0, state.temperature.clamp(min=1e-20), 1.0)[:, None, None]
+    return torch.where(slots.temperature > 0, slots.temperature.clamp(min=1e-20), 1.0)[:, None, None]
 
 
 def gumbel(seed: Tensor, positions: Tensor, streams: Tensor) -> Tensor:
@@ -91,29 +91,29 @@ def _draw(weights: Tensor, positions: Tensor, seed: Tensor) -> Tensor:
     return member * groups + group
 
 
-def _thresholds(scaled: Tensor, state: State) -> Tensor:
+def _thresholds(scaled: Tensor, slots: Slots) -> Tensor:
     """[B, S, 1]: the lowest scaled logit that top-k, then top-p, then min-p keep."""
     ordered = ranking.descending(scaled)
-    slots, rows, vocab_size = ordered.shape
-    top_k = torch.where(state.top_k > 0, state.top_k, vocab_size)[:, None, None].expand(slots, rows, 1)
-    top_p = state.top_p[:, None, None]
+    batch, rows, vocab_size = ordered.shape
+    top_k = torch.where(slots.top_k > 0, slots.top_k, vocab_size)[:, None, None].expand(batch, rows, 1)
+    top_p = slots.top_p[:, None, None]
     mass = ordered.clamp(min=_NEGLIGIBLE).exp_().cumsum_(-1)
     nucleus = torch.searchsorted(mass, top_p * mass.gather(-1, top_k - 1))  # the first token that reaches it
     last = torch.where(top_p < 1, torch.minimum(nucleus, top_k - 1), top_k - 1)
-    return torch.maximum(ordered.gather(-1, last), state.min_p.log()[:, None, None])
+    return torch.maximum(ordered.gather(-1, last), slots.min_p.log()[:, None, None])
 
 
-def _penalised(logits: Tensor, tree: Tree, state: State) -> Tensor:
+def _penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
     """Each row counts the drafts that lead to it. The anchor is in `counts` already."""
     rows = logits.shape[1]
     drafts = (tree.ancestors & (tree.depth > 0)[:, None, :]).float()
-    counts = state.counts[:, None].repeat(1, rows, 1).scatter_add_(2, tree.tokens[:, None].expand(-1, rows, -1), drafts)
-    repeated, factor = counts > 0, state.repetition_penalty[:, None, None]
+    counts = slots.counts[:, None].repeat(1, rows, 1).scatter_add_(2, tree.tokens[:, None].expand(-1, rows, -1), drafts)
+    repeated, factor = counts > 0, slots.repetition_penalty[:, None, None]
     damped = torch.where(logits > 0, logits / factor, logits * factor)
-    logits = torch.where(repeated | state.in_prompt[:, None], damped, logits)
-    logits = logits - counts * state.frequency_penalty[:, None, None] - repeated * state.presence_penalty[:, None, None]
-    too_early = (_next_positions(tree, state) < state.min_length[:, None])[:, :, None]
-    return logits.masked_fill_(too_early & state.is_stop[:, None], -torch.inf)
+    logits = torch.where(repeated | slots.in_prompt[:, None], damped, logits)
+    logits = logits - counts * slots.frequency_penalty[:, None, None] - repeated * slots.presence_penalty[:, None, None]
+    too_early = (_next_positions(tree, slots) < slots.min_length[:, None])[:, :, None]
+    return logits.masked_fill_(too_early & slots.is_stop[:, None], -torch.inf)
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dflash_trt.models.tree import Tree, chain_layout, take_rows
+from dflash_trt.models.tree import Path, Tree, chain_layout
 
 
 @dataclass
@@ -16,21 +16,6 @@ class Candidates:
     tokens: Tensor  # [B, D, k]
     # Log-probabilities [B, D, P, k], given which candidate came before. P is 1 if that makes no difference.
     scores: Tensor
-
-
-@dataclass
-class Path:
-    """The accepted rows of a tree: count [B] of them, padded with later rows to `longest`."""
-
-    count: Tensor
-    longest: int
-    rows: Tensor | None = None  # [B, longest]. A chain's are its first, and need no index.
-
-    def take(self, by_row: Tensor) -> Tensor:
-        """[B, S] or [B, S, n] along the path."""
-        if self.rows is None:
-            return by_row[:, : self.longest]
-        return by_row.gather(1, self.rows) if by_row.ndim == 2 else take_rows(by_row, self.rows)
 
 
 def chain_of(tokens: Tensor) -> Tree:

@@ -1,7 +1,6 @@
 """What a bundle's graph needs before one particular TensorRT can parse it."""
 
 import onnx_ir as ir
-import torch
 from onnx_ir.passes.common import NameFixPass
 
 from dflash_trt.bundle.graph_io import signatures
@@ -12,16 +11,18 @@ from dflash_trt.engines.lowering import lower
 
 Shape = tuple[int, ...]
 # For each input its smallest, usual and largest shape.
-Profile = dict[str, tuple[Shape, Shape, Shape]]
+Profile = dict[str, tuple[Shape, ...]]
 
 
 def prepared_graph(bundle: Bundle, graph: str, limits: Limits, *, plugin: bool, lowered: bool) -> ir.Model:
     model = ir.from_proto(read_graph(bundle, graph))
+    signature = signatures(bundle.manifest)[graph]
+    fixed = limits.state_sizes(signature.layers)
     for value in (*model.graph.inputs, *model.graph.outputs):
         # The in-place cache update needs a static length already when it is parsed.
-        value.shape = ir.Shape([limits.cache_rows if str(size) == "C" else size for size in value.shape or ()])
-    if lowered and (stack := signatures(bundle.manifest)[graph].stack):
-        lower(model.graph, stack, ONNX_TYPES[getattr(torch, bundle.manifest.dtype)])
+        value.shape = ir.Shape([fixed.get(str(size), size) for size in value.shape or ()])
+    if lowered and (stack := signature.stack):
+        lower(model.graph, stack, ONNX_TYPES[bundle.manifest.torch_dtype])
         NameFixPass()(model)
     for node in model.graph:
         if node.op_type == "Attention":
@@ -37,14 +38,14 @@ def profiles(manifest: Manifest, graph: str, limits: Limits) -> list[Profile]:
     """Decode, then prefill. Both are ranges, since every fixed profile adds to the engine's size."""
     signature, depth = signatures(manifest)[graph], manifest.drafter.depth
     # A profile that admits a single row doubles the engine.
-    smallest = {"B": 1, "S": 2, "N": 2, "W": MIN_SPAN, "C": limits.cache_rows}
+    smallest = {"B": 1, "S": 2, "N": 2, "W": MIN_SPAN}
     usual = smallest | {"S": depth + 1, "N": depth + 1, "W": min(1024, limits.cache_rows)}
     ranges = [(smallest, usual, limits.largest(depth))]
     if signature.stack:
         prefill = limits.largest_prefill(depth)
         ranges.append((smallest, usual | {"S": prefill["S"]}, prefill))
-    ports = signature.inputs | {name: signature.cache for name, _ in signature.cache_names}
+    fixed = limits.state_sizes(signature.layers)
     return [
-        {name: (port.sized(low), port.sized(middle), port.sized(high)) for name, port in ports.items()}
-        for low, middle, high in ranges
+        {name: tuple(port.sized(sizes | fixed) for sizes in bounds) for name, port in signature.all_inputs.items()}
+        for bounds in ranges
     ]

@@ -25,7 +25,7 @@ def refuse_unsupported(manifest: Manifest) -> None:
             "A TensorRT-LLM target needs an unquantised float16 or bfloat16 bundle: in float32 its attention "
             "ignores the cache. Export with --dtype bfloat16."
         )
-    if obstacle := target.tensorrt_llm_obstacle():
+    if obstacle := "sliding windows" if target.windows else target.tensorrt_llm_obstacle():
         raise DFlashError(f"TensorRT-LLM does not compute {obstacle} correctly. Use --target-backend tensorrt.")
     if rope.get("truncate") is False or rope.keys() & _YARN_FIELDS_IGNORED:
         raise DFlashError("TensorRT-LLM does not follow this target's YaRN settings. Use --target-backend tensorrt.")

@@ -21,7 +21,7 @@ from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
 
 # Sizes to trace with. They differ from each other, so that no two are taken to be the same size.
-_EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67, "C": 131}
+_EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67}
 
 
 def write_graph(path: Path, module: nn.Module, signature: Signature, weights: WeightsFile) -> None:
@@ -64,7 +64,7 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
         for value, (name, port) in zip(values, ports.items(), strict=False):
             value.name, value.dtype, value.shape = name, ONNX_TYPES[port.dtype], ir.Shape(port.shape)
     if signature.stack:
-        function = kv_inject_function(signature.stack, ONNX_TYPES[signature.cache.dtype])
+        function = kv_inject_function(signature.stack, ONNX_TYPES[signature.outputs["hidden"].dtype])
         model.functions[function.identifier()] = function
     passes.ClearMetadataAndDocStringPass()(model)  # which holds the paths of this machine
     for value in (*graph.inputs, *graph.outputs):
@@ -74,14 +74,16 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
 
 
 def _export(module: nn.Module, signature: Signature) -> ir.Model:
+    sizes = _EXAMPLE_SIZES | {layer.rows_symbol: 131 for layer in signature.layers}
+
     def example(port: Port) -> torch.Tensor:
-        return torch.empty(port.sized(_EXAMPLE_SIZES), dtype=port.dtype)
+        return torch.empty(port.sized(sizes), dtype=port.dtype)
 
     def dynamic_axes(port: Port) -> dict[int, Any]:
         return {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.shape) if isinstance(size, str)}
 
     def arguments(describe: Any) -> tuple[Any, ...]:
-        state = [describe(signature.cache) for _ in signature.cache_names]
+        state = [describe(port) for port in signature.state.values()]
         return (*map(describe, signature.inputs.values()), *([state] if state else []))
 
     def placeholder(name: str) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Pair:
         own = self.drafter_weights.own(HEAD)
         return None if own is None or _same(own, self.target_weights.head()) else torch.arange(everything)
 
-    def manifest(self, dtype: str, quantization: str | None = None) -> Manifest:
+    def manifest(self, dtype: Any, quantization: Any = None) -> Manifest:
         """The manifest of this pair's bundle, with no files yet."""
         return Manifest(
             dtype=dtype,
@@ -71,7 +72,7 @@ class Pair:
             drafter_source=_source(self.draft),
             stop_token_ids=self.stop_token_ids,
             draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
-        )
+        ).with_declared_state()
 
     def readers(self) -> dict[str, ReadWeight]:
         """For each graph, the source of its weights."""

@@ -161,3 +161,6 @@ class QwenConfig(StackConfig):
         """How many positions each layer sees, its own included. None is all of them."""
         window = self.sliding_window if self.use_sliding_window else None
         return tuple(window if slides else None for slides in self.sliding_layers())
+
+    def target_windows(self) -> tuple[int | None, ...]:
+        return self.windows() if any(self.windows()) else ()

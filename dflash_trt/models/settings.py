@@ -34,7 +34,3 @@ class StackSettings(Record):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-
-    @property
-    def cache_values_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size

@@ -16,6 +16,21 @@ class Tree:
     parents: Tensor  # [B, S], the anchor being its own
 
 
+@dataclass
+class Path:
+    """The accepted rows of a tree: count [B] of them, padded with later rows to `longest`."""
+
+    count: Tensor
+    longest: int
+    rows: Tensor | None = None  # [B, longest]. A chain's are its first, and need no index.
+
+    def take(self, by_row: Tensor) -> Tensor:
+        """[B, S] or [B, S, n] along the path."""
+        if self.rows is None:
+            return by_row[:, : self.longest]
+        return by_row.gather(1, self.rows) if by_row.ndim == 2 else take_rows(by_row, self.rows)
+
+
 def chain_layout(slots: int, rows: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
     """The depth [B, S] and ancestors [B, S, S] of rows that simply follow one another."""
     depth = torch.arange(rows, device=device)

@@ -4,28 +4,29 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.errors import BusyError, DFlashError, RequestError
 from dflash_trt.options import Options
 from dflash_trt.progress import log
 from dflash_trt.prompts import Prompt
-from dflash_trt.runtime.request import Request, Result, Update
-from dflash_trt.runtime.scheduler import Scheduler
+from dflash_trt.runtime.answer import Answer, Result, Send, Update
+from dflash_trt.runtime.scheduler import Load, Scheduler
+from dflash_trt.runtime.sequence import Sequence
 from dflash_trt.tokenizer import Tokenizer
 
 DEFAULT_QUEUE = 256
 MAX_CHARACTERS_PER_TOKEN = 64  # longer text cannot fit, and is refused without being tokenised
-Send = Callable[[Update | Exception], object]
 
 
 class Worker(threading.Thread):
     """Runs the scheduler while there is work, and tells every waiting request if it cannot go on."""
 
-    def __init__(self, backend: Backend, build: Callable[[], Scheduler], max_queued: int) -> None:
+    def __init__(self, backend: Backend, build: Callable[[], Scheduler]) -> None:
         super().__init__(name="dflash-trt", daemon=True)
-        self._backend, self._build, self.max_queued = backend, build, max_queued
+        self.backend, self._build = backend, build
         self._changed, self._ready = threading.Condition(), threading.Event()
         self.error: Exception | None = None
         self.start()
@@ -35,7 +36,7 @@ class Worker(threading.Thread):
 
     def run(self) -> None:
         try:
-            with self._backend.active():
+            with self.backend.active():
                 self.scheduler = self._build()
                 self._ready.set()
                 while self._wait_for_work():
@@ -49,20 +50,12 @@ class Worker(threading.Thread):
             self.scheduler.fail_all(self.error)
         self._ready.set()
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Queue all of them or none."""
+    def submit(self, sequences: list[Sequence]) -> None:
         with self._changed:
             if self.error:
                 raise self.error
-            free = sum(request is None or request.closed for request in self.scheduler.running)
-            if self.waiting + len(requests) > self.max_queued + free:
-                raise BusyError(f"The queue of {self.max_queued} requests is full. Try again shortly.")
-            self.scheduler.waiting.extend(requests)
+            self.scheduler.submit(sequences)
             self._changed.notify()
-
-    @property
-    def waiting(self) -> int:
-        return sum(not request.closed for request in self.scheduler.waiting.copy())
 
     def stop(self) -> None:
         self._set_error(BusyError("The engine is closed."))
@@ -86,8 +79,8 @@ class Stream:
     def __init__(self, engine: "Engine", prompt_ids: list[int], options: Options) -> None:
         self._engine = engine  # keeps it open
         self._inbox: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-        (self._request,) = engine._submit([(prompt_ids, options, self._inbox.put)])
-        self._cancel = weakref.finalize(self, self._request.cancel)
+        (self._sequence,) = engine.submit([(prompt_ids, options, self._inbox.put)])
+        self._cancel = weakref.finalize(self, engine.cancel, self._sequence)
         self._result: Result | None = None
 
     def __iter__(self) -> "Stream":
@@ -106,7 +99,7 @@ class Stream:
 
     def result(self) -> Result:
         """Wait for the end of the answer."""
-        self._request.streamed = False  # waking this thread would hold up every round
+        self._sequence.answer.streamed = False  # waking this thread would hold up every round
         with self:
             deque(self, maxlen=0)
         if self._result is None:
@@ -126,14 +119,16 @@ class Stream:
 
 
 class Engine:
-    """Made by `dflash_trt.load`. Requests from several threads share its rounds."""
+    """Made by `dflash_trt.load`. Requests from several threads share its rounds.
+
+    The members after `close` are for this package's own commands and server, and may change between releases.
+    """
 
     def __init__(self, worker: Worker, tokenizer: Tokenizer, max_model_len: int, description: str) -> None:
-        self._worker, self._tokenizer = worker, tokenizer
-        self._manifest = worker.scheduler.decoder.backend.manifest
+        self._worker, self.tokenizer = worker, tokenizer
         self._stop = weakref.finalize(self, worker.stop)
         self.backend = description
-        self.max_model_len, self.max_num_seqs = max_model_len, len(worker.scheduler.running)
+        self.max_model_len, self.max_num_seqs = max_model_len, worker.scheduler.decoder.slot_count
 
     def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
         return self.stream(prompt, options).result()
@@ -145,7 +140,7 @@ class Engine:
 
     def generate_many(self, prompts: Iterable[Prompt], options: Options | None = None) -> Iterator[Result]:
         """Results in the prompts' order, with as many answered at once as there are slots."""
-        return (stream.result() for stream in self._streams(prompts, options))
+        return (stream.result() for stream in self.streams(prompts, options))
 
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
         """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
@@ -153,7 +148,7 @@ class Engine:
         remedy = f"The limit is {self.max_model_len} with the answer: shorten it, or raise --max-model-len."
         if _characters(prompt) > MAX_CHARACTERS_PER_TOKEN * self.max_model_len:
             raise RequestError(f"The prompt has far too many tokens. {remedy}", "prompt")
-        ids = self._tokenizer.encode(prompt, raw=options.raw, template_options=options.chat_template_kwargs)
+        ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=options.chat_template_kwargs)
         if len(ids) >= self.max_model_len:
             raise RequestError(f"The prompt has {len(ids)} tokens. {remedy}", "prompt")
         return ids
@@ -168,9 +163,9 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _streams(self, prompts: Iterable[Prompt], options: Options | None) -> Iterator[Stream]:
+    def streams(self, prompts: Iterable[Prompt], options: Options | None) -> Iterator[Stream]:
         """A stream for each prompt, to be read in turn. The next few are queued, to keep the slots full."""
-        ahead = self.max_num_seqs + min(self._worker.max_queued // 2, 4 * self.max_num_seqs)
+        ahead = self.max_num_seqs + min(self._worker.scheduler.max_queued // 2, 4 * self.max_num_seqs)
         streams: deque[Stream] = deque()
         for prompt in prompts:
             streams.append(self.stream(prompt, options))
@@ -179,21 +174,37 @@ class Engine:
         while streams:
             yield streams.popleft()
 
-    def _submit(self, jobs: Sequence[tuple[list[int], Options, Send]]) -> list[Request]:
-        """Queue encoded prompts. Each `send` is called on the engine's thread and must not block."""
-        requests = []
+    def submit(self, jobs: Iterable[tuple[list[int], Options, Send]]) -> list[Sequence]:
+        """Queue all these encoded prompts or none. Each `send` is called on the engine's thread and must not block."""
+        sequences, call, vocab_size = [], object(), self.tokenizer.vocab_size
         for ids, options, send in jobs:
-            vocab_size, room = self._tokenizer.vocab_size, self.max_model_len - len(ids)
-            if not all(isinstance(token, int) and 0 <= token < vocab_size for token in options.stop_token_ids):
+            stop_ids = frozenset(options.stop_token_ids)
+            if not all(isinstance(token, int) and 0 <= token < vocab_size for token in stop_ids):
                 raise RequestError(f"`stop_token_ids` must be from 0 to {vocab_size - 1}.", "stop_token_ids")
-            stop_ids = frozenset(
-                [*options.stop_token_ids, *(() if options.ignore_eos else self._manifest.stop_token_ids)]
-            )
-            requests.append(
-                Request(ids, options, min(options.max_new_tokens or room, room), stop_ids, self._tokenizer, send)
-            )
-        self._worker.submit(requests)
-        return requests
+            if not options.ignore_eos:
+                stop_ids |= frozenset(self._worker.backend.manifest.stop_token_ids)
+            room = self.max_model_len - len(ids)
+            limit = min(options.max_new_tokens or room, room)
+            sequences.append(Sequence(Answer(ids, options, limit, stop_ids, self.tokenizer, send), call))
+        self._worker.submit(sequences)
+        return sequences
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._worker.scheduler.cancel(sequence)
+
+    def load(self) -> Load:
+        return self._worker.scheduler.load()
+
+    def timed_phases(self) -> AbstractContextManager[dict[str, float]]:
+        return self._worker.backend.phases.timed()
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._worker.error
+
+    @property
+    def drafter_overflowed(self) -> bool:
+        return self._worker.scheduler.drafter_overflowed
 
 
 def _characters(prompt: object) -> int:

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import open_backend
-from dflash_trt.backends.tensor_rt import TensorRtBackend
-from dflash_trt.backends.verifier import GraphVerifier, Verifier
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
 from dflash_trt.decode.costs import cached_costs
@@ -57,26 +55,16 @@ class Models:
             opened, limits = open_backend(
                 bundle, backend, max_model_len, max_num_seqs, default_slots, threads, cuda_graphs
             )
-            tables = read_tensors(bundle.path(TABLES), opened.device)
-        return cls(opened, tables, Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size), limits)
+            return cls.on(opened, bundle, limits)
 
-    @property
-    def uses_trtllm(self) -> bool:
-        return isinstance(self.backend, TensorRtBackend) and self.backend.engine_set.record.target_backend == "trtllm"
-
-    @property
-    def description(self) -> str:
-        return ("trtllm with " if self.uses_trtllm else "") + self.backend.description
+    @classmethod
+    def on(cls, backend: Backend, bundle: Bundle, limits: Limits) -> "Models":
+        tokenizer = Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size)
+        return cls(backend, read_tensors(bundle.path(TABLES), backend.device), tokenizer, limits)
 
     def decoder(self, *, drafting: bool = True, slots: int | None = None) -> Decoder:
         slots = slots or self.limits.max_num_seqs
-        target: Verifier
-        if self.uses_trtllm and isinstance(self.backend, TensorRtBackend):
-            from dflash_trt.backends.trt_llm import TrtLlmVerifier
-
-            target = TrtLlmVerifier(self.backend, slots)
-        else:
-            target = GraphVerifier(self.backend, self.tables["embedding"], slots)
+        target = self.backend.verifier(self.tables["embedding"], slots)
         return Decoder(self.backend, target, Proposer(self.backend, self.tables, slots) if drafting else None, slots)
 
     def start(
@@ -93,10 +81,10 @@ class Models:
 
         def build() -> Scheduler:
             decoder = self.decoder(drafting=speculation != "off", slots=slots)
-            return Scheduler(decoder, self._policy(decoder, speculation, verify_rows), prefix_caching)
+            return Scheduler(decoder, self._policy(decoder, speculation, verify_rows), prefix_caching, max_queued)
 
-        worker = Worker(self.backend, build, max_queued)
-        return Engine(worker, self.tokenizer, self.limits.max_model_len, self.description)
+        worker = Worker(self.backend, build)
+        return Engine(worker, self.tokenizer, self.limits.max_model_len, self.backend.description)
 
     def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:
         if rows is not None and speculation in ("auto", "off"):
@@ -117,7 +105,7 @@ class Models:
 
 def largest_tree(decoder: Decoder) -> int:
     """The most rows that a tree can fill with different drafts, or 0 if the target verifies none."""
-    if decoder.drafter is None or not decoder.target.verifies_trees:
+    if decoder.drafter is None or not decoder.backend.verifies_trees:
         return 0
     width = decoder.drafter.width(DECODE_ROWS, sampled=False)
     return min(DECODE_ROWS, sum(int(width**level) for level in range(decoder.drafter.settings.depth + 1)))

@@ -1,133 +1,156 @@
 """Continuous batching: requests join and leave between rounds, and prompts are prefilled in between."""
 
+import threading
 import time
-from collections import deque
-from os.path import commonprefix
+from dataclasses import dataclass
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.policy import Policy
 from dflash_trt.decode.round import PLAIN, Outcome
 from dflash_trt.decode.sampling import Needs
-from dflash_trt.errors import DFlashError
+from dflash_trt.errors import BusyError, DFlashError
 from dflash_trt.progress import log
-from dflash_trt.runtime.request import Request
+from dflash_trt.runtime.placement import Placement
+from dflash_trt.runtime.sequence import Sequence
 
-SMALL_LOSS = 64  # cached tokens that a new prompt may overwrite rather than take another slot
 _OVERFLOW = "If the bundle is float16, export it in bfloat16; `dflash-trt verify` checks it."
 
 
-class Scheduler:
-    """Only `waiting` may be touched from other threads."""
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    tokens_held: int  # by the running requests
 
-    def __init__(self, decoder: Decoder, policy: Policy, prefix_caching: bool) -> None:
-        self.decoder, self.policy, self._prefix_caching = decoder, policy, prefix_caching
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request | None] = [None] * len(decoder.slots)
-        self._last_used = [0.0] * len(decoder.slots)
+
+class Scheduler:
+    """`submit`, `cancel` and `load` may be called from any thread, and the rest from the engine's."""
+
+    def __init__(self, decoder: Decoder, policy: Policy, prefix_caching: bool, max_queued: int) -> None:
+        self.decoder, self.policy, self.max_queued = decoder, policy, max_queued
         self.drafter_overflowed = False
+        self._slots: list[Sequence | None] = [None] * decoder.slot_count
+        self._placement = Placement(decoder, self._slots, prefix_caching)
+        # A dict, so that a request can be taken out of the middle. Each single operation on it is atomic.
+        self._waiting: dict[Sequence, None] = {}
+        self._admitting = threading.RLock()
+        self._oldest_goes_first = False
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queue all of them or none."""
+        for index, sequence in enumerate(sequences):
+            if any(later.prompt == sequence.prompt for later in sequences[index + 1 :]):
+                self._placement.expect_copies(sequence)
+        with self._admitting:
+            free = len(self._slots) - sum(not sequence.answer.closed for sequence in self._running())
+            if len(self._waiting) + len(sequences) > self.max_queued + free:
+                raise BusyError(f"The queue of {self.max_queued} requests is full. Try again shortly.")
+            self._waiting.update(dict.fromkeys(sequences))
+
+    def cancel(self, sequence: Sequence) -> None:
+        """A place in the queue is free at once, and a slot after the round in progress."""
+        sequence.answer.closed = True
+        self._waiting.pop(sequence, None)
+
+    def load(self) -> Load:
+        running = self._running()
+        return Load(len(running), len(self._waiting), sum(sequence.held for sequence in running))
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting) or any(self.running)
+        return bool(self._waiting or self._running())
 
     def step(self) -> None:
         """At most one chunk's worth of prefill, then one round."""
+        phase = self.decoder.backend.phases
+        self._release_finished()
         self._admit()
         self._close_gaps()
-        with self.decoder.backend.phases("prefill"):
-            self._prefill()
-        self._release_finished()
-        if any(slot.active for slot in self.decoder.slots):
-            with self.decoder.backend.phases("round"):
-                self._round()
+        if starting := [sequence for sequence in self._running() if sequence.prompt_left]:
+            with phase("prefill"):
+                self._prefill(starting)
+            self._release_finished()
+        if decoding := [sequence for sequence in self._running() if not sequence.prompt_left]:
+            with phase("round"):
+                self._round(decoding)
             self._release_finished()
 
     def fail_all(self, error: Exception) -> None:
-        for request in [*self.running, *self.waiting.copy()]:
-            if request:
-                request.fail(error)
+        for sequence in [*self._running(), *self._waiting.copy()]:
+            sequence.answer.fail(error)
 
-    def _round(self) -> None:
-        decoder = self.decoder
-        live = [(index, r) for index, r in enumerate(self.running) if r and decoder.slots[index].active]
-        batch, length = decoder.live_extent()
+    def _running(self) -> list[Sequence]:
+        return [sequence for sequence in self._slots if sequence and sequence.is_running]
+
+    def _admit(self) -> None:
+        # One that waits for another's prefill keeps its claim on a slot, since only this many are looked at.
+        for sequence in list(self._waiting)[: len(self._slots) - len(self._running())]:
+            with self._admitting:  # so that `submit` counts it exactly once
+                if self._placement.place(sequence):
+                    self._waiting.pop(sequence, None)
+
+    def _prefill(self, starting: list[Sequence]) -> None:
+        # The oldest prompt and the shortest take turns. So neither a long one nor a short one waits for ever.
+        self._oldest_goes_first = not self._oldest_goes_first
+        starting.sort(key=lambda s: s.answer.submitted if self._oldest_goes_first else s.prompt_left)
+        budget = PREFILL_ROWS
+        for sequence in starting:
+            while chunk := sequence.next_chunk(budget):
+                budget -= len(chunk)
+                self._prefill_chunk(sequence, chunk)
+
+    def _prefill_chunk(self, sequence: Sequence, chunk: list[int]) -> None:
+        assert sequence.slot is not None
+        needs = Needs.of([sequence.options]) if len(chunk) == sequence.prompt_left else None
+        outcome = self.decoder.prefill(sequence.slot, sequence.held, chunk, needs, sequence.answer.limit)
+        sequence.held += len(chunk)
+        if sequence.held in sequence.points_wanted:
+            sequence.keep_point(self.decoder.save(sequence.slot, sequence.held))
+        if outcome:
+            self._hand_over(sequence, outcome, drafted=0, at_once=True)
+
+    def _round(self, decoding: list[Sequence]) -> None:
+        decoder, lengths = self.decoder, [sequence.held for sequence in decoding]
+        slots = [sequence.slot or 0 for sequence in decoding]
+        batch, length = decoder.batch_for(max(slots) + 1), max(lengths)
         can_draft = decoder.drafter is not None and length < decoder.drafter.settings.max_positions
-        plan = self.policy.choose(batch, length) if can_draft else PLAIN
-        plan = decoder.allowed(plan)
-        decoder.launch(plan, Needs.of(request.options for _, request in live), batch, length)
-        for _, request in live:  # the text of the round before, while a GPU works on this one
-            request.deliver()
+        plan = decoder.allowed(self.policy.choose(batch, length) if can_draft else PLAIN, lengths)
+        decoder.launch(plan, Needs.of(sequence.options for sequence in decoding), batch, length)
+        for sequence in decoding:  # the text of the round before, while a GPU works on this one
+            sequence.answer.deliver()
         outcomes = decoder.collect()
-        self.policy.observe(plan, [len(outcomes[index].tokens) for index, _ in live])
-        for index, request in live:
-            self._hand_over(request, outcomes[index], plan.rows - 1, at_once=not decoder.on_gpu)
+        self.policy.observe(plan, [len(outcomes[slot].tokens) for slot in slots])
+        for sequence, slot in zip(decoding, slots, strict=True):
+            self._hand_over(sequence, outcomes[slot], plan.rows - 1, at_once=decoder.backend.device.type == "cpu")
 
-    def _hand_over(self, request: Request, outcome: Outcome, drafted: int, at_once: bool) -> None:
+    def _hand_over(self, sequence: Sequence, outcome: Outcome, drafted: int, at_once: bool) -> None:
+        sequence.advance(outcome)
         if not outcome.finite:
-            request.deliver()
-            request.fail(DFlashError(f"The target's logits are not finite. {_OVERFLOW}"))
+            sequence.answer.deliver()
+            sequence.answer.fail(DFlashError(f"The target's logits are not finite. {_OVERFLOW}"))
             return
         if not outcome.drafts_finite and not self.drafter_overflowed:
             self.drafter_overflowed = True
             log.warning("The drafter's logits are not finite: the text is right, but comes no sooner. %s", _OVERFLOW)
-        request.take(outcome, drafted)
-        if at_once or request.done:
-            request.deliver()
-
-    def _prefill(self) -> None:
-        budget = PREFILL_ROWS
-        slots = self.decoder.slots
-        starting = [(index, r) for index, r in enumerate(self.running) if r and not r.done and not slots[index].active]
-        # Whoever has least left goes first, and a long prompt gets the rows that the short ones leave.
-        for index, request in sorted(starting, key=lambda item: len(item[1].prompt_ids) - len(slots[item[0]].tokens)):
-            start = len(slots[index].tokens)
-            if not (chunk := request.prompt_ids[start : start + budget]):
-                break
-            budget -= len(chunk)
-            is_last = start + len(chunk) == len(request.prompt_ids)
-            if outcome := self.decoder.prefill(index, chunk, Needs.of([request.options]) if is_last else None):
-                self._hand_over(request, outcome, 0, at_once=True)
-
-    def _admit(self) -> None:
-        while self.waiting and None in self.running:
-            request = self.waiting[0]
-            if not request.closed:
-                self._place(request)
-            self.waiting.popleft()  # only now, so that it is always in one list or the other
-
-    def _place(self, request: Request) -> None:
-        slots, prompt = self.decoder.slots, request.prompt_ids
-        # The last token is always prefilled, for its logits.
-        shared = [
-            len(commonprefix([slot.tokens, prompt[:-1]])) if self._prefix_caching and not slot.spoiled else 0
-            for slot in slots
-        ]
-        source = shared.index(max(shared))
-
-        def regret(index: int) -> tuple[bool, float]:
-            lost = len(slots[index].tokens) - shared[index] if self._prefix_caching else 0
-            return (True, self._last_used[index]) if lost > SMALL_LOSS else (False, index)
-
-        index = min((index for index, other in enumerate(self.running) if other is None), key=regret)
-        source = index if shared[index] == shared[source] else source
-        request.admitted, request.cached_tokens = time.perf_counter(), shared[source]
-        self.decoder.claim(index, source, shared[source])
-        self.decoder.state.configure(index, request.options, request.seed, prompt, list(request.stop_ids))
-        self.running[index] = request
+        sequence.answer.take(outcome, drafted)
+        if at_once or sequence.is_done:
+            sequence.answer.deliver()
 
     def _close_gaps(self) -> None:
-        """A round covers every slot up to the last active one, so requests move down when that shrinks it."""
-        used = [index for index, request in enumerate(self.running) if request]
-        while used and used[-1] >= self.decoder.batch_for(len(used)):
-            low, high = self.running.index(None), used.pop()
-            self.decoder.swap(low, high)
-            self.running[low], self.running[high] = self.running[high], None
-            self._last_used[low], self._last_used[high] = self._last_used[high], self._last_used[low]
-            used = sorted([*used, low])
+        """A round covers every slot up to the last running one, so requests move down when that shrinks it."""
+        batch = self.decoder.batch_for(max(1, len(self._running())))
+        for high, sequence in enumerate(self._slots[batch:], batch):
+            if sequence and sequence.is_running:
+                low, idle = next((slot, s) for slot, s in enumerate(self._slots) if not (s and s.is_running))
+                self.decoder.swap(low, high)
+                self._slots[low], self._slots[high], sequence.slot = sequence, idle, low
+                if idle:
+                    idle.slot = high
 
     def _release_finished(self) -> None:
-        for index, request in enumerate(self.running):
-            if request and request.done:
-                self.decoder.release(index)
-                self.running[index], self._last_used[index] = None, time.perf_counter()
+        for slot, sequence in enumerate(self._slots):
+            if sequence and sequence.is_running and sequence.is_done:
+                sequence.spoiled |= not self.decoder.release(slot)
+                sequence.ended_at = time.perf_counter()
+                sequence.answer.detach()

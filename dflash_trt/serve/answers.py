@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from dflash_trt.options import Options
+from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.engine import Engine
-from dflash_trt.runtime.request import Update
 from dflash_trt.serve.metrics import Metrics
 
 
@@ -23,7 +23,8 @@ class Answers:
         self._inbox: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue()
         self._prompt_tokens, self._arrived = [len(ids) for ids, _ in jobs], time.perf_counter()
         self._last_update: dict[int, float] = {}
-        self._requests = engine._submit([(*job, partial(self._send, index)) for index, job in enumerate(jobs)])
+        self._engine = engine
+        self._sequences = engine.submit([(*job, partial(self._send, index)) for index, job in enumerate(jobs)])
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Update]]:
         unfinished = len(self._prompt_tokens)
@@ -36,8 +37,8 @@ class Answers:
 
     def close(self, reason: Exception | None = None) -> None:
         """Free the slots. A `reason` is raised in the reader."""
-        while self._requests:  # which also ends the cycle of references through their callbacks
-            self._requests.pop().cancel()
+        while self._sequences:  # which also ends the cycle of references through their callbacks
+            self._engine.cancel(self._sequences.pop())
         if reason:
             self._inbox.put_nowait((0, reason))
 

@@ -83,7 +83,7 @@ async def _answer(service: Service, request: Request, kind: type[Call], until_se
     call, options, prompts = await asyncio.to_thread(_prepare, service, kind, body)
     answers = await until_sent.enter_async_context(service.answering(prompts, options, call.n))
     each_choice = [ids for ids in prompts for _ in range(call.n)]
-    reply = Reply(call, _known(service, call.model), each_choice, service.engine._tokenizer)
+    reply = Reply(call, _known(service, call.model), each_choice, service.engine.tokenizer)
     if call.stream:
         events = _events(reply, answers)
         return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})

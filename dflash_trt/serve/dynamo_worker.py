@@ -13,8 +13,8 @@ from typing import Any
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
 from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.options import Options
+from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS, Models
-from dflash_trt.runtime.request import Update
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.service import Service, default_names
 
@@ -146,7 +146,7 @@ def _options(request: dict[str, Any]) -> Options:
 def _chunk(update: Update, service: Service) -> dict[str, Any]:
     chunk: dict[str, Any] = {"index": 0, "token_ids": update.token_ids}
     if update.logprobs:
-        decode = service.engine._tokenizer.decode
+        decode = service.engine.tokenizer.decode
         chunk["log_probs"] = [entry.logprob for entry in update.logprobs]
         chunk["top_logprobs"] = [
             [

@@ -5,8 +5,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.engine import Engine
-from dflash_trt.runtime.request import Update
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKENS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 20000, 50000, 100000)
@@ -35,16 +35,11 @@ _HISTOGRAMS = {
 class Metrics:
     def __init__(self, engine: Engine, model: str) -> None:
         self.registry, self._model = CollectorRegistry(), model
-        worker, capacity = engine._worker, engine.max_model_len * engine.max_num_seqs
-        scheduler = worker.scheduler
-
-        def cache_usage() -> float:
-            return min(1.0, sum(len(slot.tokens) for slot in scheduler.decoder.slots if slot.in_use) / capacity)
-
+        capacity = engine.max_model_len * engine.max_num_seqs
         for name, text, read in (
-            ("num_requests_running", "Requests that hold a slot.", lambda: sum(map(bool, scheduler.running))),
-            ("num_requests_waiting", "Requests in the queue.", lambda: worker.waiting),
-            ("kv_cache_usage_perc", "The share of the caches in use, from 0 to 1.", cache_usage),
+            ("num_requests_running", "Requests that hold a slot.", lambda: engine.load().running),
+            ("num_requests_waiting", "Requests in the queue.", lambda: engine.load().waiting),
+            ("kv_cache_usage_perc", "The share of the caches in use.", lambda: engine.load().tokens_held / capacity),
         ):
             self._make(Gauge, name, text).labels(model).set_function(read)
         self._counters = {name: self._make(Counter, name, text).labels(model) for name, text in _COUNTERS.items()}

@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from typing import Any
 
-from dflash_trt.runtime.request import Update
+from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.protocol import Call
 from dflash_trt.serve.reasoning import ReasoningSplitter
 from dflash_trt.tokenizer import Tokenizer

@@ -39,7 +39,7 @@ class Service:
 
     @property
     def failure(self) -> Exception | None:
-        return self.engine._worker.error
+        return self.engine.failure
 
     def require_available(self) -> None:
         if self.failure or self.draining:

@@ -30,14 +30,13 @@ class AnswerStore:
         """Batches of similar length, in an order whose every beginning is a fair sample."""
         # Time is checked between batches, so a short budget needs small ones.
         largest = MAX_BATCH if seconds >= 600 else MAX_BATCH // 8
-        bytes_per_token = self.teacher.settings.cache_values_per_token * self.teacher.dtype.itemsize
         shuffled = random.Random(0).sample(prompts, len(prompts))
         window = largest * BATCHES_SORTED_TOGETHER
         batches: list[list[list[int]]] = []
         for start in range(0, len(shuffled), window):
             rest, made = sorted(shuffled[start : start + window], key=len, reverse=True), []
             while rest:
-                size = max(1, min(largest, CACHE_BYTES // ((len(rest[0]) + self.limit) * bytes_per_token)))
+                size = max(1, min(largest, CACHE_BYTES // self.teacher.state_bytes(len(rest[0]) + self.limit)))
                 made.append(rest[:size])
                 rest = rest[size:]
             batches += random.Random(start).sample(made, len(made))

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_trt.backends.caches import empty_caches
+from dflash_trt.backends.state import ModelState
+from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.decode import ranking
 from dflash_trt.models.layers.weighted import fill, without_weights
+from dflash_trt.models.state import declared_state
 from dflash_trt.models.targets.base import Target, TargetSettings
-from dflash_trt.models.tree import chain_layout
+from dflash_trt.models.tree import Path, chain_layout
 
 CHOICES = 8
-PREFILL_ROWS = 768
+ROWS_AT_ONCE = 768  # over all the prompts that are prefilled together
 
 
 @dataclass
@@ -49,8 +51,12 @@ class Teacher:
     @torch.no_grad()
     def features(self, tokens: Tensor) -> Tensor:
         """tokens [B, S] -> taps [B, S, n * H], rounded as the cache on disk rounds them."""
-        caches = empty_caches(self.settings, len(tokens), tokens.shape[1], self.dtype, self.device)
-        return self._step(tokens, torch.zeros(len(tokens), dtype=torch.long), caches)[1]
+        state = self._new_state(*tokens.shape)
+        return self._run(tokens, 0, torch.full((len(tokens),), tokens.shape[1]), state, slice(len(tokens)))[1]
+
+    def state_bytes(self, length: int) -> int:
+        """What answering one prompt takes, up to that length."""
+        return Limits(length, 1).state_bytes(declared_state(self.model), self.dtype)
 
     @torch.no_grad()
     def answer(
@@ -58,15 +64,16 @@ class Teacher:
     ) -> list[Example]:
         """Answer greedily, all prompts at once. Similar lengths waste the least."""
         count, lengths = len(prompts), torch.tensor([len(prompt) for prompt in prompts])
-        caches = empty_caches(self.settings, count, int(lengths.max()) + limit, self.dtype, self.device)
+        longest = int(lengths.max()) + limit
+        state = self._new_state(count, longest)
         width = len(self.model.taps) * self.settings.hidden_size if keep_features else 0
-        features = torch.zeros(count, caches.shape[4], width, dtype=torch.bfloat16)
+        features = torch.zeros(count, longest, width, dtype=torch.bfloat16)
         choices = torch.zeros(count, limit, CHOICES, dtype=torch.long)
         probabilities = torch.zeros(count, limit, CHOICES)
         answered = torch.zeros(count, dtype=torch.long)
 
-        hidden = self._prefill(prompts, caches, features)
-        live = torch.arange(count)  # the prompt in each slot of the caches
+        hidden = self._prefill(prompts, state, features)
+        live = torch.arange(count)  # the prompt in each slot
         for step in range(limit):
             logits, tokens = (part.cpu() for part in ranking.top_k((hidden @ self.head.T).float(), CHOICES))
             choices[live, step], probabilities[live, step] = tokens, logits.softmax(-1)
@@ -74,9 +81,11 @@ class Teacher:
             going = ~torch.isin(tokens[:, 0], torch.tensor(stop_ids, dtype=torch.long))
             if step + 1 == limit or not going.any():
                 break
-            live = _close_gaps(live, going, caches)
+            live = _close_gaps(live, going, state, longest)
             position = lengths[live] + step
-            hidden, taps = self._step(choices[live, step, :1], position, caches[:, :, : len(live)])
+            hidden, taps = self._step(
+                choices[live, step, :1], position, torch.ones_like(position), state, slice(len(live))
+            )
             hidden, features[live, position] = hidden[:, 0], taps[:, 0, :width].cpu()
 
         return [
@@ -89,39 +98,56 @@ class Teacher:
             for i, (prompt, size) in enumerate(zip(prompts, answered.tolist(), strict=True))
         ]
 
-    def _prefill(self, prompts: list[list[int]], caches: Tensor, features: Tensor) -> Tensor:
-        """Fill caches and features, and give the hidden state [B, H] of each prompt's last token."""
+    def _new_state(self, slots: int, length: int) -> ModelState:
+        return ModelState(declared_state(self.model), Limits(length, slots), self.dtype, self.device)
+
+    def _prefill(self, prompts: list[list[int]], state: ModelState, features: Tensor) -> Tensor:
+        """Fill state and features, and give the hidden state [B, H] of each prompt's last token."""
         # The chat template's opening is computed once.
         shared = len(commonprefix([prompt[:-1] for prompt in prompts]))
         if shared:
-            _, taps = self._step(torch.tensor([prompts[0][:shared]]), torch.tensor([0]), caches[:, :, :1])
-            caches[:, :, 1:, :, :shared] = caches[:, :, :1, :, :shared].clone()
+            _, taps = self._run(torch.tensor([prompts[0][:shared]]), 0, torch.tensor([shared]), state, slice(1))
             features[:, :shared] = taps[:, :, : features.shape[2]].cpu()
-        group = max(1, PREFILL_ROWS // (max(map(len, prompts)) - shared))
+            for slot in range(1, len(prompts)):
+                state.restart(slot, 0, 0, shared, {})
+        group = max(1, ROWS_AT_ONCE // (max(map(len, prompts)) - shared))
         last = []
         for start in range(0, len(prompts), group):
             rests = [torch.tensor(prompt[shared:]) for prompt in prompts[start : start + group]]
-            slots, tokens = slice(start, start + group), pad_sequence(rests, batch_first=True)
-            hidden, taps = self._step(tokens, torch.full((len(rests),), shared), caches[:, :, slots])
+            slots, tokens = slice(start, start + len(rests)), pad_sequence(rests, batch_first=True)
+            hidden, taps = self._run(tokens, shared, torch.tensor([len(rest) for rest in rests]), state, slots)
             features[slots, shared : shared + tokens.shape[1]] = taps[:, :, : features.shape[2]].cpu()
             last += [hidden[i, len(rest) - 1] for i, rest in enumerate(rests)]
         return torch.stack(last)
 
-    def _step(self, tokens: Tensor, position: Tensor, caches: Tensor) -> tuple[Tensor, Tensor]:
-        slots, rows = tokens.shape
+    def _run(
+        self, tokens: Tensor, start: int, counts: Tensor, state: ModelState, slots: slice
+    ) -> tuple[Tensor, Tensor]:
+        """Commit the first counts [B] of tokens [B, S] from position `start`, in chunks that any state has room for."""
+        results = []
+        for done in range(0, tokens.shape[1], PREFILL_ROWS):
+            chunk, position = tokens[:, done : done + PREFILL_ROWS], start + counts.clamp(max=done)
+            results.append(self._step(chunk, position, (counts - done).clamp(0, PREFILL_ROWS), state, slots))
+        hidden, taps = (torch.cat(parts, dim=1) for parts in zip(*results, strict=True))
+        return hidden, taps
+
+    def _step(
+        self, tokens: Tensor, position: Tensor, count: Tensor, state: ModelState, slots: slice
+    ) -> tuple[Tensor, Tensor]:
+        batch, rows = tokens.shape
         span = torch.arange(int(position.max()) + rows, device=self.device)
-        layout = chain_layout(slots, rows, self.device)
-        embeddings = self.embedding[tokens.to(self.device)]
-        hidden, taps = self.model(
-            embeddings, position.to(self.device), *layout, span, [cache for layer in caches for cache in layer]
-        )
+        embeddings, position = self.embedding[tokens.to(self.device)], position.to(self.device)
+        layout = chain_layout(batch, rows, self.device)
+        hidden, taps = self.model(embeddings, position, *layout, span, state.tensors(slots))
+        state.commit(slots, position, Path(count.to(self.device), rows))
         return hidden, taps.bfloat16()
 
 
-def _close_gaps(live: Tensor, going: Tensor, caches: Tensor) -> Tensor:
+def _close_gaps(live: Tensor, going: Tensor, state: ModelState, held: int) -> Tensor:
     """Move the last slots into those that have finished, so that the batch shrinks."""
     size = int(going.sum())
     gaps, movers = (~going[:size]).nonzero()[:, 0], going[size:].nonzero()[:, 0] + size
     for gap, mover in zip(gaps.tolist(), movers.tolist(), strict=True):
-        caches[:, :, gap], live[gap] = caches[:, :, mover], live[mover]
+        state.restart(gap, held, mover, held, {})
+        live[gap] = live[mover]
     return live[:size]

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from dflash_trt.options import Options
 from dflash_trt.prompts import Prompt
+from dflash_trt.runtime.answer import acceptance_by_position
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
-from dflash_trt.runtime.request import acceptance_by_position
 
 NEW_TOKENS = 96
 CHANCE_LEVEL = 0.1  # a trained drafter gets far more of its first drafts right than this
@@ -27,7 +27,7 @@ def diagnose(models: Models, prompts: Sequence[Prompt], raw: bool) -> Diagnosis:
         rounds = _rounds(engine, prompts, Options(max_new_tokens=NEW_TOKENS, raw=raw))
         length, notes = _mean_length(rounds), []
         by_position = acceptance_by_position(rounds, models.backend.manifest.drafter.depth)
-        if overflowed := engine._worker.scheduler.drafter_overflowed:
+        if overflowed := engine.drafter_overflowed:
             notes.append("The drafter's logits were not finite. Export with --dtype bfloat16 or float32.")
         elif by_position[0] < CHANCE_LEVEL:
             notes.append(

@@ -1,8 +1,10 @@
-"""Results of the torch definition in float32, stored at export for any backend to be held against."""
+"""The results that export stores for any backend to be held against: the target's by Transformers."""
 
+from importlib import metadata
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
@@ -10,142 +12,125 @@ from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
+from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.decode.decoder import Decoder
-from dflash_trt.decode.round import Plan
-from dflash_trt.decode.sampling import Needs
-from dflash_trt.decode.state import State
-from dflash_trt.decode.trees import Candidates, chain_of
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.layers.weighted import ReadWeight
+from dflash_trt.models.tree import chain_layout
+from dflash_trt.progress import log
 from dflash_trt.runtime.loading import Models, read_tensors
 from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.verify.reference import stream_weights, transformers_results
 
 PROBE = "A train covers 120 km in 2 hours. To find its speed, we divide the distance by the time: 120 / 2 = 60. "
 CONTEXT = 24  # the probe's first tokens, after which steps, drafts and rounds start
 LENGTH = CONTEXT + DECODE_ROWS + 1
-ROUNDS = 3
-COLUMNS = 256
-FLOAT16_MAX = torch.finfo(torch.float16).max
+# The error allowed in a row, relative to its size.
+TOLERANCES = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.12}
 
 
 class StreamingBackend(TorchBackend):
-    """Holds one layer's weights at a time, so that a model larger than memory can run."""
+    """Holds one large weight at a time, so that a model larger than memory can run."""
 
     largest = 0.0  # of the values that any layer has passed on
 
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
-        for name, child in module.named_children():
-            layers = child.named_children() if isinstance(child, nn.ModuleList) else None
-            for prefix, part in [(f"{name}.{i}", layer) for i, layer in layers] if layers else [(name, child)]:
-                self._stream(part, prefix, read)
+        stream_weights(module, read)
+        for layer in getattr(module, "layers", ()):
+            layer.register_forward_hook(self._note_size)
         return module
 
-    def _stream(self, part: nn.Module, prefix: str, read: ReadWeight) -> None:
-        empty = part.state_dict()
-
-        def before(*_: object) -> None:
-            part.load_state_dict({name: read(f"{prefix}.{name}").float() for name in empty}, assign=True)
-
-        def after(_part: object, _inputs: object, output: Any) -> None:
-            part.load_state_dict(empty, assign=True)
-            if prefix.startswith("layers."):
-                self.largest = max(self.largest, float(output.abs().max()))
-
-        part.register_forward_pre_hook(before)
-        part.register_forward_hook(after)
+    def _note_size(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
+        self.largest = max(self.largest, float(output.abs().max()))
 
 
-def some_columns(logits: Tensor) -> Tensor:
-    """Logits of tokens spread over the vocabulary, few enough to store."""
-    return logits[..., :: max(1, logits.shape[-1] // COLUMNS)].float()
+def stored_columns(vocab_size: int) -> slice:
+    """Tokens spread over the vocabulary, few enough for their logits to be stored."""
+    return slice(None, None, max(1, vocab_size // 256))
 
 
-def draft_at(
-    decoder: Decoder, taps: Tensor, tokens: Tensor, anchor: int, batch: int, span: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The drafter's hidden states and logits after the given taps [S, n * H], in each of `batch` slots."""
-    assert decoder.drafter is not None
-    state, device = decoder.state.view(slice(batch)), decoder.backend.device
-    taps, waiting = taps.to(device, decoder.backend.dtype), 2  # both ways in: injected, and pending
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """That of the worst row."""
+    return float(((found.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
+
+
+def draft_after(decoder: Decoder, taps: Tensor, anchor: int, batch: int, span: Tensor) -> tuple[Tensor, Tensor]:
+    """The drafter's hidden states and logits after taps [S, n * H] and an anchor token, in each of `batch` slots."""
+    drafter, slots = decoder.drafter, decoder.slots.view(slice(batch))
+    assert drafter is not None
+    # Taps have two ways in, and both are taken: most are injected, and the last two wait for the draft.
+    injected, pending = taps.to(span.device, decoder.backend.dtype)[None].split([len(taps) - 2, 2], dim=1)
     for slot in range(batch):
-        decoder.drafter.cache.wipe(slot, 0, len(span))
-        start, count = torch.tensor([0], device=device), torch.tensor([anchor - waiting], device=device)
-        decoder.drafter.inject(slice(slot, slot + 1), taps[None, : anchor - waiting], start, count)
-    state.pending[:, :waiting] = taps[anchor - waiting : anchor]
-    state.pending_count[:], state.length[:], state.anchor[:] = waiting, anchor, int(tokens[anchor])
-    return decoder.drafter.logits(state, span, decoder.drafter.settings.depth)
+        decoder.restart(slot)
+        start = slots.length[slot : slot + 1]
+        drafter.inject(slice(slot, slot + 1), injected, start, start + injected.shape[1])
+    drafter.queue_taps(pending.expand(batch, -1, -1), torch.full_like(slots.length, 2), drafted=True)
+    slots.length[:], slots.anchor[:] = len(taps), anchor
+    return drafter.logits(slots, span, drafter.settings.depth)
 
 
-def run_rounds(
-    decoder: Decoder, prompt: list[int], plan: Plan, batch: int = 1, rounds: int = ROUNDS
-) -> list[list[Any]]:
-    """Greedy rounds after the prompt in each of `batch` slots. Gives each slot's outcomes, prefill's first."""
-    needs, outcomes = Needs(logprobs=True), []
-    for slot in range(batch):
-        decoder.claim(slot, slot, 0)
-        outcomes.append([decoder.prefill(slot, prompt, needs)])
-    for _ in range(rounds):
-        decoder.launch(plan, needs, *decoder.live_extent())
-        for history, outcome in zip(outcomes, decoder.collect(), strict=False):
-            history.append(outcome)
-    for slot in range(batch):
-        decoder.release(slot)
-    return outcomes
+def origin(bundle: Bundle) -> str:
+    """What computed the target's stored results."""
+    with safe_open(bundle.path(EXPECTED), "pt") as file:
+        return str((file.metadata() or {}).get("origin", "dflash-trt's own definition, not Transformers"))
 
 
-def write_expected(bundle: Bundle, tokenizer: Tokenizer) -> None:
-    manifest = bundle.manifest.model_copy(update={"dtype": "float32"})
-    limits, readers = Limits(128, 1), {graph: StoredWeights(bundle, graph) for graph in manifest.graphs}
-    backend = StreamingBackend(manifest, readers, limits, torch.device("cpu"))
-    decoder = Models(backend, read_tensors(bundle.path(TABLES)), tokenizer, limits).decoder()
+def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    """Also refuses a bundle if our definition, with the bundle's weights in float32, differs from Transformers."""
+    manifest = bundle.manifest
     tokens = torch.tensor((tokenizer.encode(PROBE, raw=True) * LENGTH)[:LENGTH])
+    backend = _streaming_backend(bundle)
+    models = Models(backend, read_tensors(bundle.path(TABLES)), tokenizer, backend.limits)
     with backend.active():
-        expected = _probe(decoder, tokens) | _rounds(decoder, tokens)
+        ours = _target_results(models, tokens)
+        theirs = _from_transformers(checkpoint, bundle, tokens)
+        results = theirs or ours
+        drafts = draft_after(models.decoder(), results["taps"][:CONTEXT], int(tokens[CONTEXT]), 1, torch.arange(128))
+    expected = results | {"tokens": tokens, "draft_hidden": drafts[0][0], "draft_logits": drafts[1][0]}
     if not all(tensor.isfinite().all() for tensor in expected.values()):
         raise DFlashError("These models give values that are not finite even in float32. Download them again.")
-    if bundle.manifest.dtype == "float16" and backend.largest > FLOAT16_MAX:
+    for name in ("taps", "logits"):
+        if not (error := relative_error(ours[name], expected[name])) <= TOLERANCES["float32"]:
+            raise DFlashError(
+                f"dflash-trt computes other {name} than Transformers does for {checkpoint.source} (off by "
+                f"{error:.2g}), so no bundle was written. Please report this, with the model's config.json."
+            )
+    if manifest.dtype == "float16" and backend.largest > torch.finfo(torch.float16).max:
         raise DFlashError(
             f"This pair's activations reach {backend.largest:,.0f}, beyond float16. Export with --dtype bfloat16."
         )
-    bundle.path(EXPECTED).write_bytes(save({name: tensor.contiguous().clone() for name, tensor in expected.items()}))
+    expected["hidden"] = expected["hidden"][:2]  # enough to check the head with
+    notes = {"origin": f"Transformers {metadata.version('transformers')}"} if theirs else None
+    bundle.path(EXPECTED).write_bytes(save({name: t.contiguous().clone() for name, t in expected.items()}, notes))
 
 
-def _probe(decoder: Decoder, tokens: Tensor) -> dict[str, Tensor]:
-    span = torch.arange(128)
-    hidden: list[Tensor] = []
-    head = decoder.backend.modules["head"]  # type: ignore[attr-defined]
-    with head.register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0])):
-        logits, taps = decoder.target.step(chain_of(tokens[None]), torch.tensor([0]), span)
-    draft_hidden, draft_logits = draft_at(decoder, taps[0], tokens, CONTEXT, 1, span)
-    return {
-        "tokens": tokens,
-        "taps": taps[0],
-        "hidden": hidden[0][:2],
-        "logits": some_columns(logits[0]),
-        "draft_hidden": draft_hidden[0],
-        "draft_logits": some_columns(draft_logits[0]),
-    }
+def _streaming_backend(bundle: Bundle) -> StreamingBackend:
+    """In float32, with heads that give only the stored columns."""
+    manifest, readers = bundle.manifest, dict[str, ReadWeight]()
+    sizes = {"head": manifest.target.vocab_size, "draft_head": manifest.draft_vocab_size}
+    for graph in manifest.graphs:
+        readers[graph] = StoredWeights(bundle, graph, stored_columns(sizes.get(graph) or 0))
+    exact = manifest.model_copy(update={"dtype": "float32"})
+    return StreamingBackend(exact, readers, Limits(128, 1), torch.device("cpu"))
 
 
-def _rounds(decoder: Decoder, tokens: Tensor) -> dict[str, Tensor]:
-    """The tokens and rounds of a greedy chain, and by how much each choice of either model won."""
-    assert decoder.drafter is not None
-    propose, draft_margins = decoder.drafter.propose, []
+def _target_results(models: Models, tokens: Tensor) -> dict[str, Tensor]:
+    backend, embeddings = models.backend, models.tables["embedding"][tokens].float()
+    inputs = (embeddings[None], torch.tensor([0]), *chain_layout(1, len(tokens), "cpu"), torch.arange(128))
+    hidden, taps = backend.run("target", inputs, backend.new_state("target", 1).tensors(slice(1)))
+    return {"taps": taps[0], "hidden": hidden[0], "logits": backend.logits("head", hidden)[0]}
 
-    def noting_margins(
-        state: State, span: Tensor, depth: int, tree_rows: int | None, sampled: bool
-    ) -> tuple[Candidates, Tensor]:
-        candidates, total = propose(state, span, depth, 3, sampled)
-        best = candidates.scores.topk(min(2, candidates.scores.shape[-1])).values[0]
-        draft_margins.append((best[..., 0] - best[..., -1]).amin(-1))
-        return candidates, total
 
-    decoder.drafter.propose = noting_margins  # type: ignore[method-assign]
-    (outcomes,) = run_rounds(decoder, tokens[:CONTEXT].tolist(), Plan(decoder.drafter.settings.depth + 1))
-    entries = [entry for outcome in outcomes for entry in outcome.logprobs]
-    return {
-        "answer": torch.tensor([token for outcome in outcomes for token in outcome.tokens]),
-        "rounds": torch.tensor([len(outcome.tokens) for outcome in outcomes[1:]]),
-        "margins": torch.tensor([entry.top[0][1] - entry.top[1][1] for entry in entries]),
-        "draft_margins": torch.stack(draft_margins),
-    }
+def _from_transformers(checkpoint: Checkpoint, bundle: Bundle, tokens: Tensor) -> dict[str, Tensor] | None:
+    try:
+        return transformers_results(
+            checkpoint, bundle.manifest, tokens, stored_columns(bundle.manifest.target.vocab_size)
+        )
+    except Exception as error:  # the library raises many types for a model that it does not know
+        log.warning(
+            "Transformers cannot run %s (%.200s). So `verify` can only compare with dflash-trt's own definition, "
+            "and would not notice a mistake in it. A newer Transformers may help.",
+            checkpoint.source,
+            f"{type(error).__name__}: {error}",
+        )
+        return None

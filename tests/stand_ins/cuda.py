@@ -9,7 +9,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from dflash_trt.backends.cuda_graphs import CudaGraphs
 from dflash_trt.decode import ranking
 
 HOST_READS = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal", "aten.lift_fresh")
@@ -76,4 +75,4 @@ def enable_graphs(monkeypatch, backend):
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(ranking, "_max_on_host", lambda logits: logits.max(-1))  # as on a GPU
-    backend.graphs = CudaGraphs(None)
+    backend.runner.captures = True

@@ -6,6 +6,7 @@ import torch
 
 from dflash_trt.cli.main import main
 from dflash_trt.decode.decoder import Decoder
+from tests.driving import state_of
 
 OVERFLOW, CRASH = 270, 271  # as a prompt's first token
 
@@ -13,13 +14,14 @@ OVERFLOW, CRASH = 270, 271  # as a prompt's first token
 def slow_down():
     prefill, launch = Decoder.prefill, Decoder.launch
 
-    def slow_prefill(decoder, index, tokens, needs):
+    def slow_prefill(decoder, index, start, tokens, needs, limit):
         time.sleep(1.0 if needs is None else 0)
         if tokens[0] == CRASH:
             raise RuntimeError("the device fell off the bus")
-        outcome = prefill(decoder, index, tokens, needs)
+        outcome = prefill(decoder, index, start, tokens, needs, limit)
         if tokens[0] == OVERFLOW:
-            decoder.target.cache.tensor[:, :, index] = decoder.drafter.cache.tensor[:, :, index] = torch.nan
+            for tensor in state_of(decoder.target, index):
+                tensor[:, :, 0] = torch.nan
         return outcome
 
     def slow_launch(*arguments):

@@ -16,6 +16,7 @@ from types import ModuleType, SimpleNamespace
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx.reference import ReferenceEvaluator
@@ -114,12 +115,20 @@ class Runtime:
             return None
 
 
+def _ring_windows(model):
+    """For each key cache that is a ring, the row that its writes never start beyond."""
+    graph = ir.from_proto(model).graph
+    limited = [(node.inputs[0].name, node.inputs[6].producer()) for node in graph if node.op_type == "KvInject"]
+    return {name: int(ir.convenience.get_const_tensor(clip.inputs[-1]).numpy()) for name, clip in limited if clip}
+
+
 class ICudaEngine:
     def __init__(self, serialized_model, profiles):
         model = onnx.load_from_string(serialized_model)
         self._profiles = profiles
         self._outputs = [value.name for value in model.graph.output]
         self._types = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
+        self._windows = _ring_windows(model)
         for node in model.graph.node:
             kept = [attribute for attribute in node.attribute if attribute.name != "TRT_decomposable"]
             assert node.op_type != "Attention" or len(kept) < len(node.attribute)
@@ -229,7 +238,9 @@ class IExecutionContext:
             for name in shapes:  # TensorRT drops such a write without a word
                 if name.startswith("key_cache"):
                     written = sizes["S"] + (shapes["block"][1] if "block" in shapes else 0)
-                    assert int(views["position"].max()) + written <= shapes[name][2], "a write runs past the cache"
+                    rows, window = shapes[name][2], engine._windows.get(name)
+                    first = min(int(views["position"].max()), window or rows)
+                    assert first + written <= rows, "a write runs past the cache"
             results = engine._evaluator.run(None, {name: to_numpy(views[name]) for name in shapes})
             for name, result in zip(engine._outputs, results, strict=True):
                 views[name].copy_(to_torch(result))

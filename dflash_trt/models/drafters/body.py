@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.layers.attention import is_unread
 from dflash_trt.models.layers.context_attention import Attend, ContextAttention, LayerMask
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.norm import RMSNorm
@@ -58,21 +59,25 @@ class Drafter(nn.Module):
         order = torch.where(row_in_block < 0, rows, row_in_block + taps.shape[1])
         rotation = self.rope(position[:, None] + rows, block.dtype)
 
-        positions = (position + count)[:, None] + rows[:, :size]
-        masks = {mask: _cache_mask(mask, positions, span) for mask in dict.fromkeys(self.settings.masks)}
+        queries = count[:, None] + rows[:, :size]  # the block's offsets from `position`
+        masks: dict[object, Tensor] = {}
         tensors = iter(state)  # each layer takes its own
 
         def attend(attention: ContextAttention, query: Tensor, x: Tensor) -> Tensor:
             key, value = attention.kv_proj.parts(take_rows(torch.cat([context, x], dim=1), order))
-            return attention.through_cache(query, key, value, rotation, position, masks[attention.mask], tensors)
+            if (kind := (attention.state, attention.mask)) not in masks:
+                offsets = attention.state.offsets(position, span, rows.shape[1])
+                masks[kind] = _cache_mask(attention.mask, queries, offsets)
+            return attention.through_cache(query, key, value, rotation, position, masks[kind], tensors)
 
-        hidden = self.decode(block, positions, attend)
+        hidden = self.decode(block, position[:, None] + queries, attend)
         return hidden if self.settings.drafts_from_anchor else hidden[:, 1:]
 
 
-def _cache_mask(mask: LayerMask, positions: Tensor, span: Tensor) -> Tensor:
-    """[B, 1, K, W]: which cache rows each row of the block at positions [B, K] sees."""
-    # An idle slot may lie beyond the span, where a window would leave its rows nothing to see.
-    queries = torch.minimum(positions, span[-1:])[:, :, None]
-    distance = queries - span
-    return mask.narrow(distance >= queries - queries[:, -1:], distance)[:, None]
+def _cache_mask(mask: LayerMask, queries: Tensor, offsets: Tensor) -> Tensor:
+    """[B, 1, K, W]: which cache rows each row of the block sees, given the offsets of both, [B, K] and [B, W]."""
+    queries, offsets = queries[:, :, None], offsets[:, None]
+    last = queries[:, -1:]
+    distance = queries - offsets
+    before_padding = distance >= queries - last
+    return (mask.narrow(before_padding, distance) | is_unread(offsets, last))[:, None]

@@ -32,7 +32,7 @@ class LayerMask(Record):
 
 class ContextAttention(Attention):
     def __init__(self, settings: StackSettings, mask: LayerMask) -> None:
-        super().__init__(settings)
+        super().__init__(settings, mask.window)
         self.mask, bias = mask, settings.qkv_bias
         self.q_proj = Linear(settings.hidden_size, self.query_size, bias)
         self.kv_proj = FusedLinear(settings.hidden_size, {"k_proj": self.key_size, "v_proj": self.key_size}, bias)

@@ -12,7 +12,7 @@ from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rope
-from dflash_trt.models.settings import StackSettings
+from dflash_trt.models.settings import Positions, StackSettings
 
 
 class TargetSettings(StackSettings):
@@ -23,6 +23,7 @@ class TargetSettings(StackSettings):
 
     family: str
     tied: bool
+    windows: tuple[Positions | None, ...] = ()  # how many positions each layer sees; empty if all see all
 
     @classmethod
     @abstractmethod
@@ -30,7 +31,10 @@ class TargetSettings(StackSettings):
         """The settings that an instance of `config_class` implies, beyond its `stack_fields`."""
 
     def layer(self, index: int) -> nn.Module:
-        return DecoderLayer(self, SelfAttention(self), Mlp(self))
+        return DecoderLayer(self, SelfAttention(self, self.window(index)), Mlp(self))
+
+    def window(self, index: int) -> int | None:
+        return self.windows[index] if index < len(self.windows) else None
 
     def stored_name(self, name: str) -> str:
         """What the checkpoint calls a tensor, given its path in our modules."""

@@ -26,6 +26,7 @@ class Qwen3(TargetSettings):
             "qkv_bias": config.attention_bias,
             "output_bias": config.attention_bias,
             "tied": config.tie_word_embeddings,
+            "windows": config.target_windows(),
         }
 
     def tensorrt_llm_obstacle(self) -> str | None:

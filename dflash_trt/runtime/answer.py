@@ -1,6 +1,5 @@
-"""One request: where its tokens end, what text they make, and what its caller is told."""
+"""What a request's caller is told: its tokens as text, update by update, and then its result."""
 
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,8 +51,11 @@ class Update:
     result: Result | None = None
 
 
+Send = Callable[[Update | Exception], object]
+
+
 @dataclass(eq=False)
-class Request:
+class Answer:
     """The scheduler's thread calls `take` as soon as a round ends, and `deliver` when it has time."""
 
     prompt_ids: list[int]
@@ -61,28 +63,23 @@ class Request:
     limit: int
     stop_ids: frozenset[int]
     tokenizer: Tokenizer
-    send: Callable[[Update | Exception], object]
-    done: bool = False  # no more rounds are needed
+    send: Send
     closed: bool = False  # nothing more will be sent
     streamed: bool = True  # if not, only the last update is sent
-    cached_tokens: int = 0
     submitted: float = field(default_factory=time.perf_counter)
-    admitted: float = 0.0
 
     def __post_init__(self) -> None:
-        self.seed = secrets.randbits(64) if self.options.seed is None else self.options.seed
         self._detokenizer = Detokenizer(self.tokenizer.decode, self.prompt_ids[-1:] if self.options.raw else ())
         self._stops = StopMatcher(self.options.stop_strings)
         self._undelivered: list[tuple[Outcome, int, float]] = []
-        self._taken = 0
         self._updates: list[Update] = []
         self._count, self._first_token = 0, 0.0
 
+    def note_admission(self, cached_tokens: int) -> None:
+        self._admitted, self._cached_tokens = time.perf_counter(), cached_tokens
+
     def take(self, outcome: Outcome, drafted: int) -> None:
         self._undelivered.append((outcome, drafted, time.perf_counter()))
-        self._taken += len(outcome.tokens)
-        if self._taken >= self.limit or not self.stop_ids.isdisjoint(outcome.tokens):
-            self.done = True  # never set back, since `cancel` may come from another thread
 
     def deliver(self) -> None:
         waiting, self._undelivered = self._undelivered, []
@@ -96,18 +93,18 @@ class Request:
             update = Update(text, outcome.tokens[:kept], drafted, logprobs)
             self._updates.append(update)
             if reason:
-                self.done = self.closed = True
+                self.closed = True
                 update = Update(text, update.token_ids, drafted, logprobs, self._result(reason, moment))
             if reason or self.streamed:
                 self.send(update)
 
-    def cancel(self) -> None:
-        """Safe from any thread. The slot is free after the round in progress."""
-        self.done = self.closed = True
+    def detach(self) -> None:
+        """Let go of the caller. The request stays in its slot for long after it has ended."""
+        self.send = lambda _: None
 
     def fail(self, error: Exception) -> None:
         if not self.closed:
-            self.cancel()
+            self.closed = True
             self.send(error)
 
     def _read(self, tokens: list[int]) -> tuple[str, int, FinishReason | None]:
@@ -132,9 +129,9 @@ class Request:
             finish_reason=reason,
             rounds=[len(update.token_ids) for update in updates[1:]],
             timings=Timings(
-                self.admitted - self.submitted, self._first_token - self.admitted, ended - self._first_token
+                self._admitted - self.submitted, self._first_token - self._admitted, ended - self._first_token
             ),
-            cached_tokens=self.cached_tokens,
+            cached_tokens=self._cached_tokens,
             logprobs=[entry for update in updates for entry in update.logprobs],
         )
 

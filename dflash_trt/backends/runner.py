@@ -1,0 +1,115 @@
+"""The one owner of CUDA graphs, and of the buffers whose addresses they remember."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.graph_io import signatures
+from dflash_trt.bundle.limits import MIN_SPAN, Limits
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.progress import log
+
+
+class GraphRunner:
+    def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool) -> None:
+        self._signatures, self._limits, self._device = signatures(manifest), limits, device
+        self._largest = (limits.largest(manifest.drafter.depth), limits.largest_prefill(manifest.drafter.depth))
+        self._buffers: dict[str, list[Tensor]] = {}
+        self._on_host = torch.empty(0)
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.captures = cuda_graphs and self.stream is not None
+        self.failed = self._paused = False
+        self.recording = False  # while true, whatever a backend launches is being recorded or is about to be
+        self._recorded: WeakKeyDictionary[object, dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]]]
+        self._recorded = WeakKeyDictionary()
+        # Destroying a graph frees the cuBLAS workspace that all the stream's graphs use, so none is dropped.
+        self._kept: list[torch.cuda.CUDAGraph] = []
+
+    # Every distinct shape costs a CUDA graph, so sizes are rounded up to a few. Without graphs they are nearly exact.
+
+    def batch_for(self, slots: int) -> int:
+        return 1 << (slots - 1).bit_length() if self.captures else slots
+
+    def span_for(self, rows: int) -> int:
+        smallest, significant_bits = (256, 2) if self.captures else (MIN_SPAN, 5)
+        step = max(smallest, 1 << max(0, rows.bit_length() - significant_bits))
+        return min(-(-rows // step) * step, self._limits.cache_rows)
+
+    def buffers(self, graph: str, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Where a graph's inputs of these shapes go, and where its outputs will be. All shapes share the memory."""
+        signature, sizes = self._signatures[graph], dict[str, int]()
+        ports = [*signature.inputs.values(), *signature.outputs.values()]
+        if graph not in self._buffers:
+            counts = [max(math.prod(port.sized(largest)) for largest in self._largest) for port in ports]
+            self._buffers[graph] = [
+                torch.empty(count, dtype=port.dtype, device=self._device)
+                for count, port in zip(counts, ports, strict=True)
+            ]
+        for port, tensor in zip(signature.inputs.values(), inputs, strict=True):
+            sizes |= {name: size for name, size in zip(port.shape, tensor.shape, strict=True) if isinstance(name, str)}
+        shapes = [port.sized(sizes) for port in ports]
+        views = [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._buffers[graph], shapes, strict=True)]
+        return views[: len(inputs)], views[len(inputs) :]
+
+    def run(self, owner: object, key: Hashable, function: Callable[[], Tensor]) -> Tensor:
+        """Call a function whose shapes and addresses are always the same for this key of this owner.
+
+        The first call runs as usual, which is the warm-up, and then records. Later calls replay, and
+        their result is overwritten by the next replay of any graph.
+        """
+        if not self.captures or self._paused:
+            return function()
+        recorded = self._recorded.setdefault(owner, {})
+        if key in recorded:
+            graph, result = recorded[key]
+            graph.replay()
+            return result
+        if self.failed:
+            return function()
+        self.recording = True
+        try:
+            result = function()
+            if new := self._record(function):
+                recorded[key] = new
+        finally:
+            self.recording = False
+        return result
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        """Launch the same shapes kernel by kernel, to compare."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def fetch(self, result: Tensor) -> Tensor:
+        """Start copying a float32 result to the host. The copy is whole after `wait`, and until the next `fetch`."""
+        if self.stream is None:
+            return result
+        if len(self._on_host) < result.numel():
+            self._on_host = torch.empty(2 * result.numel(), pin_memory=True)
+        return self._on_host[: result.numel()].view(result.shape).copy_(result, non_blocking=True)
+
+    def wait(self) -> None:
+        if self.stream:
+            self.stream.synchronize()
+
+    def _record(self, function: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
+        """Recording launches nothing, so the function's state does not advance a second time."""
+        if not self._kept:
+            self._pool = torch.cuda.graph_pool_handle()  # shared, since only one graph runs at a time
+        self._kept.append(graph := torch.cuda.CUDAGraph())
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self.stream, capture_error_mode="thread_local"):
+                result = function()
+        except RuntimeError as error:
+            self.failed = True
+            log.warning("CUDA graph capture failed, so new kinds of round are launched kernel by kernel: %s", error)
+            return None
+        return graph, result

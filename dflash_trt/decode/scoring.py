@@ -1,0 +1,31 @@
+"""The target's logits along a text that is given, and not chosen."""
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle.limits import PREFILL_ROWS
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.trees import chain_of
+from dflash_trt.models.tree import Path
+
+
+def prefill_anew(decoder: Decoder, slot: int, tokens: list[int]) -> None:
+    """Make the slot hold these tokens and no others."""
+    decoder.restart(slot)
+    for start in range(0, len(tokens), PREFILL_ROWS):
+        decoder.prefill(slot, start, tokens[start : start + PREFILL_ROWS], None)
+
+
+def answer_logits(decoder: Decoder, prompt: list[int], answer: list[int]) -> Tensor:
+    """[len(answer), V]: what the target predicts for each of the answer's tokens. This overwrites slot 0."""
+    backend, position = decoder.backend, decoder.slots.length[:1]
+    fed, rows, parts = [prompt[-1], *answer[:-1]], backend.manifest.drafter.depth + 1, []
+    with backend.active():
+        prefill_anew(decoder, 0, prompt[:-1])
+        for start in range(0, len(fed), rows):
+            tokens = torch.tensor([(fed[start:] + [0] * rows)[:rows]], device=backend.device)
+            logits, _ = decoder.target.step(chain_of(tokens), position, decoder.span_for(len(prompt) + start + rows))
+            decoder.target.commit(position, Path(torch.full_like(position, rows), rows))
+            position += rows
+            parts.append(logits[0].to("cpu", copy=True))
+    return torch.cat(parts)[: len(answer)]

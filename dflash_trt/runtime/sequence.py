@@ -1,0 +1,60 @@
+"""The one owner of a request's tokens, slot and progress."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from dflash_trt.backends.state import SavedPoint
+from dflash_trt.decode.round import Outcome
+from dflash_trt.runtime.answer import Answer
+
+MAX_SAVED_POINTS = 3
+
+
+@dataclass(eq=False)
+class Sequence:
+    """It stays in its slot after it has ended, so that a later prompt can reuse what the slot holds."""
+
+    answer: Answer
+    call: object  # the same for requests that were submitted together, which may always share a prefix
+    slot: int | None = None
+    held: int = 0  # how many of `tokens` the slot's state has committed
+    points_wanted: set[int] = field(default_factory=set)  # lengths at which prefill is to save a point
+    points: dict[int, list[SavedPoint]] = field(default_factory=dict)
+    ended_at: float | None = None  # when it gave its slot up
+    spoiled: bool = False  # something was not finite, so no other request may reuse its state
+
+    def __post_init__(self) -> None:
+        self.prompt, self.options = self.answer.prompt_ids, self.answer.options
+        self.tokens = list(self.prompt)  # and then those generated
+        self.seed = secrets.randbits(64) if self.options.seed is None else self.options.seed
+
+    @property
+    def is_running(self) -> bool:
+        return self.slot is not None and self.ended_at is None
+
+    @property
+    def prompt_left(self) -> int:
+        return max(0, len(self.prompt) - self.held)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it needs no more steps."""
+        generated = len(self.tokens) - len(self.prompt)
+        has_stopped = generated > 0 and self.tokens[-1] in self.answer.stop_ids
+        return self.answer.closed or has_stopped or generated >= self.answer.limit
+
+    def next_chunk(self, rows: int) -> list[int]:
+        """Up to that many tokens of the prompt. A chunk ends where a point is to be saved."""
+        end = min([self.held + rows, *(length for length in self.points_wanted if length > self.held)])
+        return self.prompt[self.held : end]
+
+    def keep_point(self, points: list[SavedPoint]) -> None:
+        self.points[self.held] = points
+        if len(self.points) > MAX_SAVED_POINTS:
+            del self.points[sorted(self.points)[1]]  # the first one is likely to be the end of a system prompt
+
+    def advance(self, outcome: Outcome) -> None:
+        """Take what the last chunk or a round generated. The newest token is the anchor, and is not held yet."""
+        self.tokens += outcome.tokens
+        self.held = len(self.tokens) - 1
+        self.spoiled |= not (outcome.finite and outcome.drafts_finite)

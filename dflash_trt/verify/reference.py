@@ -1,0 +1,79 @@
+"""What Transformers' own model class computes from a checkpoint. Nothing here uses our definition of the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dflash_trt.bundle import quantization
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+
+LARGE_WEIGHT = 1 << 20  # elements
+
+
+def stream_weights(model: nn.Module, read: Callable[[str], Tensor]) -> None:
+    """Give a model on the meta device its weights in float32, but each large one only while its module runs."""
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        _stream_weight(model, name, weight, read)
+
+
+def _stream_weight(model: nn.Module, name: str, placeholder: nn.Parameter, read: Callable[[str], Tensor]) -> None:
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+
+    def load(*_: object) -> None:
+        setattr(module, leaf, nn.Parameter(read(name).float(), requires_grad=False))
+
+    if placeholder.numel() < LARGE_WEIGHT:
+        load()
+    else:
+        module.register_forward_pre_hook(load)
+        module.register_forward_hook(lambda *_: setattr(module, leaf, placeholder))
+
+
+@torch.no_grad()
+def transformers_results(
+    checkpoint: Checkpoint, manifest: Manifest, tokens: Tensor, columns: slice
+) -> dict[str, Tensor]:
+    """The taps [S, n * H], final hidden states [S, H] and some columns of the logits for tokens [S]."""
+    model = _model_without_weights(checkpoint.config.values)
+    names = {module: f"{path}.weight" for path, module in model.named_modules()}
+    embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
+    matrices = {name for module, name in names.items() if isinstance(module, nn.Linear)}
+
+    def read(name: str) -> Tensor:
+        """Rounded as the bundle rounds it, so that any difference is a fault and not the cost of quantising."""
+        is_tied = name == head and name not in checkpoint.shapes
+        weight = checkpoint.tensor(embedding if is_tied else name)
+        if name in (embedding, head):  # the two tables are cut down to the rows that are used
+            weight = weight[tokens if name == embedding else columns]
+        if manifest.quantization and name in matrices:
+            return quantization.rounded(weight, manifest.quantization, manifest.torch_dtype)
+        return weight if name.endswith("norm.weight") else weight.to(manifest.torch_dtype)
+
+    stream_weights(model, read)
+    model.get_input_embeddings().padding_idx = None
+    output = model(torch.arange(len(tokens))[None], output_hidden_states=True, use_cache=False)
+    layers = output.hidden_states[1:]  # the first entry is the embedding
+    taps = torch.cat([layers[tap][0] for tap in manifest.drafter.taps], dim=-1)
+    return {"taps": taps, "hidden": layers[-1][0], "logits": output.logits[0]}
+
+
+def _model_without_weights(values: dict[str, Any]) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    values = {name: value for name, value in values.items() if name not in ("auto_map", "dtype", "torch_dtype")}
+    if rope := values.get("rope_parameters"):
+        # Transformers 4 knows only the older spelling, and 5 loses the base if a model card's scaling was added.
+        values["rope_theta"] = values.get("rope_theta") or rope.get("rope_theta", 10000.0)
+        values["rope_scaling"] = values.get("rope_scaling") or rope
+    config = AutoConfig.for_model(**values)
+
+    def to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"))
+
+    # Only parameters go to the meta device. Buffers, such as RoPE's frequencies, are computed as usual.
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
