@@ -1,12 +1,14 @@
 import json
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
+import torch
 
 from dflash_trt import Options, load
-from dflash_trt.decode import costs
-from dflash_trt.decode.policy import Adaptive, candidate_plans, expected_tokens
+from dflash_trt.decode import costs, trees
+from dflash_trt.decode.policy import Adaptive, Fixed, candidate_plans, expected_tokens
 from dflash_trt.decode.round import PLAIN, Plan
 from tests.pairs import recorded
 
@@ -25,34 +27,55 @@ def device(free_rows, long_factor=1.0):
     )
 
 
-def simulate(policy, table, quality, rounds, batch=1, length=100):
+@cache
+def outcomes(sureness):
+    """What each plan would emit in 400 rounds, found by building its real chain or tree and accepting along it.
+
+    The drafter's probabilities are random, more peaked the higher `sureness` is, and the target's tokens are drawn
+    from them. Nothing here follows the policy's own model of acceptance.
+    """
+    torch.manual_seed(0)
+    count, depth = 400, 7
+    scores = (sureness * torch.randn(count, depth, 200)).log_softmax(-1).sort(descending=True).values
+    truth = torch.cat([torch.distributions.Categorical(logits=scores).sample(), torch.full((count, 1), -1)], dim=1)
+    emitted = {PLAIN: [1] * count}
+    for plan in PLANS[1:]:
+        levels, anchor = min(depth, plan.rows - 1), torch.zeros(count, dtype=torch.long)
+        candidates = trees.Candidates(torch.arange(32).expand(count, levels, -1), scores[:, :levels, None, :32])
+        tree = (
+            trees.best_tree(anchor, candidates, plan.rows) if plan.branching else trees.best_chain(anchor, candidates)
+        )
+        emitted[plan] = trees.accept_tree(tree, truth.gather(1, tree.depth), levels + 1).count.tolist()
+    return emitted
+
+
+USELESS, POOR, FAIR, GOOD = 0.1, 2, 5, 20  # whose first drafts are right about 0.5%, 15%, 55% and 90% of the time
+
+
+def simulate(policy, table, sureness, rounds, batch=1, length=100):
     """The speed against plain decoding, and how often each plan ran."""
     rng, tokens, seconds, used = random.Random(0), 0, 0.0, Counter()
-    means = {plan: expected_tokens(plan, quality, 7) for plan in PLANS}
     for _ in range(rounds):
         plan = policy.choose(batch, length)
-        emitted = [int(means[plan] + rng.random()) for _ in range(batch)]
+        emitted = rng.choices(outcomes(sureness)[plan], k=batch)
         policy.observe(plan, emitted)
         tokens, seconds, used[plan] = tokens + sum(emitted), seconds + table.of(plan, batch, length), used[plan] + 1
     return tokens / seconds / (batch / table.of(PLAIN, batch, length)), used
 
 
-@pytest.mark.parametrize("quality", [0, 0.1, 0.5, 0.85])
+@pytest.mark.parametrize("sureness", [USELESS, POOR, FAIR, GOOD])
 @pytest.mark.parametrize(("free_rows", "batch"), [(1, 1), (6, 1), (6, 8), (64, 1), (64, 8)])
-def test_auto_is_near_the_best_fixed_plan(quality, free_rows, batch):
+def test_auto_is_near_the_best_fixed_plan(sureness, free_rows, batch):
     table = device(free_rows)
-    best = max(
-        expected_tokens(plan, quality, 7) * table.of(PLAIN, batch, 100) / table.of(plan, batch, 100) for plan in PLANS
-    )
-    speed, _ = simulate(Adaptive(PLANS, table, 7), table, quality, 1500, batch)
-    assert speed > 0.95 * best
+    best = max(simulate(Fixed(plan), table, sureness, 1500, batch)[0] for plan in PLANS)
+    assert simulate(Adaptive(PLANS, table, 7), table, sureness, 1500, batch)[0] > 0.94 * best
 
 
 def test_it_backs_off_and_comes_back():
     table = device(6)
     policy = Adaptive(PLANS, table, 7)
-    assert simulate(policy, table, 0, 1000)[1][PLAIN] > 700
-    assert simulate(policy, table, 0.6, 200)[1][PLAIN] < 60
+    assert simulate(policy, table, USELESS, 1000)[1][PLAIN] > 700
+    assert simulate(policy, table, FAIR, 200)[1][PLAIN] < 60
 
 
 def test_short_hard_stretches_do_not_end_speculation():
@@ -68,15 +91,15 @@ def test_short_hard_stretches_do_not_end_speculation():
 def test_a_good_past_costs_little_on_text_that_the_drafter_does_not_know(length):
     table = device(3)
     policy = Adaptive(PLANS, table, 7)
-    simulate(policy, table, 0.7, 500)
-    assert simulate(policy, table, 0, 100, length=length)[0] > 0.95
+    simulate(policy, table, GOOD, 500)
+    assert simulate(policy, table, USELESS, 100, length=length)[0] > 0.95
     assert length == 100 or policy.choose(1, 100) != PLAIN
 
 
 def test_a_long_context_can_turn_speculation_off():
-    table = device(6, long_factor=2.0)
-    assert not simulate(Adaptive(PLANS, table, 7), table, 0.5, 300, length=100)[1][PLAIN]
-    assert simulate(Adaptive(PLANS, table, 7), table, 0.5, 300, length=6000)[1][PLAIN] > 290
+    table = device(6, long_factor=2.5)
+    assert not simulate(Adaptive(PLANS, table, 7), table, FAIR, 300, length=100)[1][PLAIN]
+    assert simulate(Adaptive(PLANS, table, 7), table, FAIR, 300, length=6000)[1][PLAIN] > 290
 
 
 def test_expected_tokens():

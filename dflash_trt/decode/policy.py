@@ -117,7 +117,8 @@ def expected_tokens(plan: Plan, quality: float, depth: int) -> float:
     """The tokens a round emits, if the candidates after the first are right by Zipf's law."""
     runners_up = range(1, plan.rows - 1) if plan.branching else ()
     chances = [quality, *(0.6 * quality * (1 - quality) / rank for rank in runners_up)]
-    chances = [chance / max(1.0, sum(chances)) for chance in chances]
+    # The chances cannot add up to more than 1. The last ranks give way, so that a larger tree never seems worse.
+    chances = np.diff(np.cumsum([0.0, *chances]).clip(max=1)).tolist()
     total, frontier = 0.0, [(-1.0, 0)]
     for _ in range(plan.rows):
         if frontier:
