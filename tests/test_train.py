@@ -220,3 +220,25 @@ def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, prompts):
     assert json.loads((tmp_path / "drafter" / "training.json").read_text())["losses"] == pytest.approx(
         alone.losses, rel=0.01
     )
+
+
+def test_a_state_that_release_0_1_0_saved_resumes(tmp_path, prompts, monkeypatch):
+    """It has the weights under other names, and the optimiser's moments in their order."""
+    whole, broken = (options_for(tmp_path / name, prompts, save_every=4, epochs=0.4) for name in "ab")
+    expected, step = training.train(whole), Loop._step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Loop, "_step", lambda loop, number, rate: step(loop, number, rate) if number < 5 else 1 / 0)
+        training.train(broken)
+    (path,) = (tmp_path / "b").rglob("state-*.pt")
+    state = torch.load(path)
+    weights, moments = state["weights"], state["optimizer"]["state"]
+    today, before = (
+        sorted((name for name in names if ".rope." not in name), key=lambda name: weights[name].dim() == 1)
+        for names in (weights, sorted(weights))
+    )
+    state["optimizer"]["state"] = {before.index(name): moments[number] for number, name in enumerate(today)}
+    state["weights"] = {
+        name.replace(".self_attn.", ".").replace(".mlp.", "."): weights[name] for name in sorted(weights)
+    }
+    torch.save(state, path)
+    assert training.train(broken).losses == expected.losses
