@@ -5,6 +5,7 @@ import torch
 
 from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.models.targets import FAMILIES
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, same_answer
 from tests.pairs import PAIRS, copy_pair, edit_json, edit_tensors, recorded
@@ -119,3 +120,22 @@ def test_another_release_and_float32_are_refused(own_bundle, exported, monkeypat
     for call in (lambda: build_engines(folder, **OPTIONS), lambda: load(folder, backend="trtllm")):
         with pytest.raises(DFlashError, match=r"is 1\.3\.0, and 1\.2\.1 is needed, since"):
             call()
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "part"), [("qwen3", "attention_bias", "self_attn"), ("llama", "mlp_bias", "mlp")]
+)
+def test_biases_that_the_library_drops_are_refused(tmp_path, monkeypatch, name, field, part):
+    def add_biases(tensors):
+        matrices = [name for name in tensors if f".{part}." in name and name.endswith("proj.weight")]
+        tensors.update({name.replace("weight", "bias"): torch.full((len(tensors[name]),), 0.3) for name in matrices})
+
+    pair = copy_pair(name, tmp_path)
+    edit_json(pair / "target", **{field: True})
+    edit_tensors(pair / "target", add_biases)
+    folder = export_bundle(pair / "target", pair / "drafter", pair / "bundle", dtype="float16")
+    with pytest.raises(DFlashError, match=r"TensorRT-LLM does not compute .*biases.*--target-backend tensorrt"):
+        build_engines(folder, **OPTIONS)
+    monkeypatch.setattr(FAMILIES[name], "tensorrt_llm_obstacle", lambda settings: None)
+    with pytest.raises(DFlashError, match="compute the wrong thing"):
+        build_engines(folder, **OPTIONS)

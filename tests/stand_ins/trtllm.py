@@ -65,6 +65,11 @@ def concat(inputs, dim=0):
     return Symbol([part for symbol in inputs for part in symbol.parts], inputs[0].outputs)
 
 
+def _is_dropped(name, settings):
+    """The real library has no place for these biases, and its loader ignores tensors that are left over."""
+    return name.endswith(".bias") and (".mlp." in name or settings.family == "qwen3")
+
+
 def from_hugging_face(hf_model_or_dir, dtype="auto", mapping=None, quant_config=None, trust_remote_code=True):
     assert isinstance(hf_model_or_dir, str) and not trust_remote_code
     folder = Path(hf_model_or_dir)
@@ -72,6 +77,8 @@ def from_hugging_face(hf_model_or_dir, dtype="auto", mapping=None, quant_config=
     given.pop("rope_parameters", None)  # which Transformers 4 does not know
     assert (given.get("rope_scaling") or {}).get("rope_type") != "default"
     settings, outputs = target_settings(Config(given, "config")), {}
+
+    stored = {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
     def layer(index):
         def forward(hidden_states, use_cache=False, **_):
@@ -88,7 +95,7 @@ def from_hugging_face(hf_model_or_dir, dtype="auto", mapping=None, quant_config=
         transformer=SimpleNamespace(layers=[layer(index) for index in range(settings.layers)], ln_f=final_norm),
         _settings=settings,
         _outputs=outputs,
-        _weights={name: t.clone() for path in folder.glob("*.safetensors") for name, t in load_file(path).items()},
+        _weights={name: tensor.clone() for name, tensor in stored.items() if not _is_dropped(name, settings)},
     )
 
 
