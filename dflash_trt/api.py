@@ -7,6 +7,7 @@ from dflash_trt.backends.choice import find_gpu
 from dflash_trt.bundle.engine_sets import ENGINES
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Dtype, Quantization, file_records, is_bundle
+from dflash_trt.bundle.memory import weights_bytes
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
 from dflash_trt.progress import log
@@ -32,7 +33,7 @@ def export_bundle(
     An earlier bundle at `output` is replaced only once the new one is whole and checked.
     """
     from dflash_trt.export.pair import Pair
-    from dflash_trt.export.writer import bundle_size, write_files
+    from dflash_trt.export.writer import write_files
     from dflash_trt.verify.checks import check_export
     from dflash_trt.verify.expected import write_expected
 
@@ -44,7 +45,7 @@ def export_bundle(
     require_replaceable(output, is_bundle(output), "a bundle")
     pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab)
     manifest = pair.manifest(dtype, quantize)
-    require_space(output, bundle_size(manifest), "the bundle")
+    require_space(output, weights_bytes(manifest), "the bundle")
 
     with staged_folder(output) as folder:
         write_files(folder, pair, manifest)
@@ -71,7 +72,8 @@ def build_engines(
     `sm` names another GPU's compute capability, such as 89. `model` is the target's checkpoint, for a
     TensorRT-LLM build on a machine where the bundle's recorded source is not to be found.
     """
-    from dflash_trt.engines.build import build_engine_set
+    from dflash_trt.engines.build import build_engine_set, possible_builds
+    from dflash_trt.verify.attention_trial import best_build
     from dflash_trt.verify.checks import check_engines
 
     _require_choice("kv_inject", kv_inject or "native", ("plugin", "native"))
@@ -80,9 +82,11 @@ def build_engines(
     limits = Limits.resolve(
         opened.manifest.target, max_model_len, DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
     )
-    with build_engine_set(opened, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend, model) as engines:
-        if gpu and gpu.sm == engines.record.sm:
-            check_engines(opened, engines, gpu.device)
+    records = possible_builds(opened, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend)
+    device = gpu.device if gpu and gpu.sm == records[0].sm else None
+    with build_engine_set(opened, best_build(opened, records, device) if device else records[0], model) as engines:
+        if device:
+            check_engines(opened, engines, device)
         else:
             log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")
     return opened.folder / ENGINES / engines.record.folder_name

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import io
 import json
+import mmap
 import os
 import shutil
 import tempfile
@@ -74,6 +75,15 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     with staged_file(path) as temporary:
         temporary.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+
+
+def mapped(path: Path) -> mmap.mmap:
+    """A large file's bytes, read as they are used. They take no memory that the system cannot have back."""
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise DFlashError(f"Cannot read {path} ({error}). Copy it again, or make it anew.") from None
 
 
 def sha256(path: Path) -> str:

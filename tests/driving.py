@@ -88,13 +88,25 @@ def record_drafts(drafter):
 
 
 def record_prefills(driver):
-    """Gives a list that collects the size of every chunk that is prefilled."""
-    sizes, real = [], driver.decoder.prefill
-    driver.decoder.prefill = lambda slot, start, tokens, *rest: (
-        sizes.append(len(tokens)),
-        real(slot, start, tokens, *rest),
-    )[1]
-    return sizes
+    """Gives a list that collects, for every prefill step, the sizes of its chunks."""
+    steps, real = [], driver.decoder.prefill
+
+    def prefill(first_slot, chunks):
+        steps.append([len(chunk.tokens) for chunk in chunks])
+        return real(first_slot, chunks)
+
+    driver.decoder.prefill = prefill
+    return steps
+
+
+def target_results(models, tokens):
+    """The logits [V] after some tokens, and all their taps [S, n * H]."""
+    decoder, device = models.decoder(), models.backend.device
+    position, count = torch.tensor([[0], [len(tokens)]], device=device)
+    with models.backend.active():
+        tokens = torch.as_tensor(tokens, device=device)[None]
+        logits, taps = decoder.target.prefill(slice(1), tokens, position, count, decoder.span_for(128), True)
+        return logits[0].to("cpu", copy=True), taps[0].to("cpu", copy=True)
 
 
 def state_of(model, slot):

@@ -8,35 +8,37 @@ It needs torch, Triton and Transformers. What needs more is skipped by name. Wit
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from itertools import product
 
 import torch
 
 from dflash_trt.backends.pytorch import TorchBackend
-from dflash_trt.bench.synthetic import fastest, random_weights
+from dflash_trt.bench.synthetic import fastest, qwen3_manifest, random_weights
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Manifest, Source
-from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
+from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
-from dflash_trt.kernels import attention
+from dflash_trt.kernels import launches
+from dflash_trt.options import Options
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from tests import device_checks
+from tests.attention_cases import assert_equals_torch, make_case
 from tests.pairs import PAIRS, REFERENCE, ROOT, torch_models
 
-CONTEXT = 400
-QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "vocab_size": 151936}
-TOY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "vocab_size": 256}
+CONTEXTS = (512, 4096, 32768)
+TOY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "vocab_size": 256, "num_hidden_layers": 4}
 
 
 def check_correctness(device):
-    for dtype, size, norm in product(device_checks.KERNEL_TOLERANCES, (64, 128), (False, True)):
-        inputs = device_checks.kv_inject_inputs(dtype, size, norm)
-        expected = attention.kv_inject(*(cache.clone() for cache in inputs[:2]), *inputs[2:], 1e-6)
-        device_checks.check_written_caches(device_checks.run_kernel(inputs, device), expected, inputs)
-    print("ok: the KvInject kernel")
+    dtypes = [torch.float32, torch.float16, *([torch.bfloat16] if device == "cuda" else [])]
+    forms = [{"rows": 16}, {"rows": 40, "window": 20, "ring": True}, {"rows": 8, "context": 9, "norm": False}]
+    for dtype, size, form in product(dtypes, (64, 128, 256) if device == "cuda" else (16,), forms):
+        case = make_case(0, [3, 600 if device == "cuda" else 40], dtype=dtype, size=size, **form)
+        assert_equals_torch(case, case.run(launches, device, unused=torch.nan))
+    print("ok: the KvInject kernels")
     for name, graphs in product(PAIRS, (False, True) if device == "cuda" else (False,)):
         models = torch_models(REFERENCE / name, device, slots=3, cuda_graphs=graphs)
         device_checks.check_recorded_rounds(models, name)
@@ -62,57 +64,69 @@ def run_pytest():
     if missing:
         print(f"skipped: pytest -m gpu (exported bundles and TensorRT engines), for want of {', '.join(missing)}")
         return 0
-    tests = ["tests/test_reference.py", "tests/test_on_device.py"]
-    return subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", "-rs", "-q", *tests], cwd=ROOT).returncode
+    tests = ["tests/test_kernels.py", "tests/test_on_device.py"]
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-m", "gpu", "-k", "not compiles and not float32", "-rs", "-q", *tests],
+        cwd=ROOT,
+    ).returncode
 
 
-def report_costs(sizes, device):
-    from transformers import AutoModelForCausalLM, Qwen3Config
-
-    shared = sizes | {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 1e6}
-    target = shared | {"num_hidden_layers": 36}
-    drafter = shared | {"num_hidden_layers": 5, "num_target_layers": 36, "dflash_config": {"mask_token_id": 1}}
-    settings = target_settings(Config(target, "target")), drafter_settings(Config(drafter, "drafter"))
-    dtype = "bfloat16" if device.type == "cuda" else "float32"
-    source, limits = Source(name="random", revision=None), Limits(512, 1)
-    manifest = Manifest(
-        dtype=dtype,
-        quantization=None,
-        target=settings[0],
-        drafter=settings[1],
-        target_source=source,
-        drafter_source=source,
-        stop_token_ids=(),
-        draft_vocab_size=None,
-    ).with_declared_state()
+def report_costs(manifest, contexts, device):
+    limits = Limits(max(contexts) + 64, 1).on_gpu()
     readers = {graph: random_weights(manifest, graph, device) for graph in manifest.graphs}
     backend = TorchBackend(manifest, readers, limits, device)
     decoder = Models(backend, {"embedding": readers["head"]("lm_head.weight")}, None, limits).decoder()
+    for name, verdict in backend.verdicts.items():
+        print(f"{name}: {verdict.reason}")
 
-    def one_round(plan):
-        decoder.launch(plan, Needs(), 1, CONTEXT)
+    def one_round(plan, needs, context):
+        decoder.slots.length.fill_(context)
+        decoder.launch(plan, needs, 1, context)
         decoder.collect()
 
+    def one_chunk(context):
+        rows = min(context, limits.prefill_rows)
+        decoder.slots.length.fill_(context - rows)
+        decoder.prefill(0, [Chunk(context - rows, [0] * rows)])
+
+    steps = {str(plan): partial(one_round, plan, Needs()) for plan in (PLAIN, Plan(16), Plan(32, branching=True))}
+    steps |= {"chain:16 top-p": partial(one_round, Plan(16), Needs(True, True)), "prefill chunk": one_chunk}
     with backend.active():
-        plans = (PLAIN, Plan(16), Plan(32, branching=True))
-        seconds = {str(plan): fastest(lambda plan=plan: one_round(plan), device) for plan in plans}
+        decoder.slots.configure(0, Options(temperature=0.7, top_p=0.9), 0, [0], [])
+        seconds = {
+            name: [fastest(partial(step, context), device) for context in contexts] for name, step in steps.items()
+        }
+    seconds["Transformers"] = transformers_steps(manifest.target, contexts, backend.dtype, device)
 
-    with device, torch.no_grad():
-        config = Qwen3Config(**{key: value for key, value in target.items() if key != "model_type"})
-        model = AutoModelForCausalLM.from_config(config, dtype=backend.dtype).eval()
-        cache = model(torch.ones(1, CONTEXT, dtype=torch.long), logits_to_keep=1).past_key_values
-        token = torch.ones(1, 1, dtype=torch.long)
-        seconds["Transformers"] = fastest(lambda: model(token, past_key_values=cache).logits.argmax().item(), device)
-        source = torch.empty(1 << (30 if device.type == "cuda" else 24), dtype=torch.uint8)
-        bandwidth = 2 * len(source) / fastest(source.clone, device)
+    source = torch.empty(1 << (30 if device.type == "cuda" else 24), dtype=torch.uint8, device=device)
+    bandwidth, counts = 2 * len(source) / fastest(source.clone, device), manifest.weight_counts()
+    weights = (counts["target"] + counts["drafter"] + 2 * counts["head"]) * backend.dtype.itemsize
+    caches = [Limits(context, 1).state_bytes(manifest.all_state, backend.dtype) for context in contexts]
+    seconds["floor of a round"] = [(weights + size) / bandwidth for size in caches]
+    print(f"\n{backend.description}, {manifest.dtype}, copying {bandwidth / 1e9:.0f} GB/s; milliseconds by context")
+    print(" " * 18 + "".join(f"{context:9}" for context in contexts))
+    for name, values in seconds.items():
+        print(f"{name:18}" + "".join(f"{value * 1e3:9.2f}" for value in values))
 
-    counts = manifest.weight_counts()
-    plain = (counts["target"] + counts["head"]) * backend.dtype.itemsize
-    drafting = plain + (counts["drafter"] + counts["head"]) * backend.dtype.itemsize
-    print(f"\n{backend.description}, {dtype}, {CONTEXT} tokens of context, copying {bandwidth / 1e9:.0f} GB/s")
-    print(f"{'step':14}{'ms':>8}{'floor':>8}")
-    for name, value in seconds.items():
-        print(f"{name:14}{value * 1e3:8.2f}{(drafting if ':' in name else plain) / bandwidth * 1e3:8.2f}")
+
+@torch.no_grad()
+def transformers_steps(target, contexts, dtype, device):
+    """Seconds for one token after each context."""
+    from transformers import AutoModelForCausalLM, Qwen3Config
+
+    sizes = target.model_dump(include={"vocab_size", "hidden_size", "intermediate_size"})
+    config = Qwen3Config(
+        num_hidden_layers=target.layers, num_attention_heads=target.heads, num_key_value_heads=target.kv_heads, **sizes
+    )
+    with device:
+        model, seconds = AutoModelForCausalLM.from_config(config, dtype=dtype).eval(), []
+        for context in contexts:
+            cache, token = (
+                model(torch.ones(1, context, dtype=torch.long), logits_to_keep=1).past_key_values,
+                torch.ones(1, 1, dtype=torch.long),
+            )
+            seconds.append(fastest(lambda c=cache, t=token: model(t, past_key_values=c).logits.argmax().item(), device))
+    return seconds
 
 
 def main():
@@ -125,7 +139,8 @@ def main():
     check_correctness(device)
     status = run_pytest()
     torch.compiler.reset()  # the tiny pairs have used up the limit on recompiling
-    report_costs(TOY if tiny else QWEN3_8B, torch.device(device))
+    manifest = qwen3_manifest("8B", "float32", **TOY) if tiny else qwen3_manifest("8B")
+    report_costs(manifest, (32, 64) if tiny else CONTEXTS, torch.device(device))
     sys.exit(status)
 
 

@@ -22,9 +22,10 @@ def recorded(name):
     return [json.loads(line) for line in (REFERENCE / name / "expected.jsonl").read_text().splitlines()]
 
 
-def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True):
+def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gpu_limits=False):
     """A pair on the torch backend, straight from its checkpoints."""
     pair, limits = Pair(folder / "target", folder / "drafter"), Limits(length, slots)
+    limits = limits.on_gpu() if gpu_limits or device != "cpu" else limits
     backend = TorchBackend(pair.manifest("float32"), pair.readers(), limits, torch.device(device), 1, cuda_graphs)
     return Models(backend, {name: table.to(device) for name, table in pair.tables().items()}, pair.tokenizer, limits)
 

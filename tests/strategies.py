@@ -1,6 +1,9 @@
 import copy
 
+import torch
 from hypothesis import strategies as st
+
+from dflash_trt.decode import trees
 
 scalars = st.sampled_from(
     [None, True, False, 0, 1, -1, 2, 3, 64, 10**30, 0.5, 1e308, float("nan"), "", "8", "../x", "yarn"]
@@ -28,3 +31,17 @@ def mutated(draw, document):
     else:
         del parent[key]
     return document
+
+
+@st.composite
+def drafts(draw):
+    depth, k = draw(st.integers(1, 7)), draw(st.integers(1, 5))
+    rng = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    # Few distinct values, zero among them, make ties between siblings and between parent and child.
+    scores = (
+        -torch.randint(draw(st.sampled_from([1, 3, 1000])), (2, depth, draw(st.sampled_from([1, k])), k), generator=rng)
+        / 4
+    )
+    scores[:, 0] = scores[:, 0, :1]
+    tokens = torch.rand(2, depth, 20, generator=rng).argsort()[..., :k]
+    return trees.Candidates(tokens, scores), draw(st.integers(2, min(32, sum(k**level for level in range(depth + 1)))))

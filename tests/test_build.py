@@ -12,11 +12,14 @@ import pytest
 import torch
 
 from dflash_trt import DFlashError, build_engines, export_bundle, load
-from dflash_trt.bundle.engine_sets import engine_sets
+from dflash_trt.bench.synthetic import qwen3_manifest, random_weights
+from dflash_trt.bundle.engine_sets import EngineRecord, engine_sets
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.decode.round import Plan
 from dflash_trt.engines import build, toolchain
 from dflash_trt.engines.prepare import prepared_graph, profiles
+from dflash_trt.export.writer import write_graphs
 from dflash_trt.progress import progress_bar
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver
@@ -27,8 +30,8 @@ rtx = pytest.importorskip("tensorrt_rtx")
 SMALL = {"max_model_len": 128, "max_num_seqs": 2}
 # Those of onnx-tensorrt's operator list for 10.3 that the graphs may use.
 OLDER_PARSER = """Add And Cast Clip Concat Constant Cos DequantizeLinear Div Expand Gather GatherElements Greater
-GreaterOrEqual Identity Less MatMul Max Min Mod Mul Neg Or Pad Range ReduceMean Reshape Shape Sigmoid Sin Slice Softmax
-Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
+GreaterOrEqual Identity Less MatMul Max Min Mod Mul Neg Or Pad Range ReduceMean ReduceSum Reshape Shape Sigmoid Sin
+Slice Softmax Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
 
 
 @pytest.fixture
@@ -80,12 +83,21 @@ def test_rtx_builds_for_an_absent_gpu_even_beside_full_tensorrt(own_bundle, only
         build_engines(own_bundle(), sm=90)
 
 
+def record_for(limits, kv_inject="native"):
+    fields = {
+        "flavour": "tensorrt_rtx",
+        "version": "",
+        "sm": 89,
+        "target_backend": "tensorrt",
+        "graph_hashes": {},
+        "files": {},
+    }
+    return EngineRecord(**fields, kv_inject=kv_inject, limits=limits)
+
+
 def build_head(bundle, change=lambda model: None, plugins=0):
-    limits = Limits(128, 1)
-    model, shapes = (
-        prepared_graph(bundle, "head", limits, plugin=False, lowered=False),
-        profiles(bundle.manifest, "head", limits),
-    )
+    record = record_for(Limits(128, 1))
+    model, shapes = prepared_graph(bundle, "head", record, lowered=False), profiles(bundle.manifest, "head", record)
     change(model)
     ir.save(model, bundle.folder / "changed.onnx")
     return toolchain.Toolchain("tensorrt_rtx").build(
@@ -107,8 +119,8 @@ def test_an_unused_input_a_missing_plugin_and_an_unknown_operator_are_errors(own
 @pytest.mark.parametrize(("name", "graph"), [("qwen3", "target"), ("window", "drafter"), ("dflash2", "drafter")])
 def test_lowered_graphs_hold_older_operators_and_give_the_same(own_bundle, name, graph):
     bundle = Bundle.open(own_bundle(name))
-    model = prepared_graph(bundle, graph, Limits(64, 2), plugin=False, lowered=True)
-    assert {node.op_type for node in model.graph} <= {*OLDER_PARSER.split(), "KvInject"}
+    model = prepared_graph(bundle, graph, record_for(Limits(64, 2)), lowered=True)
+    assert {node.op_type for node in model.graph} <= {*OLDER_PARSER.split(), "TensorScatter"}
     ir.save(model, bundle.folder / "lowered.onnx")
     torch.manual_seed(0)
     sizes = {"B": 2, "S": 5, "W": 64}
@@ -125,8 +137,8 @@ def test_lowered_graphs_hold_older_operators_and_give_the_same(own_bundle, name,
 def test_lowered_graphs_build(own_bundle, only_rtx, monkeypatch):
     prepare, kinds = build.prepared_graph, set()
 
-    def lowered(*arguments, plugin, lowered):
-        model = prepare(*arguments, plugin=plugin, lowered=True)
+    def lowered(*arguments, lowered):
+        model = prepare(*arguments, lowered=True)
         kinds.update(node.op_type for node in model.graph)
         return model
 
@@ -137,7 +149,14 @@ def test_lowered_graphs_build(own_bundle, only_rtx, monkeypatch):
 
 @pytest.mark.parametrize(
     "stand_in",
-    [tensorrt.Runtime, tensorrt.ICudaEngine, tensorrt.IExecutionContext, tensorrt.IRuntimeConfig, tensorrt.Logger],
+    [
+        tensorrt.Runtime,
+        tensorrt.ICudaEngine,
+        tensorrt.IExecutionContext,
+        tensorrt.IRuntimeConfig,
+        tensorrt.IRuntimeCache,
+        tensorrt.Logger,
+    ],
 )
 def test_the_stand_in_has_the_real_signatures(stand_in):
     real = getattr(rtx, stand_in.__name__)
@@ -210,7 +229,10 @@ def test_rtx_contexts_share_kernels_and_compile_them_before_a_capture(built, mon
     assert Driver(models).answer(row["prompt_ids"], limit=16).token_ids == row["token_ids"][:16]
     configs = models.backend._runtime_configs
     chosen = {getattr(config, "dynamic_shapes_kernel_specialization_strategy", None) for config in configs}
-    assert len({config._cache for config in configs}) == 3 < len(configs) and chosen == {None, strategies.EAGER}
+    assert len({config._cache for config in configs}) == 4 < len(configs) and chosen == {None, strategies.EAGER}
+    for expected in (b"kernels", b"kernels" * 2):  # the next process starts from what this one compiled
+        load(folder, backend="tensorrt", speculation="off").close()
+        assert (engines / "target.kernels").read_bytes() == expected
 
 
 def test_verify_does_not_pass_over_engines_that_do_not_fit(built, run):
@@ -277,3 +299,55 @@ def test_what_full_tensorrt_cannot_build(own_bundle, monkeypatch, version, optio
     tensorrt.install(monkeypatch, version)
     with pytest.raises(DFlashError, match=message):
         build_engines(own_bundle(), **options)
+
+
+def test_with_8_slots_an_engine_holds_its_weights_once(tmp_path, only_rtx, monkeypatch):
+    """Two layers of width 1,024, since the builder rearranges only matrices of some size."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_heads": 2}
+    manifest = qwen3_manifest("4B", "float16", vocab_size=272, num_hidden_layers=2, target_layer_ids=[0, 1], **sizes)
+    write_graphs(tmp_path, {g: random_weights(manifest, g, torch.device("cpu")) for g in manifest.graphs}, manifest)
+    messages, collect = [], toolchain._collecting_logger
+
+    def verbose_logger(trt, warnings):
+        class Logger(type(collect(trt, warnings))):
+            def log(self, severity, message):
+                messages.append(message)
+
+        return Logger()
+
+    monkeypatch.setattr(toolchain, "_collecting_logger", verbose_logger)
+    for graph in ("target", "drafter"):
+        messages.clear()
+        build.build_graphs(Bundle(tmp_path, manifest), record_for(Limits(4096, 8).on_gpu()), [graph], tmp_path)
+        (held,) = re.findall(r"Total Weights Memory: (\d+)", " ".join(messages))
+        assert int(held) == pytest.approx((tmp_path / f"{graph}.weights").stat().st_size, rel=0.02)
+
+
+def test_attention_is_left_unfused_only_after_a_failure_and_with_a_warning(own_bundle, monkeypatch, caplog):
+    def no_fused_kernel(_toolchain, path, *_):
+        attention = [node for node in onnx.load(path).graph.node if node.op_type == "Attention"]
+        if any("TRT_decomposable" not in str(node) for node in attention):
+            raise DFlashError("No fused kernel.")
+        return b"engine"
+
+    monkeypatch.setattr(toolchain.Toolchain, "build", no_fused_kernel)
+    build_engines(own_bundle(dtype="float16"), sm=89, **SMALL)
+    assert caplog.text.count("unfused attention") == 2
+
+
+def test_engines_for_many_slots_have_a_profile_for_large_batches(own_bundle, monkeypatch):
+    tensorrt.install(monkeypatch)
+    folder, used, select = own_bundle(), set(), tensorrt.IExecutionContext.execute_async_v3
+    build_engines(folder, kv_inject="native", max_model_len=64, max_num_seqs=16)
+
+    def noting(context, stream_handle):
+        used.add(context._profile.get("embeddings", [0, [0]])[1][0])
+        return select(context, stream_handle)
+
+    monkeypatch.setattr(tensorrt.IExecutionContext, "execute_async_v3", noting)
+    driver, row = (
+        Driver(Models.open(Bundle.open(folder), max_num_seqs=16), Plan(16, branching=True)),
+        recorded("qwen3")[0],
+    )
+    requests = [driver.submit([slot, *row["prompt_ids"]], limit=40) for slot in range(16)]
+    assert all(driver.finish(request).token_ids for request in requests) and used == {0, 1, 8}

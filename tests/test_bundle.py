@@ -32,6 +32,7 @@ def test_graphs_have_a_kv_inject_for_each_layer_and_external_weights(exported):
         model = onnx.load(exported() / f"{name}.onnx", load_external_data=False)
         assert sum((node.domain, node.op_type) == ("dflash", "KvInject") for node in model.graph.node) == layers
         assert [function.name for function in model.functions] == ["KvInject"]
+        assert "Attention" in {node.op_type for node in model.functions[0].node}
         weights = [tensor for tensor in model.graph.initializer if tensor.name.endswith(".weight")]
         assert {tensor.external_data[0].value for tensor in weights} == {f"{name}.weights"}
         assert str(ROOT).encode() not in model.SerializeToString()

@@ -9,7 +9,7 @@ import transformers
 from dflash_trt import Options, export_bundle, load
 from dflash_trt.decode.round import Plan
 from tests import device_checks
-from tests.driving import Driver, record_drafts, same_answer
+from tests.driving import Driver, record_drafts, same_answer, target_results
 from tests.pairs import REFERENCE, authors_run, copy_pair, edit_json, edit_tensors, recorded, torch_models
 
 PROMPT = recorded("qwen3")[3]["prompt_ids"]
@@ -52,10 +52,10 @@ def test_targets_equal_transformers(tmp_path, family, fields):
     assert len(list((pair / "target").glob("*.safetensors"))) > 1
 
     expected = model(torch.tensor([PROMPT]), output_hidden_states=True)
-    logits, taps = torch_models(pair).decoder().target.prefill(0, 0, torch.tensor(PROMPT), torch.arange(128), True)
+    logits, taps = target_results(torch_models(pair), PROMPT)
     torch.testing.assert_close(logits, expected.logits[0, -1], atol=2e-4, rtol=1e-4)
     torch.testing.assert_close(
-        taps, torch.cat([expected.hidden_states[4], expected.hidden_states[2]], -1), atol=5e-4, rtol=1e-4
+        taps[None], torch.cat([expected.hidden_states[4], expected.hidden_states[2]], -1), atol=5e-4, rtol=1e-4
     )
     assert (
         exported_answer(pair).token_ids

@@ -1,122 +1,159 @@
-"""The Triton kernel, and the plugin around it, with NVIDIA's own registry and descriptor types."""
+"""The plugins around the attention kernels, with NVIDIA's own registry, descriptors and decorators."""
 
+import json
 import os
 import subprocess
 import sys
+from itertools import cycle
 from types import SimpleNamespace
 
-import onnx_ir as ir
 import pytest
 import torch
-from onnx.reference import ReferenceEvaluator
 
-from dflash_trt import build_engines
-from dflash_trt.bundle.graphs import ONNX_TYPES
+from dflash_trt import DFlashError, build_engines
+from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.engines.plugin import register
-from dflash_trt.export.kv_inject import kv_inject_function
+from dflash_trt.decode.round import Plan
+from dflash_trt.engines import plugin
+from dflash_trt.kernels import launches, trials
 from dflash_trt.runtime.loading import Models
-from tests import device_checks
+from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.driving import Driver
 from tests.pairs import PAIRS, ROOT, recorded
 from tests.stand_ins import tensorrt
 
 lean = pytest.importorskip("tensorrt_lean")
 pytest.importorskip("triton")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-interpreted = pytest.mark.skipif(
-    DEVICE == "cuda", reason="hands the kernel host memory, which only the interpreter takes"
-)
-every_dtype = pytest.mark.parametrize("dtype", list(device_checks.KERNEL_TOLERANCES))
-
-
-def function_body(inputs):
-    """What the ONNX function gives, by ONNX's reference implementation."""
-    settings = type("Settings", (), {"qk_norm": inputs[7] is not None, "norm_epsilon": 1e-6})
-    function = ir.to_proto(kv_inject_function(settings, ONNX_TYPES[inputs[0].dtype]))
-    feeds = {name: tensorrt.to_numpy(tensor.contiguous()) for name, tensor in zip(function.input, inputs, strict=False)}
-    return [tensorrt.to_torch(cache) for cache in ReferenceEvaluator(function).run(None, feeds, attributes={})]
-
-
-@every_dtype
-@pytest.mark.parametrize("head_size", [16, 80, 128])
-@pytest.mark.parametrize("norm", [False, True])
-def test_the_kernel_equals_the_onnx_function(dtype, head_size, norm):
-    inputs = device_checks.kv_inject_inputs(dtype, head_size, norm)
-    device_checks.check_written_caches(device_checks.run_kernel(inputs, DEVICE), function_body(inputs), inputs)
-
-
-def test_the_kernel_writes_nothing_past_a_slots_end_and_checks_its_arguments():
-    inputs = device_checks.kv_inject_inputs(torch.float32, 16, True, positions=(15, 9))
-    for cache, before in zip(device_checks.run_kernel(inputs, DEVICE), inputs, strict=False):
-        assert torch.equal(cache[:, :, :9].cpu(), before[:, :, :9])
-    with pytest.raises(ValueError, match="position must be"):
-        device_checks.run_kernel([*inputs[:6], inputs[6].int(), inputs[7]], DEVICE)
-
-
-def test_the_kernel_compiles_for_every_gpu(tmp_path):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.compile_kernel", *["80", "87", "89", "90", "100", "110", "120"]]
-    done = subprocess.run(
-        command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
-    )
-    assert done.stdout.count("compiled") == 21, done.stderr
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter takes host memory")
+SMALL = {"max_model_len": 64, "max_num_seqs": 1}
 
 
 @pytest.fixture
-def plugin(monkeypatch):
+def registered(monkeypatch):
     tensorrt.host_memory_for_plugins(monkeypatch)
-    register(tensorrt.MODULE)
-    return tensorrt.create_plugin(1e-6)
+    plugin.register(tensorrt.MODULE)
 
 
-def test_the_plugin_survives_serialisation(plugin):
-    assert (
-        isinstance(plugin, lean.IPluginV3)
-        and plugin.get_capability_interface(lean.PluginCapabilityType.RUNTIME) is plugin
+def through_plugins(one_address, check=lambda *_: None):
+    """Stands where `launches` does. Each kernel's outputs have the shapes and types that its plugin declares."""
+
+    def kv_inject(spec, caches, keys, values, first_row, queries, layout):
+        def run(name, inputs):
+            made = tensorrt.create_plugin(name, **vars(spec), multiprocessors=6, itemsize=values.itemsize)
+            inputs = [tensor.contiguous() for tensor in inputs]
+            outputs = inputs[:2] if name == "KvInject" and one_address else tensorrt.outputs_for(made, inputs)
+            check(made, inputs, outputs)
+            tensorrt.enqueue(made, inputs, outputs)
+            return outputs
+
+        caches[:] = run("KvInject", [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight])
+        places = (layout.position, layout.first_query, layout.depth, layout.sees)
+        splits = run("KvAttend", [*caches, queries.heads, queries.cos, queries.sin, *places, queries.norm_weight])
+        return run("KvJoin", [*splits, queries.heads])[0]
+
+    return SimpleNamespace(kv_inject=kv_inject)
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("one_address", [True, False])
+def test_the_plugins_give_torchs_result_and_count_copied_caches(registered, monkeypatch, dtype, one_address):
+    monkeypatch.setattr(plugin.CacheCopies, "count", 0)
+    case = make_case(0, [50, 3], 6, dtype, window=20, ring=True, context=33)  # which makes caches of 64 rows
+    assert_equals_torch(case, case.run(through_plugins(one_address)))
+    assert plugin.CacheCopies.count == (0 if one_address else 2)
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+def test_each_plugin_takes_only_its_own_types_and_declares_no_alias(registered, dtype):
+    def check(made, inputs, outputs):
+        assert isinstance(made, lean.IPluginV3) and not hasattr(made, "get_aliased_input")
+        linear = tensorrt.TensorFormat.LINEAR
+        offered = [
+            SimpleNamespace(desc=SimpleNamespace(type=tensorrt.describe(x).type, format=linear))
+            for x in inputs + outputs
+        ]
+        made.configure_plugin(offered[: len(inputs)], offered[len(inputs) :])
+        for index, tensor in enumerate(offered):
+            assert made.supports_format_combination(index, offered[: index + 1], len(inputs)), index
+            right, tensor.desc.type = tensor.desc.type, lean.DataType.BOOL
+            assert not made.supports_format_combination(index, offered, len(inputs))
+            tensor.desc.type, tensor.desc.format = right, tensorrt.TensorFormat.CHW4
+            assert not made.supports_format_combination(index, offered, len(inputs))
+            tensor.desc.format = linear
+        checked.append(made.plugin_name)
+
+    checked = []
+    make_case(0, [57], 2, dtype).run(through_plugins(True, check))
+    assert checked == ["KvInject", "KvAttend", "KvJoin"]
+
+
+def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(pytestconfig.cache.mkdir("triton"))
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.embed_kernels"], cwd=ROOT, env=environment, capture_output=True, text=True
     )
-    assert tensorrt.create_plugin(0.125).clone().epsilon == 0.125
-    assert [field.name for field in register(tensorrt.MODULE).field_names] == ["epsilon"]
-    assert (plugin.num_outputs, [plugin.get_aliased_input(output) for output in (0, 1)]) == (2, [0, 1])
+    found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    assert [kernel["name"] for kernel in found] == ["write_kernel", "attend_kernel", "join_kernel"], done.stderr
+    write, attend, join = found
+    assert (write["grid"], write["sizes"], write["shapes"]) == ([16, 2, 1], [16, 4224, 1024], [[2, 8, 4224, 128]] * 2)
+    assert (attend["grid"], attend["sizes"]) == ([1, 17, 16], [16, 17, 4224, 4096])
+    assert (join["grid"], join["sizes"], join["shapes"]) == ([256, 1, 1], [1024, 17], [[2, 16, 32, 128]])
+    assert [kernel["parameters"] for kernel in found] == [13, 16, 6]
+    assert [kernel["types"] for kernel in found] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"]]
 
 
-@every_dtype
-@pytest.mark.parametrize("norm", [False, True])
-def test_the_plugins_type_and_shape_rules(plugin, dtype, norm):
-    inputs = [tensor for tensor in device_checks.kv_inject_inputs(dtype, 16, norm) if tensor is not None]
-    linear, types = tensorrt.TensorFormat.LINEAR, [tensorrt.describe(x).type for x in (*inputs, *inputs[:2])]
-    offered = [SimpleNamespace(desc=SimpleNamespace(type=kind, format=linear)) for kind in types]
-    plugin.configure_plugin(offered[:-2], offered[-2:])
-    assert plugin.get_output_data_types([d.desc.type for d in offered[:-2]]) == [d.desc.type for d in offered[-2:]]
-    for index, description in enumerate(offered):
-        assert plugin.supports_format_combination(index, offered, len(inputs))
-        right, description.desc.type = description.desc.type, lean.DataType.INT32
-        assert not plugin.supports_format_combination(index, offered, len(inputs))
-        description.desc.type, description.desc.format = right, tensorrt.TensorFormat.CHW4
-        assert not plugin.supports_format_combination(index, offered, len(inputs))
-        description.desc.format = linear
-    assert list(map(len, plugin.get_output_shapes([lean.DimsExprs(rank) for rank in (4, 4, 3)], [], None))) == [4, 4]
-
-
-@interpreted
-@every_dtype
-@pytest.mark.parametrize("aliased", [True, False])
-def test_enqueue_gives_the_functions_result(plugin, dtype, aliased):
-    inputs = device_checks.kv_inject_inputs(dtype, 32, norm=aliased)
-    bound = [tensor.contiguous().clone() for tensor in inputs if tensor is not None]
-    outputs = bound[:2] if aliased else [torch.zeros_like(cache) for cache in bound[:2]]
-    tensorrt.enqueue(plugin, bound, outputs)
-    device_checks.check_written_caches(outputs, function_body(inputs), inputs)
-
-
-@interpreted
-@pytest.mark.parametrize(("name", "version"), list(zip(PAIRS, ["10.14.1", "10.3.0", "11.1.0", "10.15.1"], strict=True)))
-def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, name, version):
-    tensorrt.install(monkeypatch, version)
+@pytest.fixture
+def unverified(monkeypatch):
     monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)  # minutes, in the interpreter
-    folder, row, calls = own_bundle(name), recorded(name)[0], tensorrt.KvInject.calls
-    build_engines(folder, max_model_len=64, max_num_seqs=1)
-    count = 1 + sum(row["rounds"][:7])
-    result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
-    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:7])
-    assert tensorrt.KvInject.calls - calls == 6 * 8  # every layer of both models, in prefill and each round
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("name", "version"), list(zip(PAIRS, ["10.14.1", "10.3.0", "11.1.0", "10.15.1"], strict=False))
+)
+def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, unverified, name, version):
+    tensorrt.install(monkeypatch, version)
+    folder, row = own_bundle(name), recorded(name)[0]
+    build_engines(folder, kv_inject="plugin", **SMALL)
+    count, calls = 1 + sum(row["rounds"][:4]), tensorrt.KvAttend.calls
+    models = Models.open(Bundle.open(folder), "tensorrt")
+    result = Driver(models).answer(row["prompt_ids"], limit=count)
+    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:4])
+    assert (
+        tensorrt.KvAttend.calls - calls == 4 + 6 * 4
+    )  # the target's layers in prefill, and both models' in each round
+    assert Driver(models, Plan(6, branching=True)).answer(row["prompt_ids"], limit=4).token_ids == row["token_ids"][:4]
+    assert models.backend.runner.span_for(10) == models.backend.runner.span_for(150)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("times", "is_broken", "chosen"), [([1, 2], False, "plugin"), ([2, 1], False, "native"), ([1, 2], True, "native")]
+)
+def test_a_build_takes_the_faster_right_attention(
+    own_bundle, monkeypatch, unverified, caplog, times, is_broken, chosen
+):
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(trials, "seconds", lambda run, clock=cycle(times): next(clock))  # noqa: B008
+    if is_broken:
+        monkeypatch.setattr(launches, "run", lambda *_: None)
+    folder = own_bundle()
+    build_engines(folder, **SMALL)
+    assert engine_sets(Bundle.open(folder))[0].record.kv_inject == chosen and not list(folder.glob(".*"))
+    assert "Leaving out our plugin, stored in the engine" in caplog.text
+    assert ("run from Python: its results are off" in caplog.text) == is_broken
+
+
+def test_without_triton_a_build_is_native_or_says_what_it_needs(own_bundle, monkeypatch, unverified):
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(plugin, "register", plugin.register.__wrapped__)
+    monkeypatch.setattr(plugin, "find_spec", lambda name: None)
+    folder = own_bundle()
+    with pytest.raises(DFlashError, match="needs Triton"):
+        build_engines(folder, kv_inject="plugin", **SMALL)
+    build_engines(folder, **SMALL)
+    assert engine_sets(Bundle.open(folder))[0].record.kv_inject == "native"

@@ -8,7 +8,7 @@ from dflash_trt import build_engines
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.runtime.loading import Models
 from tests import device_checks
-from tests.driving import Driver, record_drafts
+from tests.driving import Driver, record_drafts, target_results
 from tests.pairs import PAIRS, REFERENCE, recorded
 from tests.stand_ins import cuda, tensorrt
 
@@ -64,11 +64,8 @@ def test_drafts(models, name):
 
 def test_features_and_logits(models, name):
     expected, prompt = load_file(REFERENCE / name / "first_round.safetensors"), recorded(name)[-1]["prompt_ids"]
-    driver, device = Driver(models), models.backend.device
-    with models.backend.active():
-        span = torch.arange(128, device=device)
-        logits, taps = driver.decoder.target.prefill(0, 0, torch.tensor(prompt, device=device), span, True)
-        found = {"features": taps[0].cpu().clone(), "target_logits": logits.cpu().clone()}
+    driver, (logits, taps) = Driver(models), target_results(models, prompt)
+    found = {"features": taps, "target_logits": logits}
     seen = record_drafts(driver.decoder.drafter)
     with models.backend.runner.without_graphs():
         driver.answer(prompt, limit=2)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from transformers.generation import logits_process
 
 from dflash_trt import DFlashError, Options
-from dflash_trt.decode import ranking, sampling
+from dflash_trt.decode import filters, ranking, sampling
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.slots import Slots
 from dflash_trt.models.tree import Tree
@@ -159,3 +159,13 @@ def test_ranking_equals_torchs(vocab_size, k, seed, with_ties):
 def test_a_bad_option_is_named(bad):
     with pytest.raises(DFlashError, match=f"`{next(iter(bad))}`"):
         Options(**bad)
+
+
+@given(
+    st.integers(0, 99), st.sampled_from([0.3, 3, 30]), st.sampled_from([0, 1, 9]), st.sampled_from([0, 0.5, 0.99, 1])
+)
+def test_the_search_for_a_threshold_keeps_what_sorting_keeps(seed, spread, top_k, top_p):
+    logits = (spread * torch.randn(1, 3, 5000, generator=torch.Generator().manual_seed(seed))).bfloat16().float()
+    scaled = logits - logits.amax(-1, keepdim=True)
+    arguments = (scaled, scaled.clamp(min=-60).exp(), torch.tensor([top_k]), torch.tensor([float(top_p)]))
+    assert torch.equal(scaled >= filters.thresholds(*arguments), scaled >= filters.by_sorting(*arguments))

@@ -10,8 +10,10 @@ import torch
 
 from dflash_trt import BusyError, DFlashError, Options
 from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.round import PLAIN
 from tests.driving import Driver, record_prefills, same_answer
 from tests.pairs import REFERENCE, recorded, torch_models
+from tests.stand_ins import cuda
 
 ROWS = recorded("qwen3")
 PROMPTS = [row["prompt_ids"] for row in ROWS]
@@ -48,9 +50,9 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(models):
 def test_choices_prefill_their_prompt_once(name, slots, prefix_caching):
     models, prompt = torch_models(REFERENCE / name, slots=slots), text(0, 400)
     driver = Driver(models, prefix_caching=prefix_caching)
-    sizes = record_prefills(driver)
+    steps = record_prefills(driver)
     results = [driver.finish(choice) for choice in driver.submit_together([prompt] * 6, temperature=1, seed=3)]
-    assert sum(sizes) == 400 + 5  # each later choice runs the last token again, for its logits
+    assert sum(map(sum, steps)) == 400 + 5  # each later choice runs the last token again, for its logits
     alone = Driver(models).answer(prompt, temperature=1, seed=3)
     assert all(same_answer(result, alone) for result in results)
 
@@ -144,3 +146,16 @@ def test_a_dropped_engine_ends_its_thread_and_leaves_torchs_threads_alone(export
         assert seen == [2, 2] and not [t for t in set(threading.enumerate()) - before if t.name == "dflash-trt"]
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "window"])
+def test_with_a_gpus_limits_short_prompts_share_a_step_and_long_ones_take_1024_rows(name, monkeypatch):
+    alone = Driver(torch_models(REFERENCE / name, length=2400), PLAIN, prefix_caching=False)
+    models = torch_models(REFERENCE / name, slots=6, length=2400, gpu_limits=True)
+    cuda.enable_graphs(monkeypatch, models.backend)  # and with them, padding to a few sizes
+    driver = Driver(models, prefix_caching=False)
+    steps = record_prefills(driver)
+    requests = [driver.submit(text(size, size), limit=6) for size in (200, 3, 256, 90, 2300, 70)]
+    results = [driver.finish(request) for request in requests]
+    assert steps[0] == [200, 3, 256, 90] and [1024] in steps and len(steps) == 5
+    assert [result.token_ids for result in results] == [alone.answer(r.prompt, limit=6).token_ids for r in requests]

@@ -1,6 +1,7 @@
 """Slots share rounds and caches, and must not affect one another or keep anything of an earlier request."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ import torch
 from dflash_trt import DFlashError
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.round import PLAIN, Plan
-from dflash_trt.runtime import scheduler
 from dflash_trt.runtime.loading import Models
 from tests.driving import Cycling, Driver, record_drafts, same_answer, state_of
 from tests.pairs import REFERENCE, recorded, torch_models
@@ -98,7 +98,7 @@ def test_the_drafters_context_is_whole_after_any_rounds(models, plans):
 def test_the_size_of_prefill_chunks_makes_no_difference(models, monkeypatch, chunk):
     prompt = LONG[: 30 if chunk == 1 else 257]
     usual = Driver(models).answer(prompt)
-    monkeypatch.setattr(scheduler, "PREFILL_ROWS", min(chunk, 255))
+    monkeypatch.setattr(models.backend, "limits", replace(models.backend.limits, prefill_rows=min(chunk, 255)))
     assert same_answer(Driver(models).answer(prompt), usual)
 
 

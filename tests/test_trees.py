@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt.decode import trees
+from tests.strategies import drafts
 
 
 def best_first(tokens, scores, rows):
@@ -23,20 +24,6 @@ def best_first(tokens, scores, rows):
 
 def paths_of(tree, slot):
     return [tuple(tree.tokens[slot, mask][1:].tolist()) for mask in tree.ancestors[slot]]
-
-
-@st.composite
-def drafts(draw):
-    depth, k = draw(st.integers(1, 7)), draw(st.integers(1, 5))
-    rng = torch.Generator().manual_seed(draw(st.integers(0, 999)))
-    # Few distinct values, zero among them, make ties between siblings and between parent and child.
-    scores = (
-        -torch.randint(draw(st.sampled_from([1, 3, 1000])), (2, depth, draw(st.sampled_from([1, k])), k), generator=rng)
-        / 4
-    )
-    scores[:, 0] = scores[:, 0, :1]
-    tokens = torch.rand(2, depth, 20, generator=rng).argsort()[..., :k]
-    return trees.Candidates(tokens, scores), draw(st.integers(2, min(32, sum(k**level for level in range(depth + 1)))))
 
 
 @given(drafts())

@@ -1,10 +1,14 @@
 """The TensorRT-LLM target, from its build to its rounds, against a strict stand-in."""
 
+import os
+
 import pytest
 import torch
 
 from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
+from dflash_trt.bundle import trtllm as release
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.engines import trt_llm
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, same_answer
@@ -18,6 +22,7 @@ OPTIONS = {"target_backend": "trtllm", "kv_inject": "native", "max_model_len": 4
 def _stand_ins(monkeypatch):
     tensorrt.install(monkeypatch)
     trtllm.install(monkeypatch)
+    monkeypatch.setattr(trt_llm, "_HEAD_SIZES", (16, *trt_llm._HEAD_SIZES))  # the stand-in can run the Llama pair
 
 
 @pytest.fixture
@@ -56,8 +61,11 @@ def test_chunked_prefill_prefix_reuse_and_the_end_of_the_cache(built):
         assert same_answer(driver.finish(request), Driver(models).answer(request.prompt, limit=request.answer.limit))
 
 
-def test_auto_uses_chains_and_trees_are_refused(built):
+def test_auto_uses_chains_and_trees_are_refused(built, monkeypatch):
     folder = built()[0]
+    with monkeypatch.context() as patch:  # the first load times rounds over caches of zeros
+        patch.setattr(trtllm.Session, "allows_blank_rows", True)
+        load(folder).close()
     with load(folder) as engine:
         assert engine.backend.startswith("trtllm")
         assert engine.generate("Hi", Options(max_new_tokens=12)).token_ids == recorded("qwen3")[0]["token_ids"][:12]
@@ -95,7 +103,7 @@ def test_the_build_corrects_rope_the_norms_and_a_last_tap(tmp_path):
 )
 def test_the_stand_in_is_strict(built, name, change, rule):
     target = opened(built()[0]).decoder().target
-    inputs = target._inputs(slice(1), [0], torch.tensor([[1, 2]]), every_row=True)
+    inputs = target._inputs(slice(1), [0], torch.tensor([[1, 2]]))
     with pytest.raises(AssertionError, match=rule):
         target._run(inputs | {name: change(inputs[name])})
 
@@ -139,3 +147,33 @@ def test_biases_that_the_library_drops_are_refused(tmp_path, monkeypatch, name, 
     monkeypatch.setattr(FAMILIES[name], "tensorrt_llm_obstacle", lambda settings: None)
     with pytest.raises(DFlashError, match="compute the wrong thing"):
         build_engines(folder, **OPTIONS)
+
+
+def test_a_head_size_or_a_path_that_the_library_cannot_take(own_bundle, monkeypatch, tmp_path):
+    monkeypatch.setattr(trt_llm, "_HEAD_SIZES", trt_llm._HEAD_SIZES[1:])
+    with pytest.raises(DFlashError, match="heads of 16"):
+        build_engines(own_bundle("llama", dtype="float16"), **OPTIONS)
+    (tmp_path / "Sevila").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "Sevila"))
+    with pytest.raises(DFlashError, match=r"`vila`.*TMPDIR"):
+        build_engines(own_bundle(dtype="float16"), **OPTIONS)
+
+
+def test_a_config_is_respelled_for_the_library(tmp_path):
+    pair = copy_pair("qwen3", tmp_path)
+    edit_json(pair / "target", hidden_act="swish", architectures=...)
+    assert build_engines(
+        export_bundle(pair / "target", pair / "drafter", pair / "b", dtype="float16"), **OPTIONS
+    ).exists()
+
+
+def test_a_missing_mpi_library_and_the_wrong_torch_are_explained(monkeypatch):
+    def no_mpi(name):
+        assert os.environ["TLLM_LOG_LEVEL"] == "WARNING"
+        raise RuntimeError("cannot load MPI library")
+
+    monkeypatch.setattr(release, "import_module", no_mpi)
+    with pytest.raises(DFlashError, match="CUDA and MPI libraries"):
+        release.import_trtllm()
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert "torch for CUDA 13" in release.trtllm_obstacle()

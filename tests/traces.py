@@ -14,6 +14,7 @@ def keep_traces(folder):
     """A trace is reused only while the settings, the libraries and every file that it came from are the same."""
     parts = ("models", "kernels", "export")
     files = sorted(path for part in parts for path in (ROOT / "dflash_trt" / part).rglob("*.py"))
+    files = [path for path in files if not path.stem.endswith("_triton")]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     libraries = [version(name) for name in ("torch", "onnx", "onnx-ir", "onnxscript")]
 

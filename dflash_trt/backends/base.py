@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.trials import Verdict
 
 
 class Backend(ABC):
@@ -26,6 +28,8 @@ class Backend(ABC):
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool = True) -> None:
         self.manifest, self.limits, self.device = manifest, limits, device
         self.dtype, self.signatures = manifest.torch_dtype, signatures(manifest)
+        self.verdicts: dict[str, Verdict] = {}  # for each kernel that was tried
+        self._shared_state: dict[tuple[str, int], ModelState] | None = None
         self.phases = Phases(device)
         self.runner = GraphRunner(manifest, limits, device, cuda_graphs)
 
@@ -44,7 +48,26 @@ class Backend(ABC):
         return self.run(head, [hidden.reshape(-1, width)])[0].view(slots, rows, -1)
 
     def new_state(self, graph: str, slots: int) -> ModelState:
-        return ModelState(self.manifest.state[graph], Limits(self.limits.max_model_len, slots), self.dtype, self.device)
+        made = {} if self._shared_state is None else self._shared_state
+        if (graph, slots) not in made:
+            limits = replace(self.limits, max_num_seqs=slots)
+            made[graph, slots] = ModelState(self.manifest.state[graph], limits, self.dtype, self.device)
+        return made[graph, slots]
+
+    def share_state(self) -> None:
+        """From now on, engines use the same caches. They must take turns, and reuse no prefix."""
+        self._shared_state = {}
+
+    def uses(self, kernel: str) -> bool:
+        return kernel in self.verdicts and self.verdicts[kernel].use_kernel
+
+    def save_compiled_kernels(self) -> None:  # noqa: B027
+        """Keep what has been compiled while running for the next process, if this backend compiles anything."""
+
+    @property
+    def identity(self) -> object:
+        """What its speed depends on, beyond the bundle and the device."""
+        return sorted(name for name in self.verdicts if self.uses(name))
 
     def verifier(self, embedding: Tensor, slots: int) -> Verifier:
         return GraphVerifier(self, embedding, slots)

@@ -1,7 +1,8 @@
 """Which backends can run here, and opening one."""
 
 import os
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import torch
@@ -10,6 +11,7 @@ from dflash_trt.backends.base import Backend
 from dflash_trt.bundle.engine_sets import find_engines, installed_flavours
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
+from dflash_trt.bundle.memory import require_memory_to_run
 from dflash_trt.bundle.trtllm import trtllm_obstacle
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
@@ -77,35 +79,30 @@ def open_backend(
         engines = find_engines(bundle, name, gpu.sm, length, slots)
         built = engines.record.limits
         limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
+        require_memory_to_run(manifest, replace(built, max_num_seqs=limits.max_num_seqs), gpu.device)
         return open_engines(manifest, engines, gpu.device, cuda_graphs), limits
     if name == "onnxruntime":
         from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
 
-        _require_memory(manifest, limits)
+        require_memory_to_run(manifest, limits, torch.device("cpu"))
         return OnnxRuntimeBackend(bundle, limits, threads or default_threads()), limits
 
     from dflash_trt.backends.pytorch import TorchBackend
     from dflash_trt.bundle.graphs import StoredWeights
 
-    if not gpu:
-        _require_memory(manifest, limits)
     readers = {graph: StoredWeights(bundle, graph) for graph in manifest.graphs}
     device = gpu.device if gpu else torch.device("cpu")
+    limits = limits.on_gpu() if gpu else limits
+    require_memory_to_run(manifest, limits, device)
     return TorchBackend(manifest, readers, limits, device, threads or default_threads(), cuda_graphs), limits
-
-
-def _require_memory(manifest: Manifest, limits: Limits) -> None:
-    """On a CPU, too large a cache ends in the kernel killing the process, with no message."""
-    needed = limits.state_bytes(manifest.all_state, manifest.torch_dtype)
-    if hasattr(os, "sysconf") and needed > (total := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise DFlashError(
-            f"The caches need {needed / 1e9:.1f} GB and this machine has {total / 1e9:.1f} GB. "
-            "Lower --max-model-len or --max-num-seqs."
-        )
 
 
 def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None) -> str:
     if not gpu:
+        if shutil.which("nvidia-smi"):
+            log.warning(
+                "Running on the CPU: there is an NVIDIA driver, but torch sees no GPU. See `dflash-trt doctor`."
+            )
         return "torch" if obstacles("onnxruntime", bundle.manifest) else "onnxruntime"
     reasons = []
     for name in ("tensorrt", "trtllm"):

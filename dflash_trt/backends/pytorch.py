@@ -8,11 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.backends.trials import attention_trial, product_trial
+from dflash_trt.bundle import quantization
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.progress import log
+
+MOST_EXPANDED_BYTES = 4 << 30
 
 
 class TorchBackend(Backend):
@@ -29,7 +35,10 @@ class TorchBackend(Backend):
     ) -> None:
         super().__init__(manifest, limits, device, cuda_graphs)
         self.threads = threads or torch.get_num_threads()
-        self.modules = {graph: self._load(manifest.module(graph), read) for graph, read in readers.items()}
+        # The context graph is a part of the drafter, whose weights serve for both.
+        graphs = [graph for graph in readers if graph != "context"]
+        self.modules = {graph: self._load(manifest.module(graph), readers[graph]) for graph in graphs}
+        self._choose_attention()
         if device.type == "cuda" and "target" in self.modules:
             self.compile()
 
@@ -38,7 +47,34 @@ class TorchBackend(Backend):
         return super().description + ("" if self.runner.stream else f", {self.threads} threads")
 
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
+        kind = self.manifest.quantization
+        if kind and hasattr(read, "quantised") and self._keeps_packed():
+            verdict = product_trial(kind, self.manifest.target.hidden_size, self.dtype, self.device)
+            self.verdicts[f"{kind} product"] = verdict
+            for name, matrix in module.named_modules():
+                if isinstance(matrix, Linear) and (quantised := read.quantised(f"{name}.weight")):
+                    codes, scale = quantization.packed(quantised[0], quantised[1], kind)
+                    matrix.pack(codes.to(self.device), scale.to(self.device), verdict.use_kernel)
         return fill(module, read, self.device)
+
+    def _keeps_packed(self) -> bool:
+        """A CPU would expand the weights at every step, so there a small model is expanded once."""
+        expanded = sum(self.manifest.weight_counts().values()) * self.dtype.itemsize
+        return self.device.type != "cpu" or expanded > MOST_EXPANDED_BYTES
+
+    def _choose_attention(self) -> None:
+        """Each kind of layer has a trial of its own."""
+        layers = []
+        for graph, model in self.modules.items():
+            for layer in model.modules():
+                if isinstance(layer, Attention):
+                    name = f"{graph} attention" + (f" with a window of {layer.window}" if layer.window else "")
+                    if name not in self.verdicts:
+                        turned = 2 * len(model.get_parameter("rope.frequencies"))
+                        self.verdicts[name] = attention_trial(layer, turned, self.dtype, self.device)
+                    layer.use_kernel = self.verdicts[name].use_kernel
+                    layers.append(layer)
+        self.runner.reads_span = not all(layer.use_kernel for layer in layers)
 
     def compile(self, **options: Any) -> None:
         """Fuse the small operations of the target's layers. All layers share the compiled code."""
@@ -50,6 +86,9 @@ class TorchBackend(Backend):
 
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         with self.phases(f"{graph} graph"):
+            if graph == "context":
+                self.modules["drafter"].inject(*inputs, state)  # type: ignore[operator]
+                return ()
             result = self.modules[graph](*inputs, *([state] if state else []))
         return result if isinstance(result, tuple) else (result,)
 

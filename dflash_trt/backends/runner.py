@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.limits import MIN_SPAN, Limits
+from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN, SPARE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.progress import log
 
@@ -17,11 +18,12 @@ from dflash_trt.progress import log
 class GraphRunner:
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool) -> None:
         self._signatures, self._limits, self._device = signatures(manifest), limits, device
-        self._largest = (limits.largest(manifest.drafter.depth), limits.largest_prefill(manifest.drafter.depth))
+        self._largest = (rounds := limits.largest(manifest.drafter.depth), rounds | {"B": 1, "S": limits.prefill_rows})
         self._buffers: dict[str, list[Tensor]] = {}
         self._on_host = torch.empty(0)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.captures = cuda_graphs and self.stream is not None
+        self.reads_span = True  # if not, attention finds each slot's length on the device
         self.failed = self._paused = False
         self.recording = False  # while true, whatever a backend launches is being recorded or is about to be
         self._recorded: WeakKeyDictionary[object, dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]]]
@@ -35,9 +37,22 @@ class GraphRunner:
         return 1 << (slots - 1).bit_length() if self.captures else slots
 
     def span_for(self, rows: int) -> int:
-        smallest, significant_bits = (256, 2) if self.captures else (MIN_SPAN, 5)
+        if not self.reads_span:
+            return MIN_SPAN
+        smallest, significant_bits = (512, 1 if rows < 4096 else 2) if self.captures else (MIN_SPAN, 5)
         step = max(smallest, 1 << max(0, rows.bit_length() - significant_bits))
-        return min(-(-rows // step) * step, self._limits.cache_rows)
+        span, most = -(-rows // step) * step, self._limits.cache_rows
+        is_nearly_all = self.captures and span + SPARE_ROWS >= most  # which is not worth graphs of its own
+        return most if is_nearly_all else min(span, most)
+
+    def prefill_rows_for(self, rows: int) -> int:
+        if not self.captures:
+            return rows
+        return DECODE_ROWS if rows <= DECODE_ROWS else -(-rows // 64) * 64
+
+    def upload(self, values: list[Any]) -> Tensor:
+        """Whole numbers as a tensor on the device, without waiting for the work that is queued there."""
+        return torch.tensor(values, pin_memory=self.stream is not None).to(self._device, non_blocking=True)
 
     def buffers(self, graph: str, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Where a graph's inputs of these shapes go, and where its outputs will be. All shapes share the memory."""

@@ -6,10 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle.limits import SPARE_ROWS, Limits
+from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS, Limits
 from dflash_trt.models.state import Cache, LayerState, Ring
 from dflash_trt.models.tree import Path
 
+JUNK_ROWS = SPARE_ROWS + PREFILL_ROWS  # how far past a slot's tokens rejected drafts and padding can reach
 # A copy of all that cannot be taken back to an earlier length. It is kept on the host, and never changed.
 SavedPoint = dict[LayerState, Tensor]
 
@@ -56,11 +57,11 @@ class CacheStore:
         if source != slot:
             for layer in self.tensor.flatten(0, 1):
                 layer[slot, :, :length] = layer[source, :, :length]
-        self.tensor[:, :, slot, :, length : held + SPARE_ROWS] = 0
+        self.tensor[:, :, slot, :, length : held + JUNK_ROWS] = 0
 
     def swap(self, first: int, second: int, held: int) -> None:
         for layer in self.tensor.flatten(0, 1):  # one at a time, since a copy of a long slot takes gigabytes
-            rows = layer[:, :, : held + SPARE_ROWS]
+            rows = layer[:, :, : held + JUNK_ROWS]
             rows[[first, second]] = rows[[second, first]]
 
     def _move(self, slots: slice, sources: Tensor, destinations: Tensor) -> None:

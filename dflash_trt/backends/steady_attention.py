@@ -8,7 +8,7 @@ and a masked term adds exactly nothing.
 
 import onnx_ir as ir
 from onnx_ir import Value
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from dflash_trt.bundle.builder import FLOAT, Builder
 from dflash_trt.models.settings import StackSettings
@@ -18,21 +18,29 @@ SUM_BLOCK = 128
 
 
 def make_steady(model: ir.Model, stack: StackSettings) -> None:
+    InlinePass()(model)
     g = Builder()  # one for all layers, which then share what they make of the mask
     for node in [node for node in model.graph if node.op_type == "Attention"]:
         made = len(g.nodes)
-        result = _attention(g, stack, *(value for value in node.inputs if value is not None))
+        result = _attention(
+            g,
+            stack,
+            node.attributes.get_float("scale", stack.head_size**-0.5),
+            *(value for value in node.inputs if value is not None),
+        )
         ir.convenience.replace_nodes_and_values(model.graph, node, [node], g.nodes[made:], node.outputs, [result])
     NameFixPass()(model)
 
 
-def _attention(g: Builder, stack: StackSettings, query: Value, key: Value, value: Value, mask: Value) -> Value:
+def _attention(
+    g: Builder, stack: StackSettings, scale: float, query: Value, key: Value, value: Value, mask: Value
+) -> Value:
     # Heads that share keys become rows of one head, so even a plain step has several.
     rows = g.reshape(query, 0, stack.kv_heads, -1, stack.head_size)
     bias = g.op("Where", mask, g.constant(0, FLOAT), g.constant(-1e30, FLOAT), dtype=FLOAT)
     bias = g.op("Tile", bias, g.constant([1, 1, stack.heads // stack.kv_heads, 1]))
     scores = g.op("MatMul", rows, g.op("Transpose", key, perm=(0, 1, 3, 2)))
-    scores = g.op("Add", g.op("Mul", scores, g.constant(stack.head_size**-0.5, FLOAT)), bias)
+    scores = g.op("Add", g.op("Mul", scores, g.constant(scale, FLOAT)), bias)
     weights = g.op("Exp", g.op("Sub", scores, g.op("ReduceMax", scores, g.constant([-1]))))
     # The softmax's sum as a product too, with two columns since a single one takes another kernel.
     ones = g.op("Expand", g.constant(1, FLOAT), g.op("Concat", g.size(mask, 3), g.constant([2]), axis=0))

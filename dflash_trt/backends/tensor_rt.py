@@ -1,6 +1,7 @@
 """TensorRT engines over preallocated buffers, on one stream."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +11,39 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
-from dflash_trt.bundle.graph_io import Port, Signature
+from dflash_trt.bundle.graph_io import Port
+from dflash_trt.bundle.limits import DECODE_ROWS, LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
-
-DECODE_PROFILE, PREFILL_PROFILE = 0, 1
+from dflash_trt.files import mapped, staged_file
 
 
 class TensorRtBackend(Backend):
     name = "tensorrt"
     min_rows = 2  # a profile that admits a single row doubles the engine
 
-    def __init__(self, manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool = True) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        engines: EngineSet,
+        device: torch.device,
+        cuda_graphs: bool = True,
+        graphs: Sequence[str] | None = None,
+    ) -> None:
         record = engines.record
         super().__init__(manifest, record.limits, device, cuda_graphs)
         self.engine_set, self._trt = engines, import_tensorrt(record.flavour)
-        if record.kv_inject == "plugin":
+        self.runner.reads_span = record.reads_span(manifest)
+        if record.kv_inject == "plugin" and not record.embedded:
             from dflash_trt.engines.plugin import register
 
             register(self._trt)
         self._logger = self._trt.Logger(self._trt.Logger.WARNING)
         self._runtime = self._trt.Runtime(self._logger)
         # A TensorRT-LLM engine stands in for the target's graph.
-        wanted = {g: s for g, s in self.signatures.items() if g != "target" or record.target_backend == "tensorrt"}
-        self._engines = {graph: self._load(engines.path(f"{graph}.engine"), s) for graph, s in wanted.items()}
+        graphs = graphs or [g for g in manifest.graphs if g != "target" or record.target_backend == "tensorrt"]
+        self._inputs = {graph: record.inputs_of(self.signatures[graph], manifest) for graph in graphs}
+        self._engines = {graph: self._load(graph) for graph in graphs}
         # Engines run one after another, so all their contexts share one scratch buffer.
         scratch = max(engine.device_memory_size_v2 for engine in self._engines.values())
         self._scratch = torch.empty(max(scratch, 1), dtype=torch.uint8, device=device)
@@ -42,16 +52,23 @@ class TensorRtBackend(Backend):
         self._kernel_caches: dict[str, Any] = {}
         self._runtime_configs: list[Any] = []
         self._decode_rows = self.limits.largest(manifest.drafter.depth)["S"]
+        for graph in graphs:  # those for work outside CUDA graphs, so that no request waits for one
+            for profile, _ in enumerate(self.limits.profiles(bool(self.signatures[graph].layers))):
+                self._context(graph, profile, {})
+
+    @property
+    def identity(self) -> object:
+        return super().identity, self.engine_set.record.model_dump()
 
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         signature = self.signatures[graph]
         staged, outputs = self.runner.buffers(graph, inputs)
         copy_all(staged, inputs)
-        bound = dict(zip(signature.all_inputs, [*staged, *state], strict=True))
+        given = dict(zip(signature.all_inputs, [*staged, *state], strict=True))
+        bound = {name: given[name] for name in self._inputs[graph]}
         results = dict(zip(signature.all_outputs, [*outputs, *state], strict=True))
 
-        is_prefill = bool(state) and staged[0].shape[1] > self._decode_rows
-        context = self._context(graph, PREFILL_PROFILE if is_prefill else DECODE_PROFILE, bound)
+        context = self._context(graph, self._profile(staged[0], bool(state)), bound)
         layout = _layout(bound)
         if self._layouts.get(id(context)) != layout:
             for name, tensor in bound.items():
@@ -63,9 +80,26 @@ class TensorRtBackend(Backend):
             _require(context.execute_async_v3(self.stream_handle), f"run the {graph} engine")
         return outputs
 
+    def save_compiled_kernels(self) -> None:
+        for graph, cache in self._kernel_caches.items():
+            # A bundle that cannot be written to only means compiling again.
+            with suppress(DFlashError), staged_file(self._kernel_cache_path(graph)) as temporary:
+                temporary.write_bytes(cache.serialize())
+
+    def _kernel_cache_path(self, graph: str) -> Path:
+        return self.engine_set.path(f"{graph}.kernels")
+
+    def _profile(self, first_input: Tensor, has_state: bool) -> int:
+        profiles = self.limits.profiles(has_state)
+        if has_state and first_input.shape[1] > self._decode_rows:
+            return profiles.index("prefill")
+        is_large = first_input.shape[:-1].numel() > LARGE_BATCH * DECODE_ROWS // 2
+        return profiles.index("large batch") if is_large and "large batch" in profiles else 0
+
     @property
     def stream_handle(self) -> int:
-        return int(self.runner.stream.cuda_stream) if self.runner.stream else 0
+        """The current stream. That is the runner's, except while a trial is being timed."""
+        return int(torch.cuda.current_stream(self.device).cuda_stream) if self.runner.stream else 0
 
     def _context(self, graph: str, profile: int, bound: dict[str, Tensor]) -> Any:
         # A CUDA graph is void once its context changes, so each recorded layout keeps its own.
@@ -91,16 +125,19 @@ class TensorRtBackend(Backend):
             config.dynamic_shapes_kernel_specialization_strategy = eager
         if graph not in self._kernel_caches:
             self._kernel_caches[graph] = config.create_runtime_cache()
+            if (saved := self._kernel_cache_path(graph)).is_file():  # one from another device is simply rejected
+                self._kernel_caches[graph].deserialize(saved.read_bytes())
         _require(config.set_runtime_cache(self._kernel_caches[graph]), "share compiled kernels")
         self._runtime_configs.append(config)  # it must outlive its context
         return config
 
-    def _load(self, path: Path, signature: Signature) -> Any:
-        engine = self._runtime.deserialize_cuda_engine(path.read_bytes()) if path.is_file() else None
+    def _load(self, graph: str) -> Any:
+        path, signature = self.engine_set.path(f"{graph}.engine"), self.signatures[graph]
+        with mapped(path) as data:
+            engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:
             raise DFlashError(f"TensorRT cannot load {path}. Free GPU memory, or run `dflash-trt build` again.")
-        ports = signature.all_inputs | signature.all_outputs
-        fixed = self.limits.state_sizes(signature.layers)
+        ports, fixed = self._inputs[graph] | signature.all_outputs, self.limits.state_sizes(signature.layers)
         found = {engine.get_tensor_name(index) for index in range(engine.num_io_tensors)}
         # Past this point a wrong type or size gives wrong numbers and no error.
         for name in sorted(found | ports.keys()):

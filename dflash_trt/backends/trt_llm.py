@@ -1,21 +1,19 @@
 """A TensorRT-LLM engine as the target, driven directly: prefill chunks and chains are both context requests."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.state import SavedPoint
+from dflash_trt.backends.state import JUNK_ROWS, SavedPoint
 from dflash_trt.backends.tensor_rt import TensorRtBackend
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
-from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import read_json_object
+from dflash_trt.files import mapped, read_json_object
 from dflash_trt.models.settings import Positions
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.models.tree import Path, Tree
@@ -72,7 +70,7 @@ class PagedCache:
         if source != slot:
             self.pool[self._rows(slot, 0, length)] = self.pool[self._rows(source, 0, length)]
         capacity = self.pages.shape[1] * self.pool.shape[4]
-        self.pool[self._rows(slot, length, min(max(length, held + SPARE_ROWS), capacity))] = 0
+        self.pool[self._rows(slot, length, min(max(length, held + JUNK_ROWS), capacity))] = 0
 
     def swap(self, first: int, second: int, held: int) -> None:
         self.pages[[first, second]] = self.pages[[second, first]]
@@ -112,22 +110,24 @@ class TrtLlmVerifier(Verifier):
         verified, device = slots * (backend.manifest.drafter.depth + 1), backend.device
         self._logits = torch.empty(verified, self._settings.vocab_size, device=device)
         self._taps = torch.empty(
-            max(PREFILL_ROWS, verified), backend.manifest.drafter.tap_width, dtype=backend.dtype, device=device
+            max(backend.limits.prefill_rows, verified),
+            backend.manifest.drafter.tap_width,
+            dtype=backend.dtype,
+            device=device,
         )
         self._fixed = self._fixed_inputs(slots)
-        self._session = import_trtllm("runtime").Session.from_serialized_engine(
-            path.with_name("rank0.engine").read_bytes()
-        )
+        with mapped(path.with_name("rank0.engine")) as data:
+            self._session = import_trtllm("runtime").Session.from_serialized_engine(data)
         self._check_tensors()
 
     def prefill(
-        self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool
+        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
     ) -> tuple[Tensor | None, Tensor]:
-        logits, taps = self._run(self._inputs(slice(slot, slot + 1), [start], tokens[None], every_row=False))
-        return logits[0] if is_last else None, taps[None]
+        logits, taps = self._run(self._inputs(slots, position.tolist(), tokens, last_rows=count.tolist()))
+        return logits if wants_logits else None, taps.unflatten(0, tokens.shape)
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
-        logits, taps = self._run(self._inputs(slice(len(position)), position.tolist(), tree.tokens, every_row=True))
+        logits, taps = self._run(self._inputs(slice(len(position)), position.tolist(), tree.tokens))
         return logits.unflatten(0, tree.tokens.shape), taps.unflatten(0, tree.tokens.shape)
 
     def commit(self, position: Tensor, path: Path) -> None:
@@ -147,15 +147,21 @@ class TrtLlmVerifier(Verifier):
             ),
         }
 
-    def _inputs(self, slots: slice, starts: list[int], tokens: Tensor, every_row: bool) -> dict[str, Tensor]:
-        """For tokens [B, T] that follow `starts` cached ones in each slot. Rollback is a smaller start."""
+    def _inputs(
+        self, slots: slice, starts: list[int], tokens: Tensor, last_rows: list[int] | None = None
+    ) -> dict[str, Tensor]:
+        """For tokens [B, T] that follow `starts` cached ones in each slot. Rollback is a smaller start.
+
+        Logits are asked for every row, or for each slot's row `last_rows`, counted from 1.
+        """
         batch, rows = tokens.shape
         new, totals = _int32([rows] * batch), _int32([start + rows for start in starts])
         offsets = self.state.offsets(slots)
+        wanted = [slot * rows + row for slot, row in enumerate(last_rows)] if last_rows else range(1, batch * rows + 1)
         on_device = {
             "input_ids": tokens.flatten().int(),
             "position_ids": _int32([start + row for start in starts for row in range(rows)]),
-            "last_token_ids": _int32(range(1, batch * rows + 1) if every_row else list(accumulate([rows] * batch))),
+            "last_token_ids": _int32(wanted),
             "context_lengths": new,
             "sequence_length": totals,
             "kv_cache_block_offsets": offsets,
@@ -180,7 +186,7 @@ class TrtLlmVerifier(Verifier):
     def _check_tensors(self) -> None:
         """The engine itself checks almost nothing, so any difference from what is expected stops here."""
         engine = self._session.engine
-        sample = self._inputs(slice(1), [0], torch.zeros(1, 1, dtype=torch.long), every_row=True)
+        sample = self._inputs(slice(1), [0], torch.zeros(1, 1, dtype=torch.long))
         outputs = {"logits": self._logits, TAPS_OUTPUT: self._taps}
         expected = {name: (tensor.dtype, tensor.dim()) for name, tensor in (sample | outputs).items()}
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]

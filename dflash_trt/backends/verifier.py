@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.state import ModelState, SlotMemory
-from dflash_trt.models.tree import Path, Tree, chain_layout
+from dflash_trt.models.tree import Path, Tree, chain_layout, take_rows
 
 if TYPE_CHECKING:
     from dflash_trt.backends.base import Backend
@@ -21,9 +21,12 @@ class Verifier(ABC):
 
     @abstractmethod
     def prefill(
-        self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool
+        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
     ) -> tuple[Tensor | None, Tensor]:
-        """Commit tokens [S] from `start`. Gives the last row's logits [V] if `is_last`, and taps [1, S, n * H]."""
+        """Commit the first count [B] of tokens [B, S] after position [B] tokens.
+
+        Gives the logits [B, V] of the last committed rows, if they are wanted, and taps [B, S, n * H].
+        """
 
     @abstractmethod
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,16 +45,14 @@ class GraphVerifier(Verifier):
         self.state = backend.new_state("target", slots)
 
     def prefill(
-        self, slot: int, start: int, tokens: Tensor, span: Tensor, is_last: bool
+        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
     ) -> tuple[Tensor | None, Tensor]:
-        count, device, slots = len(tokens), tokens.device, slice(slot, slot + 1)
-        padded = tokens.expand(max(count, self.min_rows))[None]
-        position = torch.full((1,), start, device=device)
-        inputs = (self._embed(padded), position, *chain_layout(1, padded.shape[1], device), span)
+        inputs = (self._embed(tokens), position, *chain_layout(len(tokens), tokens.shape[1], tokens.device), span)
         hidden, taps = self._backend.run("target", inputs, self.state.tensors(slots))
-        self.state.commit(slots, position, Path(torch.full_like(position, count), count))
-        logits = self._backend.logits("head", hidden[:, count - 1 : count])[0, 0] if is_last else None
-        return logits, taps[:, :count]
+        self.state.commit(slots, position, Path(count, tokens.shape[1]))
+        if not wants_logits:
+            return None, taps
+        return self._backend.logits("head", take_rows(hidden, count[:, None] - 1))[:, 0], taps
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)

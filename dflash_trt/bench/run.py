@@ -54,6 +54,7 @@ def parse_plan(text: str) -> tuple[str, int | None]:
 
 def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) -> dict[str, Any]:
     options, manifest = settings.options, models.backend.manifest
+    models.backend.share_state()  # or every arm would take the memory of a whole server
     with ExitStack() as stack:
         ours = []
         for speculation, rows in dict.fromkeys(

@@ -9,10 +9,29 @@ from torch import Tensor
 
 from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.bundle.manifest import Manifest, Source
+from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
 from dflash_trt.models.layers.weighted import ReadWeight, sources
 
 CONTEXT = 512
+
+
+def qwen3_manifest(size: str, dtype: str = "bfloat16", **changes: Any) -> Manifest:
+    """Qwen3-4B or Qwen3-8B with its released drafter's shape. `changes` replace fields of both configs."""
+    hidden, intermediate = {"4B": (2560, 9728), "8B": (4096, 12288)}[size]
+    shared = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": hidden, "intermediate_size": intermediate}
+    shared |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960, **changes}
+    target = {"num_hidden_layers": 36} | shared
+    drafter = {"num_hidden_layers": 5, "num_target_layers": target["num_hidden_layers"], "mask_token_id": 1} | shared
+    fields = {
+        "dtype": dtype,
+        "target": target_settings(Config(target, "The target")),
+        "drafter": drafter_settings(Config(drafter, "The drafter")),
+        "stop_token_ids": (),
+        **dict.fromkeys(["quantization", "draft_vocab_size"]),
+        **dict.fromkeys(["target_source", "drafter_source"], Source(name="random", revision=None)),
+    }
+    return Manifest.model_validate(fields).with_declared_state()
 
 
 def random_weights(manifest: Manifest, graph: str, device: torch.device) -> ReadWeight:

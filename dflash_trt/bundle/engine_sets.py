@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle, FileRecord
+from dflash_trt.bundle.manifest import Bundle, FileRecord, Manifest
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import inside, read_json_object, write_json
 from dflash_trt.validation import Record, checked
@@ -50,7 +51,23 @@ class EngineRecord(Record):
     limits: Limits
     graph_hashes: dict[str, str]
     files: dict[str, FileRecord]
+    embedded: bool = False  # whether the plugin's kernels are stored in the engines
     format_version: int = RECORD_VERSION
+
+    @property
+    def attention(self) -> str:
+        if self.kv_inject == "native":
+            return "TensorRT's own attention"
+        return "our plugin, stored in the engine" if self.embedded else "our plugin, run from Python"
+
+    def reads_span(self, manifest: Manifest) -> bool:
+        """The plugin reads each slot's length on the device. In format 1 it only writes the cache."""
+        return self.kv_inject == "native" or manifest.format_version == 1
+
+    def inputs_of(self, signature: Signature, manifest: Manifest) -> dict[str, Port]:
+        return {
+            name: port for name, port in signature.all_inputs.items() if name != "span" or self.reads_span(manifest)
+        }
 
     @property
     def folder_name(self) -> str:

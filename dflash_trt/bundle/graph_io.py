@@ -56,19 +56,22 @@ def signatures(manifest: Manifest) -> dict[str, Signature]:
     def head(vocab_size: int) -> Signature:
         return Signature({"hidden": Port(dtype, ("N", hidden))}, {"logits": Port(torch.float32, ("N", vocab_size))})
 
-    return {
+    target_state, drafter_state = manifest.state["target"], manifest.state["drafter"]
+    every = {
         "target": Signature(
             {"embeddings": rows, "position": per_slot, "depth": depth, "ancestors": ancestors, "span": span},
             {"hidden": rows, "taps": taps},
-            manifest.state["target"],
+            target_state,
             manifest.target,
         ),
         "head": head(manifest.target.vocab_size),
         "drafter": Signature(
             {"taps": taps, "position": per_slot, "count": per_slot, "block": block, "span": span},
             {"hidden": Port(dtype, ("B", drafter.depth, hidden))},
-            manifest.state["drafter"],
+            drafter_state,
             drafter,
         ),
-        **({"draft_head": head(manifest.draft_vocab_size)} if manifest.draft_vocab_size else {}),
+        "context": Signature({"taps": taps, "position": per_slot}, {}, drafter_state, drafter),
+        "draft_head": head(manifest.draft_vocab_size or 0),
     }
+    return {graph: every[graph] for graph in manifest.graphs}

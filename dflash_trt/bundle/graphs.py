@@ -65,14 +65,22 @@ class StoredWeights:
         self._is_format_1 = bundle.manifest.format_version == 1
 
     def __call__(self, name: str) -> Tensor:
-        if self._is_format_1:
-            name = format_1.weight_name(name)
-        if name + CODES in self._tensors:
-            return quantization.dequantize(*(self._read(name + part)[..., self._outputs] for part in (CODES, SCALE))).T
+        if quantised := self.quantised(name):
+            return quantization.dequantize(*quantised).T
         tensor = self._read(name)
         return tensor.T[self._outputs] if is_matrix(name, tensor.dim()) else tensor
 
+    def quantised(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """The codes and scales of a matrix, if it is stored so."""
+        if self._stored_name(name + CODES) not in self._tensors:
+            return None
+        return self._read(name + CODES)[..., self._outputs], self._read(name + SCALE)[..., self._outputs]
+
+    def _stored_name(self, name: str) -> str:
+        return format_1.weight_name(name) if self._is_format_1 else name
+
     def _read(self, name: str) -> Tensor:
+        name = self._stored_name(name)
         if name not in self._tensors:
             raise DFlashError(f"{self._path} lacks `{name}`, which the manifest implies. Export the bundle anew.")
         tensor = self._tensors[name]

@@ -1,7 +1,7 @@
 """The sizes that engines are built for and that the runtime keeps within."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,7 +9,9 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState
 
-PREFILL_ROWS = 256  # a chunk of a prompt
+PREFILL_ROWS = 256  # a chunk of a prompt on a CPU, and the longest that is packed with others on a GPU
+GPU_PREFILL_ROWS = 1024  # with fewer, a GPU waits for the weights and not for the arithmetic
+LARGE_BATCH = 8  # slots. Engines for more have a profile that is tuned for many rows
 DECODE_ROWS = 32  # the largest tree, and the most taps that wait for the drafter
 MIN_SPAN = 32
 MAX_SLOTS = 256
@@ -22,6 +24,9 @@ SPARE_ROWS = 128
 class Limits:
     max_model_len: int
     max_num_seqs: int
+    # The defaults are a CPU's, and those of engines that release 0.1.0 built.
+    prefill_rows: int = PREFILL_ROWS  # the most rows of a prefill step, over all its slots
+    prefill_slots: int = 1
 
     @classmethod
     def resolve(cls, model: StackSettings, max_model_len: int | None, max_num_seqs: int) -> "Limits":
@@ -33,13 +38,28 @@ class Limits:
             raise DFlashError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
         return cls(length, max_num_seqs)
 
+    def on_gpu(self) -> "Limits":
+        # A prefill profile for one slot, beside a round's for several, makes an engine hold its weights twice.
+        slots = min(self.max_num_seqs, GPU_PREFILL_ROWS // PREFILL_ROWS)
+        return replace(self, prefill_rows=GPU_PREFILL_ROWS, prefill_slots=slots)
+
+    @property
+    def packed_rows(self) -> int:
+        """The most rows of each slot when several are prefilled together."""
+        return min(PREFILL_ROWS, self.cache_rows - SPARE_ROWS)
+
+    def profiles(self, has_state: bool) -> list[str]:
+        """An engine's optimisation profiles, in order. A head has no state, and sees only one row of a prompt."""
+        has_large_batches = self.prefill_slots > 1 and self.max_num_seqs > LARGE_BATCH
+        return ["round", *["prefill"] * has_state, *["large batch"] * has_large_batches]
+
     @property
     def cache_rows(self) -> int:
         """A multiple of 64, which keeps every slot's address aligned as TensorRT needs."""
         return -(-self.max_model_len // 64) * 64 + SPARE_ROWS
 
     def rows_of(self, state: LayerState) -> int:
-        return state.rows(self.cache_rows, PREFILL_ROWS + SPARE_ROWS)
+        return state.rows(self.cache_rows, self.prefill_rows + SPARE_ROWS)
 
     def state_sizes(self, states: Iterable[LayerState]) -> dict[str, int]:
         """The numbers behind the symbols in these states' shapes."""
@@ -56,4 +76,7 @@ class Limits:
 
     def largest_prefill(self, depth: int) -> dict[str, int]:
         # TensorRT refuses a profile whose write could be longer than the cache.
-        return self.largest(depth) | {"B": 1, "S": min(PREFILL_ROWS, self.cache_rows - SPARE_ROWS)}
+        return self.largest(depth) | {
+            "B": self.prefill_slots,
+            "S": min(self.prefill_rows, self.cache_rows - SPARE_ROWS),
+        }

@@ -14,7 +14,7 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.files import fingerprint, inside, read_json_object, sha256, write_json
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.drafters.body import ContextOnly, Drafter
 from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import without_weights
 from dflash_trt.models.state import LayerState, declared_state, stateful_modules
@@ -92,7 +92,8 @@ class Manifest(Record):
 
     @property
     def graphs(self) -> tuple[str, ...]:
-        return ("target", "head", "drafter", *(["draft_head"] if self.draft_vocab_size else []))
+        optional = {"context": self.format_version > 1, "draft_head": self.draft_vocab_size}
+        return ("target", "head", "drafter", *(graph for graph, exists in optional.items() if exists))
 
     @property
     def all_state(self) -> list[LayerState]:
@@ -108,6 +109,7 @@ class Manifest(Record):
             "target": lambda: Target(self.target, self.drafter.taps),
             "head": lambda: Head(self.target.hidden_size, self.target.vocab_size),
             "drafter": lambda: Drafter(self.drafter),
+            "context": lambda: ContextOnly(self.drafter),
             "draft_head": lambda: Head(self.target.hidden_size, self.draft_vocab_size or 0),
         }
         module = without_weights(builders[graph], self.torch_dtype)

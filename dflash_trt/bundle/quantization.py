@@ -54,6 +54,13 @@ def rounded(weight: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     return torch.cat([dequantize(*quantize(rows.T, kind, dtype)).T for rows in weight.split(2048)])
 
 
+def packed(codes: Tensor, scale: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Codes and scales in the layout of `kernels/packed.py`, which has the inputs last."""
+    by_output = codes.T.contiguous()
+    by_output = pack_int4(by_output).view(len(by_output), -1) if kind == "int4" else by_output
+    return by_output, scale.reshape(-1, codes.shape[1]).T.contiguous()
+
+
 def pack_int4(codes: Tensor) -> Tensor:
     """Two codes a byte, the first in the low half, as ONNX stores them."""
     pairs = codes.reshape(-1, 2).view(torch.uint8)

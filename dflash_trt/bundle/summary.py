@@ -1,6 +1,5 @@
 """What a bundle or a checkpoint is, and how much memory it takes, without reading any weights."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,12 +7,13 @@ import torch
 
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import TABLES, Bundle
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.bundle.memory import MemoryPlan, memory_plan, scratch_bytes
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_settings, target_settings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
-from dflash_trt.models.state import LayerState, declared_state
+from dflash_trt.models.state import declared_state
 from dflash_trt.models.targets.base import Target
 
 Summary = dict[str, dict[str, Any]]
@@ -22,7 +22,6 @@ Summary = dict[str, dict[str, Any]]
 def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
     bundle = Bundle.open(source)
     manifest, limits = bundle.manifest, Limits.resolve(bundle.manifest.target, length, slots)
-    weights = sum(file.size for name, file in manifest.files.items() if name == TABLES or name.endswith(".weights"))
     return {
         "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "files"}),
         "target": manifest.target.model_dump(),
@@ -34,7 +33,7 @@ def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
             | asdict(engines.record.limits)
             for engines in engine_sets(bundle)
         },
-        "memory": _memory(manifest.dtype, weights, manifest.all_state, limits),
+        "memory": _memory(manifest.dtype, memory_plan(manifest, limits), limits),
     }
 
 
@@ -49,19 +48,14 @@ def checkpoint_summary(source: str, length: int | None, slots: int) -> Summary:
         kind, tables = "target", 2 * model.settings.vocab_size * model.settings.hidden_size
     settings = model.settings
     weights = 2 * (tables + sum(weight.numel() for weight in model.parameters()))
+    limits, states, dtype = Limits.resolve(settings, length, slots), declared_state(model), torch.bfloat16
+    plan = MemoryPlan(weights, limits.state_bytes(states, dtype), scratch_bytes(settings, states, limits, dtype))
     return {
         kind: settings.model_dump(),
-        "memory": _memory("bfloat16", weights, declared_state(model), Limits.resolve(settings, length, slots)),
+        "memory": _memory("bfloat16", plan, limits),
     }
 
 
-def _memory(dtype: str, weights: int, states: Sequence[LayerState], limits: Limits) -> dict[str, Any]:
-    """Without the backend's own scratch space, which only building it tells."""
-    caches = limits.state_bytes(states, getattr(torch, dtype))
-    return {
-        "dtype": dtype,
-        **asdict(limits),
-        "weights_bytes": weights,
-        "caches_bytes": caches,
-        "total_bytes": weights + caches,
-    }
+def _memory(dtype: str, plan: MemoryPlan, limits: Limits) -> dict[str, Any]:
+    sizes = {"max_model_len": limits.max_model_len, "max_num_seqs": limits.max_num_seqs}
+    return {"dtype": dtype, **sizes, **asdict(plan), "total_bytes": plan.total_bytes}

@@ -58,7 +58,11 @@ def _compute_capability(_ctx: click.Context, _param: click.Parameter, value: str
     "--sm", callback=_compute_capability, help="Build for this compute capability, such as 89.  [default: this GPU's]"
 )
 @common.limit_options
-@click.option("--kv-inject", type=click.Choice(["plugin", "native"]), help="[default: plugin; native on TensorRT-RTX]")
+@click.option(
+    "--kv-inject",
+    type=click.Choice(["plugin", "native"]),
+    help="Our attention kernel, or TensorRT's own.  [default: the faster on this GPU]",
+)
 @click.option("--target-backend", type=click.Choice(["tensorrt", "trtllm"]), default="tensorrt", show_default=True)
 @click.option("--model", metavar="ID|DIR", help="For trtllm: the target's checkpoint.  [default: the one exported]")
 @common.config_option
@@ -81,6 +85,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     from dflash_trt.backends.choice import find_gpu
     from dflash_trt.bundle.engine_sets import engine_sets
     from dflash_trt.bundle.manifest import Bundle, changed_files
+    from dflash_trt.engines.plugin import CacheCopies
     from dflash_trt.options import Options
     from dflash_trt.verify.acceptance import diagnose
     from dflash_trt.verify.checks import findings
@@ -112,6 +117,10 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
         )
     if any(finding.verdict == "near-tie" for finding in found):
         click.echo("A near-tie is rounding between two almost equal logits, not a fault.")
+    for kernel, verdict in models.backend.verdicts.items() if find_gpu() else ():
+        click.echo(f"{kernel.capitalize()} runs {'in Triton' if verdict.use_kernel else 'in torch'}: {verdict.reason}.")
+    if CacheCopies.count:
+        click.echo(f"TensorRT made the plugin copy a cache {CacheCopies.count} times. Build with --kv-inject native.")
     if entries:
         diagnosis = diagnose(models, [entry.prompt for entry in entries], raw)
         shares = [(position, f"{share:.0%}") for position, share in enumerate(diagnosis.by_position, 1)]

@@ -4,11 +4,15 @@ import json
 import platform
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dflash_trt.cli import common
+
+if TYPE_CHECKING:
+    from dflash_trt.backends.choice import Gpu
+    from dflash_trt.kernels.trials import Verdict
 
 PACKAGES = (
     "torch",
@@ -81,10 +85,32 @@ def doctor() -> None:
     common.print_table(
         "Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends]
     )
+    paths = [(name, "Triton" if v.use_kernel else "torch", v.reason) for name, v in _kernel_verdicts(gpu).items()]
+    common.print_table("Kernels, tried at the size of Qwen3-8B", None, paths)
     install = 'in the checkout, run `pip install ".[{}]"`'.format
     common.print_table(
         "Extras", None, [(extra, "installed" if _version(sign) else install(extra)) for extra, sign in EXTRAS.items()]
     )
+
+
+def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
+    """Loading a bundle makes the same trials at its own sizes, and `verify` shows those."""
+    import torch
+
+    from dflash_trt.backends.trials import attention_trial, product_trial
+    from dflash_trt.bench.synthetic import qwen3_manifest
+    from dflash_trt.decode.trials import round_trials
+    from dflash_trt.models.layers.attention import SelfAttention
+
+    device, dtype = gpu.device if gpu else torch.device("cpu"), torch.float16
+    target = qwen3_manifest("8B").target
+    with device:
+        layer = SelfAttention(target, None)
+    products = {
+        f"{kind} product": product_trial(kind, target.hidden_size, dtype, device) for kind in ("int8", "int4", "fp8")
+    }
+    attention = attention_trial(layer, target.head_size, dtype, device)
+    return {"attention": attention, **round_trials(target.vocab_size, device), **products}
 
 
 def _version(name: str) -> str | None:

@@ -53,7 +53,14 @@ def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
     backend, slots = decoder.backend, decoder.slot_count
     batches = tuple(sorted({min(slots, 1 << power) for power in range(slots.bit_length() + 1)}))
     lengths = (min(SHORT, max_length), min(LONG, max_length))
-    machine = (processor_name(), backend.description, backend.runner.captures, torch.__version__, __version__)
+    machine = (
+        processor_name(),
+        backend.description,
+        backend.identity,
+        backend.runner.captures,
+        torch.__version__,
+        __version__,
+    )
     key = fingerprint(backend.manifest.model_dump(), machine, plans, batches, lengths)
     path = cache_folder() / "costs" / f"{key}.json"
     with suppress(DFlashError):
@@ -72,6 +79,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
     """Time real rounds over idle slots, which do all the work and emit nothing."""
 
     def seconds(plan: Plan, batch: int, length: int) -> float:
+        decoder.slots.length.fill_(length)  # our kernel and TensorRT-LLM go by this, not by the span
         started = time.perf_counter()
         decoder.launch(plan, Needs(), batch, length)
         decoder.collect()
@@ -95,6 +103,8 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         ]
         for plan, costs in zip(plans, zip(*by_length, strict=True), strict=True):
             tables.setdefault(str(plan), []).append(costs)
+    for slot in range(decoder.slot_count):
+        decoder.restart(slot)
     return Costs(batches=batches, lengths=lengths, seconds={name: tuple(table) for name, table in tables.items()})
 
 

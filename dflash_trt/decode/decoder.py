@@ -1,5 +1,6 @@
 """Both models in every slot: prefill, and launching rounds of the right shape. The scheduler says what to run."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,12 +14,24 @@ from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.round import Outcome, Plan, record, run_round
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.decode.slots import Slots
+from dflash_trt.decode.trials import round_trials
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A part of a prompt. If it has `needs` it is the last, and gives the first of up to `limit` new tokens."""
+
+    start: int
+    tokens: list[int]
+    needs: Needs | None = None
+    limit: int = 0
 
 
 class Decoder:
     def __init__(self, backend: Backend, target: Verifier, drafter: Proposer | None, slots: int) -> None:
         self.backend, self.target, self.drafter, self.slot_count = backend, target, drafter, slots
         self.slots = Slots.empty(slots, backend.manifest.target.vocab_size, backend.device)
+        backend.verdicts |= round_trials(backend.manifest.target.vocab_size, backend.device)
         self._first_slots = [self.slots.view(slice(count)) for count in range(slots + 1)]
         self._memories: list[SlotMemory] = [target.state, *([drafter.state] if drafter else [])]
         self._rows = torch.arange(backend.limits.cache_rows, device=backend.device)
@@ -27,7 +40,7 @@ class Decoder:
         return min(self.slot_count, self.backend.runner.batch_for(slots))
 
     def span_for(self, rows: int) -> Tensor:
-        """arange(W), with W at least `rows`."""
+        """arange(W), with W at least `rows` wherever attention reads it."""
         return self._rows[: self.backend.runner.span_for(rows)]
 
     # A request's life in a slot. `held` is the number of tokens that a slot has committed.
@@ -50,23 +63,32 @@ class Decoder:
             memory.restart(slot, held, source, length, points[index] if points else {})
         self.slots.length[slot], self.slots.anchor[slot], self.slots.finite[slot] = length, 0, 1
 
-    def prefill(self, slot: int, start: int, tokens: list[int], needs: Needs | None, limit: int = 0) -> Outcome | None:
-        """Commit a chunk of a prompt. With `needs` it is the last, and gives the first of up to `limit` new tokens."""
-        own = self.slots.view(here := slice(slot, slot + 1))
-        span = self.span_for(start + max(len(tokens), self.target.min_rows))
-        ids = torch.tensor(tokens, device=span.device)
-        logits, taps = self.target.prefill(slot, start, ids, span, needs is not None)
+    def prefill(self, first_slot: int, chunks: list[Chunk]) -> list[Outcome | None]:
+        """Commit a chunk in each of some adjacent slots, in one step. The host waits only for a first token."""
+        runner, own = self.backend.runner, self.slots.view(here := slice(first_slot, first_slot + len(chunks)))
+        rows = max(self.target.min_rows, runner.prefill_rows_for(max(len(chunk.tokens) for chunk in chunks)))
+        tokens = runner.upload([chunk.tokens + [0] * (rows - len(chunk.tokens)) for chunk in chunks])
+        count = runner.upload([len(chunk.tokens) for chunk in chunks])
+        span = self.span_for(max(chunk.start for chunk in chunks) + rows)
+        wants_logits = any(chunk.needs for chunk in chunks)
+        logits, taps = self.target.prefill(here, tokens, own.length, count, span, wants_logits)
         if self.drafter:
-            self.drafter.inject(here, taps, own.length, torch.full_like(own.length, len(tokens)))
-        if needs is None or logits is None:
-            own.length.add_(len(tokens))
-            own.finite.copy_(taps.isfinite().all())
+            self.drafter.inject(here, taps, own.length, count)
+        own.length.add_(count)
+        own.finite.copy_(taps.isfinite().flatten(1).all(1))
+        if logits is None:
+            return [None] * len(chunks)
+        return [self._first_token(first_slot + index, chunk, logits[index]) for index, chunk in enumerate(chunks)]
+
+    def _first_token(self, slot: int, chunk: Chunk, logits: Tensor) -> Outcome | None:
+        """The prompt's last token is taken as the root of a chain with no drafts, whose one row is accepted."""
+        if (needs := chunk.needs) is None:
             return None
-        # The last token is taken as the root of a chain with no drafts, whose one row is accepted.
-        own.length.add_(len(tokens) - 1)
-        own.allowance.fill_(limit)
-        logits, one = logits[None, None], torch.ones_like(own.length)
-        first, best = sampling.choose(logits, trees.chain_of(ids[None, -1:]), own, needs)
+        own, logits = self.slots.view(slice(slot, slot + 1)), logits[None, None]
+        own.length.sub_(1)
+        own.allowance.fill_(chunk.limit)
+        root, one = trees.chain_of(own.anchor[:, None]), torch.ones_like(own.length)
+        first, best = sampling.choose(logits, root, own, needs, self.backend.uses("sampling"))
         own.emit(first, one, needs.penalties)
         return Outcome.read(record(one, None, first, best, logits if needs.logprobs else None).tolist()[0])
 
@@ -96,11 +118,12 @@ class Decoder:
     def launch(self, plan: Plan, needs: Needs, batch: int, length: int) -> None:
         """Start a round over the first `batch` slots, whose decoding ones hold at most `length` tokens."""
         backend, drafts = self.backend, plan.rows > 1
+        needs = needs.coarse() if backend.runner.captures else needs
         block = self.drafter.settings.block_size if self.drafter and drafts else 0
         span = self.span_for(length + max(plan.rows, block, self.target.min_rows))
         if self.drafter and not self.drafter.has_room(batch, drafts):
             self.drafter.catch_up(slice(batch), self.slots.length)
-        run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, backend.phases)
+        run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, backend)
         # The stopwatch waits for the device, which a CUDA graph cannot.
         result = run() if backend.phases.is_timing else backend.runner.run(self, (plan, needs, batch, len(span)), run)
         self._launched = drafts, backend.runner.fetch(result)

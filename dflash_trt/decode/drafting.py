@@ -73,9 +73,13 @@ class Proposer:
         counts[first], counts[second] = counts[second], counts[first]
 
     def inject(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor) -> None:
-        """Commit count [B] rows of taps [B, S, n * H]. Context never attends, so any span does."""
+        """Commit count [B] rows of taps [B, S, n * H]."""
         taps = taps.expand(-1, max(taps.shape[1], self._backend.min_rows), -1)
-        self._run(slots, taps, position, count, self._masks[slots], self._short_span)
+        if "context" in self._backend.signatures:
+            self._backend.run("context", (taps, position), self.state.tensors(slots))
+            self.state.commit(slots, position, Path(count, taps.shape[1]))
+        else:  # format 1 has only the whole drafter. Its draft is not used, so any span does
+            self._run(slots, taps, position, count, self._masks[slots], self._short_span)
 
     def logits(self, slots: Slots, span: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Inject the first B slots' pending taps and draft: hidden states [B, depth, H] and their logits."""
@@ -115,7 +119,7 @@ class Proposer:
         if sampled:
             positions = slots.length[:, None] + torch.arange(1, depth + 1, device=span.device)
             noise = (
-                sampling.gumbel(slots.seed, positions, tokens % self._noise_groups)
+                sampling.gumbel(slots.seed, positions, tokens % self._noise_groups, self._backend.uses("sampling"))
                 * (slots.temperature > 0)[:, None, None]
             )
             scores = scores / sampling.temperatures(slots)[..., None] + NOISE_WEIGHT * noise[:, :, None]

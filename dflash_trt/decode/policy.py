@@ -21,6 +21,8 @@ PATIENCE = 4.0
 
 
 class Policy(Protocol):
+    plans: list[Plan]  # all that a round may run
+
     def choose(self, batch: int, length: int) -> Plan: ...
 
     def observe(self, plan: Plan, emitted: list[int]) -> None: ...
@@ -28,7 +30,7 @@ class Policy(Protocol):
 
 class Fixed:
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self.plans = plan, list(dict.fromkeys([plan, PLAIN]))  # the latter past the drafter's positions
 
     def choose(self, batch: int, length: int) -> Plan:
         return self.plan
@@ -70,6 +72,7 @@ class Adaptive:
     """
 
     def __init__(self, plans: list[Plan], costs: Costs, depth: int) -> None:
+        self.plans = [plan for plan in plans if costs.of(plan, 1, 0) < np.inf]
         self._plans, self._costs = [plan for plan in plans if plan != PLAIN], costs
         self._expected = np.array([[expected_tokens(plan, q, depth) for q in QUALITIES] for plan in self._plans])
         self._qualities: dict[int, Quality] = defaultdict(Quality)
@@ -107,9 +110,11 @@ class Adaptive:
         return self._relative_costs[key]
 
 
-def candidate_plans(depth: int, largest_tree: int) -> list[Plan]:
-    chains = {rows for rows in (2, 3, 4, 8) if rows <= depth} | {depth + 1}
-    trees = [rows for rows in (4, 6, 8, 12, 16, 24, DECODE_ROWS) if rows <= largest_tree]
+def candidate_plans(depth: int, largest_tree: int, few: bool = False) -> list[Plan]:
+    """On a GPU there are `few`, since each is captured in many shapes and its rows are nearly free."""
+    chain_sizes, tree_sizes = ((4,), (16, DECODE_ROWS)) if few else ((2, 3, 4, 8), (4, 6, 8, 12, 16, 24, DECODE_ROWS))
+    chains = {rows for rows in chain_sizes if rows <= depth} | {depth + 1}
+    trees = [rows for rows in tree_sizes if rows <= largest_tree]
     return [PLAIN, *(Plan(rows) for rows in sorted(chains)), *(Plan(rows, branching=True) for rows in trees)]
 
 

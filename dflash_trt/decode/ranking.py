@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ def members(table: Tensor, groups: Tensor) -> Tensor:
 
 def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The largest logit of each row and its token, the lowest in a tie."""
-    best, tokens = logits.max(-1) if logits.is_cuda else _max_on_host(logits)
+    best, tokens = _max_on_host(logits) if logits.device.type == "cpu" else logits.max(-1)
     return best, tokens
 
 
@@ -42,11 +41,3 @@ def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values, picks = members(table, groups).flatten(-2).topk(k)
     width = groups.shape[-1]
     return values, picks // width * count + groups.gather(-1, picks % width)
-
-
-@torch.library.custom_op("dflash_trt::descending", mutates_args=())
-def descending(values: Tensor) -> Tensor:
-    """Each row's values, sorted. On a CPU, NumPy's vectorised sort is many times faster than torch's."""
-    if values.is_cuda:
-        return values.sort(descending=True).values
-    return torch.from_numpy(np.sort(values.numpy())).flip(-1)

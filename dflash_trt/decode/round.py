@@ -6,7 +6,7 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.phases import Phases
+from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.drafting import Proposer
@@ -34,16 +34,17 @@ def run_round(
     span: Tensor,
     plan: Plan,
     needs: sampling.Needs,
-    phase: Phases,
+    backend: Backend,
 ) -> Tensor:
     """Advance those of `slots` that are decoding, and give the round's record (see `Outcome`)."""
+    phase, fused_trees = backend.phases, backend.uses("tree")
     depth = min(plan.rows - 1, drafter.settings.depth) if drafter else 0
     with phase("draft"):
         if drafter and depth:
             tree_rows = plan.rows if plan.branching else None
             candidates, draft_sum = drafter.propose(slots, span, depth, tree_rows, needs.sampling)
             if plan.branching:
-                tree = trees.best_tree(slots.anchor, candidates, plan.rows)
+                tree = trees.best_tree(slots.anchor, candidates, plan.rows, fused_trees)
             else:
                 tree = trees.best_chain(slots.anchor, candidates)
         else:
@@ -53,8 +54,11 @@ def run_round(
         logits, taps = target.step(tree, slots.length, span)
 
     with phase("accept"):
-        chosen, best = sampling.choose(logits, tree, slots, needs)
-        path = (trees.accept_tree if plan.branching else trees.accept_chain)(tree, chosen, depth + 1)
+        chosen, best = sampling.choose(logits, tree, slots, needs, backend.uses("sampling"))
+        if plan.branching:
+            path = trees.accept_tree(tree, chosen, depth + 1, fused_trees)
+        else:
+            path = trees.accept_chain(tree, chosen, depth + 1)
         tokens = path.take(chosen)
         path.count = slots.wanted(tokens, path.count)
 

@@ -7,11 +7,13 @@ A draft is accepted when it equals the token chosen, so speculation cannot chang
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from dflash_trt.decode import ranking
+from dflash_trt.decode import filters, ranking
 from dflash_trt.decode.slots import Slots
 from dflash_trt.models.tree import Tree
 from dflash_trt.options import MAX_LOGPROBS, Options
@@ -41,20 +43,38 @@ class Needs:
             logprobs=any(o.logprobs is not None for o in batch),
         )
 
+    def coarse(self) -> "Needs":
+        """The least of COARSE_NEEDS that covers these."""
+        if self.penalties or self.logprobs:
+            return EVERYTHING
+        return Needs(self.sampling, self.sampling)
 
-def choose(logits: Tensor, tree: Tree, slots: Slots, needs: Needs) -> tuple[Tensor, Tensor]:
+
+EVERYTHING = Needs(True, True, True, True)
+COARSE_NEEDS = (EVERYTHING, Needs(True, True), Needs())  # the only ones that CUDA graphs are captured for
+
+
+def choose(logits: Tensor, tree: Tree, slots: Slots, needs: Needs, fused: bool = False) -> tuple[Tensor, Tensor]:
     """logits [B, S, V] of a tree rooted at `slots.length` -> the token that follows each row, and its best logit."""
     if needs.penalties:
-        logits = _penalised(logits, tree, slots)
+        logits = (_fused_penalised if fused else _penalised)(logits, tree, slots)
     best, tokens = ranking.argmax(logits)
-    if needs.sampling:
+    if needs.sampling and fused:
+        settings = [slots.seed, slots.temperature, slots.top_k, slots.top_p, slots.min_p]
+        _kernels().draw(logits, best, tokens, _next_positions(tree, slots), settings)
+    elif needs.sampling:
         scaled = (logits - best[..., None]).div_(temperatures(slots))
         weights = scaled.clamp(min=_NEGLIGIBLE).exp_()
         if needs.filters:
-            weights *= scaled >= _thresholds(scaled, slots)
+            lowest = filters.thresholds(scaled, weights, slots.top_k, slots.top_p)
+            weights *= scaled >= torch.maximum(lowest, slots.min_p.log()[:, None, None])
         drawn = _draw(weights, _next_positions(tree, slots), slots.seed)
         tokens = torch.where(slots.temperature[:, None] > 0, drawn, tokens)
     return tokens, best
+
+
+def _kernels() -> ModuleType:
+    return import_module("dflash_trt.kernels.sampling_triton")  # Triton is needed only once they have passed a trial
 
 
 def _next_positions(tree: Tree, slots: Slots) -> Tensor:
@@ -66,8 +86,10 @@ def temperatures(slots: Slots) -> Tensor:
     return torch.where(slots.temperature > 0, slots.temperature.clamp(min=1e-20), 1.0)[:, None, None]
 
 
-def gumbel(seed: Tensor, positions: Tensor, streams: Tensor) -> Tensor:
+def gumbel(seed: Tensor, positions: Tensor, streams: Tensor, fused: bool = False) -> Tensor:
     """Noise [B, S, n] for seed [B, 2], positions [B, S] and streams [..., n]."""
+    if fused:
+        return _kernels().gumbel(seed, positions, streams)
     row = _mix(_mix(_mix(seed[:, :1]) ^ positions) ^ seed[:, 1:])
     bits = _mix(row[..., None] ^ _mix(streams + 1))
     # With more than 23 bits the quotient can round to 1, whose noise is infinite.
@@ -91,18 +113,6 @@ def _draw(weights: Tensor, positions: Tensor, seed: Tensor) -> Tensor:
     return member * groups + group
 
 
-def _thresholds(scaled: Tensor, slots: Slots) -> Tensor:
-    """[B, S, 1]: the lowest scaled logit that top-k, then top-p, then min-p keep."""
-    ordered = ranking.descending(scaled)
-    batch, rows, vocab_size = ordered.shape
-    top_k = torch.where(slots.top_k > 0, slots.top_k, vocab_size)[:, None, None].expand(batch, rows, 1)
-    top_p = slots.top_p[:, None, None]
-    mass = ordered.clamp(min=_NEGLIGIBLE).exp_().cumsum_(-1)
-    nucleus = torch.searchsorted(mass, top_p * mass.gather(-1, top_k - 1))  # the first token that reaches it
-    last = torch.where(top_p < 1, torch.minimum(nucleus, top_k - 1), top_k - 1)
-    return torch.maximum(ordered.gather(-1, last), slots.min_p.log()[:, None, None])
-
-
 def _penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
     """Each row counts the drafts that lead to it. The anchor is in `counts` already."""
     rows = logits.shape[1]
@@ -114,6 +124,13 @@ def _penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
     logits = logits - counts * slots.frequency_penalty[:, None, None] - repeated * slots.presence_penalty[:, None, None]
     too_early = (_next_positions(tree, slots) < slots.min_length[:, None])[:, :, None]
     return logits.masked_fill_(too_early & slots.is_stop[:, None], -torch.inf)
+
+
+def _fused_penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
+    drafts = torch.where(tree.ancestors & (tree.depth > 0)[:, None, :], tree.tokens[:, None], -1)
+    too_early = _next_positions(tree, slots) < slots.min_length[:, None]
+    penalties = [slots.repetition_penalty, slots.frequency_penalty, slots.presence_penalty]
+    return _kernels().penalise(logits, drafts, too_early, [slots.counts, slots.in_prompt, slots.is_stop, *penalties])
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:

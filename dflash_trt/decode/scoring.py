@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
-from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.trees import chain_of
 from dflash_trt.models.tree import Path
 
@@ -13,7 +13,7 @@ def prefill_anew(decoder: Decoder, slot: int, tokens: list[int]) -> None:
     """Make the slot hold these tokens and no others."""
     decoder.restart(slot)
     for start in range(0, len(tokens), PREFILL_ROWS):
-        decoder.prefill(slot, start, tokens[start : start + PREFILL_ROWS], None)
+        decoder.prefill(slot, [Chunk(start, tokens[start : start + PREFILL_ROWS])])
 
 
 def answer_logits(decoder: Decoder, prompt: list[int], answer: list[int]) -> Tensor:

@@ -42,12 +42,16 @@ def best_chain(anchor: Tensor, candidates: Candidates) -> Tree:
     return chain_of(torch.cat([anchor[:, None], candidates.tokens.gather(2, picks)[..., 0]], dim=1))
 
 
-def best_tree(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
+def best_tree(anchor: Tensor, candidates: Candidates, rows: int, fused: bool = False) -> Tree:
     """The anchor and its rows - 1 likeliest continuations, as a best-first search would find them.
 
     The likeliest prefixes at one depth extend the likeliest at the depth before, so a beam for each
     depth holds them all. Among equals the shallower comes first, then the child of the better parent.
     """
+    if fused:
+        from dflash_trt.kernels import trees_triton
+
+        return Tree(*trees_triton.best_tree(anchor, candidates.tokens, candidates.scores, rows))
     slots, depths, k = candidates.tokens.shape
     nodes, conditional = rows - 1, candidates.scores.shape[2] > 1
     beam = candidates.scores.new_zeros(slots, 1)
@@ -88,8 +92,13 @@ def accept_chain(chain: Tree, chosen: Tensor, longest: int) -> Path:
     return Path(agreed.cumprod(1).sum(1) + 1, longest)
 
 
-def accept_tree(tree: Tree, chosen: Tensor, longest: int) -> Path:
+def accept_tree(tree: Tree, chosen: Tensor, longest: int, fused: bool = False) -> Path:
     """Follow the target's tokens chosen [B, S] down from the anchor."""
+    if fused:
+        from dflash_trt.kernels import trees_triton
+
+        count, accepted = trees_triton.accept_tree(tree.tokens, tree.parents, chosen, longest)
+        return Path(count, longest, accepted)
     rows = tree.tokens.shape[1]
     wrong = (tree.tokens != chosen.gather(1, tree.parents)) & (tree.depth > 0)
     passed = ~(tree.ancestors & wrong[:, None, :]).any(-1)

@@ -26,7 +26,7 @@ def _attention(
     g: Builder, node: ir.Node, stack: StackSettings, query: Value, key: Value, value: Value, mask: Value
 ) -> Value:
     # Heads that share keys get an axis of their own, over which the keys broadcast.
-    query = g.op("Mul", query, g.constant(stack.head_size**-0.5, query.dtype))
+    query = g.op("Mul", query, g.constant(node.attributes.get_float("scale", stack.head_size**-0.5), query.dtype))
     query = g.reshape(query, 0, stack.kv_heads, stack.heads // stack.kv_heads, -1, stack.head_size)
     scores = g.op("MatMul", query, g.unsqueeze(g.op("Transpose", key, perm=(0, 1, 3, 2)), 2))
     scores = g.op("Where", g.unsqueeze(mask, 1), g.cast(scores, FLOAT), g.constant(_MASKED, FLOAT), dtype=FLOAT)
@@ -35,7 +35,10 @@ def _attention(
 
 
 def lower(graph: ir.Graph, stack: StackSettings, dtype: ir.DataType) -> None:
-    """KvInject stays: only the plugin can write a cache in place on those releases."""
+    """Only the plugin can write a cache in place on those releases, and its attention leaves just the norms to lower.
+
+    The other two operators are in graphs of format 1, whose KvInject was only the write.
+    """
     for node in list(graph):
         g, inputs = Builder(), [value for value in node.inputs if value is not None]
         if node.op_type == "RMSNormalization":

@@ -1,12 +1,13 @@
-"""`dflash::KvInject` as a TensorRT IPluginV3, updating the caches in place with the Triton kernel.
+"""The kernels of `KvInject` as TensorRT plugins that run from Python, for releases that cannot store them in an engine.
 
-Inputs: key cache, value cache, key, value, cos, sin, position, and the K-norm's weight if there is one.
-Outputs: the two caches, aliased to their inputs.
+Each kernel is one IPluginV3. None declares an alias, since TensorRT would then keep a second copy of every cache.
+The runtime binds each cache's input and output to one address instead.
 """
 
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -18,73 +19,138 @@ from torch import Tensor
 
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels import launches
+from dflash_trt.kernels.attention import AttentionSpec
+from dflash_trt.progress import log
 
-NAME, VERSION, NAMESPACE = "KvInject", "1", ""
-POSITION, NORM_WEIGHT = 6, 7
+VERSION, NAMESPACE = "1", ""
+# Every plugin has these fields, as float32. Engines of release 0.1.0 give only the first.
+FIELDS = {"epsilon": 0.0, "scale": 1.0, "window": 0.0, "ring": 0.0, "multiprocessors": 1.0, "itemsize": 2.0}
 
 
-@cache  # which also keeps the creator alive: the registry holds only a pointer
-def register(trt: Any) -> Any:
-    """Register the creator, as is needed both before parsing and before loading an engine."""
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    planner: launches.Planner
+    types: tuple[torch.dtype | None, ...]  # of its inputs and then its outputs. None is the model's own
+    outputs: int
+
+    def plan(self, fields: dict[str, float], shapes: launches.Shapes) -> launches.Launch:
+        return self.planner(spec_from(fields), shapes, int(fields["multiprocessors"]), int(fields["itemsize"]))
+
+
+_F32, _I64 = torch.float32, torch.int64
+WRITE = Kind("KvInject", launches.plan_write, (*[None] * 6, _I64, _F32, None, None), 2)
+ATTEND = Kind("KvAttend", launches.plan_attend, (*[None] * 5, _I64, _I64, _I64, torch.int32, _F32, _F32, _F32), 2)
+JOIN = Kind("KvJoin", launches.plan_join, (_F32, _F32, None, None), 1)
+
+
+def spec_from(fields: dict[str, float]) -> AttentionSpec:
+    return AttentionSpec(fields["epsilon"], fields["scale"], int(fields["window"]), bool(fields["ring"]))
+
+
+class CacheCopies:
+    """How often TensorRT has given a cache's input and output different addresses. The results stay right."""
+
+    count = 0
+
+
+@cache  # which also keeps the creators alive: the registry holds only pointers
+def register(trt: Any) -> list[Any]:
+    """Register the creators, as is needed both before parsing and before loading an engine."""
     if trt.__name__ == "tensorrt_rtx":  # it would abort the process
         raise DFlashError("TensorRT-RTX takes no plugins. Use --kv-inject native, or install full TensorRT.")
     if not find_spec("triton"):
         raise DFlashError(
             "The KvInject plugin needs Triton. Run `pip install triton`, or build with --kv-inject native."
         )
-    creator = _creator_class(trt, _plugin_class(trt))()
-    if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
-        raise DFlashError(f"Another library has registered a plugin named {NAME}. Build with --kv-inject native.")
-    return creator
+    creators = [_creator(trt, kind) for kind in (WRITE, ATTEND, JOIN)]
+    for creator in creators:
+        if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
+            raise DFlashError(f"Another library has a plugin named {creator.name}. Build with --kv-inject native.")
+    return creators
 
 
-def _plugin_class(trt: Any) -> Any:
+class _Symbol:
+    """One of TensorRT's expressions for a size, with the arithmetic that planning a launch needs."""
+
+    def __init__(self, expression: Any, builder: Any, operations: Any) -> None:
+        self.expression, self._builder, self._operations = expression, builder, operations
+
+    def _combine(self, operation: str, other: "_Symbol | int") -> "_Symbol":
+        second = self._builder.constant(other) if isinstance(other, int) else other.expression
+        result = self._builder.operation(getattr(self._operations, operation), self.expression, second)
+        return _Symbol(result, self._builder, self._operations)
+
+    def __add__(self, other: "_Symbol | int") -> "_Symbol":
+        return self._combine("SUM", other)
+
+    def __sub__(self, other: "_Symbol | int") -> "_Symbol":
+        return self._combine("SUB", other)
+
+    def __mul__(self, other: "_Symbol | int") -> "_Symbol":
+        return self._combine("PROD", other)
+
+    def __floordiv__(self, other: "_Symbol | int") -> "_Symbol":
+        return self._combine("FLOOR_DIV", other)
+
+
+def _output_shapes(trt: Any, kind: Kind, fields: dict[str, float], inputs: Sequence[Any], builder: Any) -> list[Any]:
+    def size(axis: int, given: Any) -> _Symbol | int:
+        is_fixed = axis > 0 and given.is_constant()
+        return given.get_constant_value() if is_fixed else _Symbol(given, builder, trt.DimensionOperation)
+
+    shapes = [[size(axis, dims[axis]) for axis in range(len(dims))] for dims in inputs]
+    outputs = []
+    for shape, _ in kind.plan(fields, shapes).outputs:
+        outputs.append(dims := trt.DimsExprs(len(shape)))
+        for axis, length in enumerate(shape):
+            dims[axis] = builder.constant(length) if isinstance(length, int) else length.expression
+    return outputs
+
+
+def _creator(trt: Any, kind: Kind) -> Any:
     """The base classes come from the TensorRT module in use, so the classes are made on demand."""
 
-    class KvInject(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime):  # type: ignore[misc]
-        def __init__(self, epsilon: float) -> None:
-            for base in KvInject.__bases__:
+    class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):  # type: ignore[misc]
+        def __init__(self, fields: dict[str, float]) -> None:
+            for base in Plugin.__bases__:
                 base.__init__(self)
-            self.plugin_name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE
-            self.num_outputs = 2
-            self.epsilon = epsilon
+            self.plugin_name, self.plugin_version, self.plugin_namespace = kind.name, VERSION, NAMESPACE
+            self.num_outputs, self.fields = kind.outputs, fields
             # TensorRT keeps pointers into all three.
-            self._data = np.array([epsilon], np.float32)
-            self._field = trt.PluginField("epsilon", self._data, trt.PluginFieldType.FLOAT32)
-            self._fields = trt.PluginFieldCollection([self._field])
+            self._data = {name: np.array([value], np.float32) for name, value in fields.items()}
+            self._each = [trt.PluginField(name, data, trt.PluginFieldType.FLOAT32) for name, data in self._data.items()]
+            self._collection = trt.PluginFieldCollection(self._each)
 
-        def get_capability_interface(self, kind: Any) -> "KvInject":
+        def get_capability_interface(self, capability: Any) -> "Plugin":
             return self
 
-        def clone(self) -> "KvInject":
-            return KvInject(self.epsilon)
+        def clone(self) -> "Plugin":
+            return Plugin(self.fields)
 
-        def attach_to_context(self, context: Any) -> "KvInject":
+        def attach_to_context(self, context: Any) -> "Plugin":
             return self.clone()
 
         def get_fields_to_serialize(self) -> Any:
-            return self._fields
+            return self._collection
 
         def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-            return [input_types[0], input_types[1]]
+            return [trt.DataType.FLOAT if own else input_types[2] for own in kind.types[-kind.outputs :]]
 
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any) -> list[Any]:
-            return [trt.DimsExprs(inputs[0]), trt.DimsExprs(inputs[1])]
-
-        def get_aliased_input(self, output_index: int) -> int:
-            return output_index
+            return _output_shapes(trt, kind, self.fields, inputs, expr_builder)
 
         def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
-            offered, caches = in_out[pos].desc, in_out[0].desc
-            special = {POSITION: trt.DataType.INT64, NORM_WEIGHT: trt.DataType.FLOAT} if pos < num_inputs else {}
-            is_float = caches.type in (trt.DataType.FLOAT, trt.DataType.HALF, trt.DataType.BF16)
-            return bool(
-                is_float and offered.format == trt.TensorFormat.LINEAR and offered.type == special.get(pos, caches.type)
-            )
+            # Only tensors up to `pos` may be looked at, so the first of the model's own type sets it for the rest.
+            own = torch_dtype(in_out[min(pos, kind.types.index(None))].desc.type)
+            offered, wanted = in_out[pos].desc, kind.types[pos] or own
+            is_float = own in (torch.float32, torch.float16, torch.bfloat16)
+            return bool(is_float and offered.format == trt.TensorFormat.LINEAR and torch_dtype(offered.type) == wanted)
 
         def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-            if len(inputs) not in (NORM_WEIGHT, NORM_WEIGHT + 1):
-                raise ValueError(f"{NAME} takes 7 or 8 inputs, not {len(inputs)}")
+            if len(inputs) + len(outputs) != len(kind.types):
+                raise ValueError(f"{kind.name} does not take {len(inputs)} inputs")
 
         def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             """Nothing depends on shapes before the launch."""
@@ -101,42 +167,33 @@ def _plugin_class(trt: Any) -> Any:
             workspace: int,
             stream: int,
         ) -> None:
-            _launch(
-                list(map(_tensor_at, inputs, input_desc)),
-                list(map(_tensor_at, outputs, output_desc)),
-                self.epsilon,
-                stream,
-            )
+            sides = list(map(_tensor_at, inputs, input_desc)), list(map(_tensor_at, outputs, output_desc))
+            with on_stream(stream):
+                _launch(kind, self.fields, *sides)
 
-    return KvInject
-
-
-def _creator_class(trt: Any, plugin: Any) -> Any:
-    class KvInjectCreator(trt.IPluginCreatorV3One):  # type: ignore[misc]
+    class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
-            self.name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE
-            self._template = plugin(0.0)
+            self.name, self.plugin_version, self.plugin_namespace = kind.name, VERSION, NAMESPACE
+            self._template = Plugin(FIELDS)
             self.field_names = self._template.get_fields_to_serialize()
 
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
             """Called with the node's attributes at build time, and with the serialised fields at load."""
-            values = {field.name: field.data for field in fields}
-            return plugin(float(values["epsilon"][0]))
+            return Plugin(FIELDS | {field.name: float(field.data[0]) for field in fields})
 
-    return KvInjectCreator
+    return Creator()
 
 
-def _launch(inputs: list[Tensor], outputs: list[Tensor], epsilon: float, stream: int) -> None:
-    from dflash_trt.kernels.kv_inject import kv_inject
-
-    key, value, cos, sin, position = inputs[2:NORM_WEIGHT]
-    weight = inputs[NORM_WEIGHT] if len(inputs) > NORM_WEIGHT else None
-    with on_stream(stream):
-        for before, after in zip(inputs, outputs, strict=False):
-            if before.data_ptr() != after.data_ptr():  # TensorRT is free not to alias them
-                after.copy_(before)
-        kv_inject(outputs[0], outputs[1], key, value, cos, sin, position, weight, epsilon)
+def _launch(kind: Kind, fields: dict[str, float], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    if len(inputs) + len(outputs) < len(kind.types):  # release 0.1.0 left the norm's weight out if there was none
+        inputs, fields = [*inputs, inputs[0]], fields | {"epsilon": 0.0}
+    for before, after in zip(inputs, outputs, strict=False) if kind is WRITE else ():
+        if before.data_ptr() != after.data_ptr():
+            CacheCopies.count += 1
+            log.debug("TensorRT has given a cache two addresses, so it is copied.")
+            after.copy_(before)
+    launches.run(kind.plan(fields, [tensor.shape for tensor in inputs]), inputs, outputs)
 
 
 def _tensor_at(address: int, description: Any) -> Tensor:

@@ -15,7 +15,7 @@ from dflash_trt.engines.prepare import Profile
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
 
-OLDEST, FIRST_WITH_NEW_OPERATORS = (10, 3), (10, 15)
+OLDEST, FIRST_THAT_EMBEDS_PLUGINS, FIRST_WITH_NEW_OPERATORS = (10, 3), (10, 9), (10, 15)
 
 
 class Toolchain:
@@ -27,6 +27,7 @@ class Toolchain:
         if not self.is_rtx and release < OLDEST:
             raise DFlashError(f"TensorRT {self.version} cannot update a cache in place. Install 10.3 or later.")
         self.needs_lowering = not self.is_rtx and release < FIRST_WITH_NEW_OPERATORS
+        self.embeds_plugins = not self.is_rtx and release >= FIRST_THAT_EMBEDS_PLUGINS
         self._messages: list[str] = []
         self._logger = _collecting_logger(self.trt, self._messages)
 
@@ -43,9 +44,7 @@ class Toolchain:
             parsed = backend.network_from_onnx_path(str(path), strongly_typed=True)
             builder, network, _ = parsed
             if plugins and (found := sum(layer.type.name == "PLUGIN_V3" for layer in network)) != plugins:
-                raise DFlashError(
-                    f"TensorRT made {found} plugin layers for {plugins} KvInject nodes. Use --kv-inject native."
-                )
+                raise DFlashError(f"TensorRT made {found} plugin layers for {plugins} nodes. Use --kv-inject native.")
             # TensorRT-RTX times nothing while building, so it has no use for the cache.
             cache = None if self.is_rtx else str(timing_cache)
             with _progress_monitor(self.trt, bar) as monitor:
@@ -60,9 +59,6 @@ class Toolchain:
                     config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
                 else:
                     config = backend.CreateConfig(**options)(builder, network)
-                aliasing = getattr(self.trt.PreviewFeature, "ALIASED_PLUGIN_IO_10_03", None)
-                if plugins and aliasing is not None:
-                    config.set_preview_feature(aliasing, True)
                 engine = backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
         # The only sign that the parser has dropped part of an operator is this warning.
         if unused := [message for message in self._messages if "unused input" in message.lower()]:

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.checkpoints.checkpoint import INDEX, Checkpoint
@@ -14,6 +14,8 @@ from dflash_trt.files import write_json
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.validation import without_nulls
 
+_HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its attention plugin
+_LOADER_WORDS = ("vila", "llava", "exaone")  # in a path, these make its Llama loader expect other tensor names
 _YARN_FIELDS_IGNORED = ("attention_factor", "mscale", "mscale_all_dim")
 
 
@@ -27,6 +29,10 @@ def refuse_unsupported(manifest: Manifest) -> None:
         )
     if obstacle := "sliding windows" if target.windows else target.tensorrt_llm_obstacle():
         raise DFlashError(f"TensorRT-LLM does not compute {obstacle} correctly. Use --target-backend tensorrt.")
+    if target.head_size not in _HEAD_SIZES:
+        raise DFlashError(
+            f"TensorRT-LLM has no attention for heads of {target.head_size}. Use --target-backend tensorrt."
+        )
     if rope.get("truncate") is False or rope.keys() & _YARN_FIELDS_IGNORED:
         raise DFlashError("TensorRT-LLM does not follow this target's YaRN settings. Use --target-backend tensorrt.")
     import_trtllm()
@@ -41,8 +47,9 @@ def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, f
     if target_settings(checkpoint.config) != target:
         raise DFlashError(f"{checkpoint.source} is not the bundle's target. Give --model the one it was exported from.")
 
-    # A neutral folder name: the Llama loader picks a weight layout by words in the path.
     with tempfile.TemporaryDirectory() as temporary:
+        if words := [word for word in _LOADER_WORDS if word in temporary.lower()]:
+            raise DFlashError(f"TensorRT-LLM misreads a path that holds `{words[0]}`. Set TMPDIR to another folder.")
         _write_readable_checkpoint(Path(temporary), checkpoint, target, limits)
         network = trtllm.AutoModelForCausalLM.from_hugging_face(
             temporary, dtype=manifest.dtype, mapping=trtllm.Mapping(), quant_config=None, trust_remote_code=False
@@ -72,10 +79,12 @@ def _write_readable_checkpoint(folder: Path, checkpoint: Checkpoint, target: Tar
     given = without_nulls(checkpoint.config.values)
     config = {key: value for key, value in given.items() if key not in ("rope_parameters", "auto_map")}
     config |= {
+        "architectures": [target.architecture],
+        "hidden_act": "silu",  # it does not know the name "swish"
         "rope_theta": target.rope["rope_theta"],
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
         # The RoPE table must reach the spare rows that a last round writes.
-        "max_position_embeddings": max(target.max_positions, limits.cache_rows + PREFILL_ROWS),
+        "max_position_embeddings": max(target.max_positions, limits.cache_rows + limits.prefill_rows),
     }
     write_json(folder / "config.json", config)
 
@@ -109,8 +118,8 @@ def _build_config(depth: int, limits: Limits, timing_cache: Path) -> Any:
     return import_trtllm().BuildConfig(
         max_batch_size=limits.max_num_seqs,
         max_seq_len=limits.cache_rows,
-        max_input_len=min(PREFILL_ROWS, limits.cache_rows),
-        max_num_tokens=max(PREFILL_ROWS, verified),
+        max_input_len=min(limits.prefill_rows, limits.cache_rows),
+        max_num_tokens=max(limits.prefill_rows, verified),
         opt_num_tokens=depth + 1,
         # This mode widens `last_token_ids` to every verified row, and adds no input.
         speculative_decoding_mode=import_trtllm("models").SpeculativeDecodingMode.DRAFT_TOKENS_EXTERNAL,

@@ -13,10 +13,10 @@ from onnxscript import opset23 as op
 from onnxscript import optimizer
 from torch import nn
 
-from dflash_trt.bundle.builder import KV_INJECT, OPSET
+from dflash_trt.bundle.builder import DOMAIN, OPSET
 from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.graphs import ONNX_TYPES
-from dflash_trt.export.kv_inject import kv_inject_function
+from dflash_trt.export.functions import function_for
 from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
 
@@ -48,24 +48,26 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
     """The graph of a module on the meta device, serialised, with each weight as a further input."""
     model = _export(module, signature)
     graph = model.graph
-    for name in list(graph.initializers):
+    for name, _ in module.named_parameters():
         weight = graph.initializers.pop(name)
         weight.const_value = weight.shape = None  # so that the optimiser neither reads it nor reasons about its layout
         graph.inputs.append(weight)
+    calls = [node for node in graph if node.domain == DOMAIN]
+    for function in map(function_for, calls[:1]):
+        model.functions[function.identifier()] = function
+    while len(graph.outputs) > len(signature.outputs):
+        graph.outputs.pop()
+    graph.outputs.extend(cache for call in calls for cache in call.outputs[:2])
     optimizer.fold_constants(model)
     for tidy in (passes.IdentityEliminationPass, passes.CommonSubexpressionEliminationPass):
         tidy()(model)
     passes.RemoveUnusedNodesPass()(model)
 
-    graph.outputs.extend(cache for node in graph if node.op_type == KV_INJECT for cache in node.outputs)
     for value in (output for node in graph for output in node.outputs):
         value.shape = None  # torch's names for sizes mean nothing outside this trace
     for values, ports in ((graph.inputs, signature.all_inputs), (graph.outputs, signature.all_outputs)):
         for value, (name, port) in zip(values, ports.items(), strict=False):
             value.name, value.dtype, value.shape = name, ONNX_TYPES[port.dtype], ir.Shape(port.shape)
-    if signature.stack:
-        function = kv_inject_function(signature.stack, ONNX_TYPES[signature.outputs["hidden"].dtype])
-        model.functions[function.identifier()] = function
     passes.ClearMetadataAndDocStringPass()(model)  # which holds the paths of this machine
     for value in (*graph.inputs, *graph.outputs):
         value.metadata_props.clear()

@@ -80,6 +80,7 @@ class Pair:
             "target": self.target_weights,
             "head": lambda _: self.target_weights.head(),
             "drafter": self.drafter_weights,
+            "context": self.drafter_weights,
         }
         return readers | ({} if self.draft_vocabulary is None else {"draft_head": lambda _: self._draft_head()})
 

@@ -1,9 +1,9 @@
 """Writing a pair's graphs, tables and tokenizer into a folder."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -14,22 +14,11 @@ from dflash_trt.export.graph import check_graph, write_graph
 from dflash_trt.export.pair import Pair
 from dflash_trt.export.weights_file import WeightsFile, converted
 from dflash_trt.files import read_json_object, write_json
+from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.progress import progress_bar
 
-_QUANTIZED_BYTES = {"int8": 1.05, "fp8": 1.05, "int4": 0.6}
 
-
-def bundle_size(manifest: Manifest) -> int:
-    """About how many bytes the bundle will take."""
-    itemsize: int = getattr(torch, manifest.dtype).itemsize
-    table = manifest.target.vocab_size * manifest.target.hidden_size * itemsize
-    return table + int(
-        sum(manifest.weight_counts().values()) * _QUANTIZED_BYTES.get(manifest.quantization or "", itemsize)
-    )
-
-
-def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
-    dtype, readers = getattr(torch, manifest.dtype), pair.readers()
+def write_graphs(folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest) -> None:
     with progress_bar("Exporting", sum(manifest.weight_counts().values()), unit=" weights", unit_scale=True) as bar:
         for graph, signature in signatures(manifest).items():
             path = folder / f"{graph}.onnx"
@@ -38,6 +27,10 @@ def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
                 write_graph(path, manifest.module(graph), signature, weights)
             check_graph(path)
 
+
+def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
+    write_graphs(folder, pair.readers(), manifest)
+    dtype = manifest.torch_dtype
     tables = {name: converted(name, t, dtype) if t.is_floating_point() else t for name, t in pair.tables().items()}
     try:
         save_file(tables, folder / TABLES)

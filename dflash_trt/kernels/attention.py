@@ -1,70 +1,126 @@
-"""The three steps of attention in torch. While a model is being exported, each becomes one ONNX operation.
+"""`KvInject`, the whole of attention, in torch: the norms, RoPE, the cache write, and attention itself.
 
-B is slots, S the rows of a step, C the rows of a cache, W the rows that attention reads, and d the head size.
+B is slots, S the rows written in a step, Q those of them that are queries, C the rows of a cache, W the rows that
+attention reads, and d the head size. While a model is being exported, each function becomes one ONNX node.
 """
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_WITHOUT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it stalls to make a plan for each new shape
+TREE_ROWS = 32  # a step with more queries than this is a chain
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The constants of one layer's attention."""
+
+    epsilon: float  # of the norms on queries and keys, or 0 if there are none
+    scale: float = 1.0
+    window: int = 0  # 0 if every position is seen
+    ring: bool = False
+
+
+@dataclass
+class Rows:
+    """The keys or the queries of a step, as their projection gives them."""
+
+    heads: Tensor  # [B, S or Q, heads, d]
+    cos: Tensor  # [B, S or Q, r / 2], where RoPE turns the first r values of a head
+    sin: Tensor
+    norm_weight: Tensor | None  # [d]
+
+
+@dataclass
+class Layout:
+    """What each query sees. The kernel works that out from the first four, and torch and ONNX read the mask."""
+
+    position: Tensor  # [B], the tokens committed before the step
+    first_query: Tensor  # [B], the step's first row that is a query. All queries see the rows before it
+    depth: Tensor  # [B, Q], each query's position less that of the first
+    sees: Tensor  # int32 [B, Q], with bit i set if the query sees the row of query i
+    mask: Callable[[], Tensor]  # gives [B, 1, Q, W]
+
+
+def as_bits(sees: Tensor) -> Tensor:
+    """Booleans [B, Q, Q] -> int32 [B, Q]. Columns past the 32nd are dropped."""
+    first = sees[:, :, :TREE_ROWS].int()
+    return (first * _bit_values(sees.device)[: first.shape[2]]).sum(-1, dtype=torch.int32)
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    if torch.compiler.is_exporting():  # as a constant, since TensorRT has no shifts
+        return torch.tensor([1 << bit for bit in range(TREE_ROWS - 1)] + [-(1 << 31)], dtype=torch.int32)
+    return 1 << torch.arange(TREE_ROWS, dtype=torch.int32, device=device)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: rotate the two halves of each head of x [B, heads, S, d] by cos and sin [B, S, d / 2]."""
+    """RoPE on x [B, S, heads, d]. Of a head's first r values, value j is paired with value j + r / 2."""
+    half = cos.shape[2]
+    first, second, rest = x.split([half, half, x.shape[3] - 2 * half], dim=-1)
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def normed_and_rotated(rows: Rows, epsilon: float) -> Tensor:
+    x = rows.heads
+    if rows.norm_weight is not None:
+        x = F.rms_norm(x.float(), rows.norm_weight.shape, rows.norm_weight, epsilon).to(x.dtype)
+    return rotate(x, rows.cos, rows.sin)
+
+
+def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tensor, first_row: Tensor) -> list[Tensor]:
+    """Write keys and values [B, S, kv heads, d] into the two caches [B, kv heads, C, d], from first_row [B] on."""
     if torch.compiler.is_exporting():
-        return torch.onnx.ops.symbolic("RotaryEmbedding", (x, cos, sin), dtype=x.dtype, shape=x.shape)
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        inputs = [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight]
+        return _onnx_node("KvWrite", spec, inputs, like=caches)
+    slots = torch.arange(len(values), device=values.device)[:, None]
+    rows = first_row[:, None] + torch.arange(values.shape[1], device=values.device)
+    caches[0][slots, :, rows] = normed_and_rotated(keys, spec.epsilon)
+    caches[1][slots, :, rows] = values
+    return caches
 
 
 def kv_inject(
-    key_cache: Tensor,
-    value_cache: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    position: Tensor,
-    norm_weight: Tensor | None,
-    epsilon: float,
-) -> tuple[Tensor, Tensor]:
-    """Norm and rotate key, then write key and value [B, S, kv heads, d] from each slot's position [B].
-
-    The caches [B, kv heads, C, d] are changed in place and returned.
-    """
-    inputs = [key_cache, value_cache, key, value, cos, sin, position]
+    spec: AttentionSpec,
+    caches: list[Tensor],
+    keys: Rows,
+    values: Tensor,
+    first_row: Tensor,
+    queries: Rows,
+    layout: Layout,
+) -> Tensor:
+    """`kv_write`, and then what the queries make of the caches: [B, Q, heads, d]."""
+    mask = layout.mask()
     if torch.compiler.is_exporting():
-        # TensorRT prefers a plugin to a function of the same name only if the node has the two plugin attributes.
-        key_cache, value_cache = torch.onnx.ops.symbolic_multi_out(
-            "dflash::KvInject",
-            inputs if norm_weight is None else [*inputs, norm_weight],
-            {"epsilon": epsilon, "plugin_namespace": "", "plugin_version": "1"},
-            dtypes=[key.dtype] * 2,
-            shapes=[key_cache.shape] * 2,
-            version=1,
-        )
-    elif key.is_cuda:
-        from dflash_trt.kernels import kv_inject as kernel  # Triton is needed only on a GPU
-
-        kernel.kv_inject(key_cache, value_cache, key, value, cos, sin, position, norm_weight, epsilon)
-    else:
-        if norm_weight is not None:
-            key = F.rms_norm(key.float(), norm_weight.shape, norm_weight, epsilon).to(key.dtype)
-        slots = torch.arange(key.shape[0])[:, None]
-        rows = position[:, None] + torch.arange(key.shape[1])
-        key_cache[slots, :, rows] = rotate(key.transpose(1, 2), cos, sin).transpose(1, 2)
-        value_cache[slots, :, rows] = value
-    return key_cache, value_cache
-
-
-def attend(query: Tensor, key_cache: Tensor, value_cache: Tensor, mask: Tensor) -> Tensor:
-    """query [B, heads, S, d] over the caches' first W rows, under mask [B, 1, S, W]. Gives [B, heads, S, d]."""
-    keys, values = key_cache[:, :, : mask.shape[3]], value_cache[:, :, : mask.shape[3]]
-    if torch.compiler.is_exporting():
-        return torch.onnx.ops.symbolic("Attention", (query, keys, values, mask), dtype=query.dtype, shape=query.shape)
+        written = [*caches, keys.heads, values, keys.cos, keys.sin, first_row]
+        read = [queries.heads, queries.cos, queries.sin, layout.position, layout.first_query, layout.depth, layout.sees]
+        inputs = [*written, *read, mask, keys.norm_weight, queries.norm_weight]
+        return _onnx_node("KvInject", spec, inputs, like=[*caches, queries.heads])[2]
+    key_cache, value_cache = (cache[:, :, : mask.shape[3]] for cache in kv_write(spec, caches, keys, values, first_row))
+    query = normed_and_rotated(queries, spec.epsilon).transpose(1, 2)
     slots, heads, _, size = query.shape
-    kv_heads = keys.shape[1]
+    kv_heads = key_cache.shape[1]
     # Heads that share keys become rows of one head: the fused kernels take a mask only that way.
-    folded = query.reshape(slots, kv_heads, -1, size)
-    mixed = F.scaled_dot_product_attention(folded, keys, values, mask.repeat(1, 1, heads // kv_heads, 1))
-    return mixed.reshape(query.shape)
+    folded, mask = query.reshape(slots, kv_heads, -1, size), mask.repeat(1, 1, heads // kv_heads, 1)
+    with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+        mixed = F.scaled_dot_product_attention(folded, key_cache, value_cache, mask, scale=spec.scale)
+    return mixed.reshape(query.shape).transpose(1, 2)
+
+
+def _onnx_node(name: str, spec: AttentionSpec, inputs: list[Tensor | None], like: list[Tensor]) -> list[Tensor]:
+    outputs = torch.onnx.ops.symbolic_multi_out(
+        f"dflash::{name}",
+        [tensor for tensor in inputs if tensor is not None],
+        {field: float(value) for field, value in asdict(spec).items()},
+        dtypes=[tensor.dtype for tensor in like],
+        shapes=[tensor.shape for tensor in like],
+        version=1,
+    )
+    return list(outputs)

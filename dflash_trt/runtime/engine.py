@@ -41,6 +41,7 @@ class Worker(threading.Thread):
                 self._ready.set()
                 while self._wait_for_work():
                     self.scheduler.step()
+                self.backend.save_compiled_kernels()
         except Exception as error:
             if self._ready.is_set() and not isinstance(error, DFlashError):
                 log.exception("The engine has failed.")

@@ -17,6 +17,7 @@ from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.policy import Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
 from dflash_trt.errors import DFlashError
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
 from dflash_trt.runtime.scheduler import Scheduler
@@ -75,13 +76,21 @@ class Models:
         slots: int | None = None,
         prefix_caching: bool = True,
         max_queued: int = DEFAULT_QUEUE,
+        serving: bool = False,
     ) -> Engine:
+        """For `serving`, every round is captured now. Otherwise each is captured when it is first needed."""
         if speculation not in SPECULATIONS:
             raise DFlashError(f"There is no speculation {speculation!r}. Choose from {', '.join(SPECULATIONS)}.")
 
         def build() -> Scheduler:
             decoder = self.decoder(drafting=speculation != "off", slots=slots)
-            return Scheduler(decoder, self._policy(decoder, speculation, verify_rows), prefix_caching, max_queued)
+            policy = self._policy(decoder, speculation, verify_rows)
+            if self.backend.runner.stream:  # memory that runs out should do so now, and not under load
+                run_the_largest(decoder, policy.plans, self.limits.max_model_len)
+            if serving and self.backend.runner.captures:
+                capture_every_round(decoder, policy.plans, self.limits.max_model_len)
+                self.backend.save_compiled_kernels()
+            return Scheduler(decoder, policy, prefix_caching, max_queued)
 
         worker = Worker(self.backend, build)
         return Engine(worker, self.tokenizer, self.limits.max_model_len, self.backend.description)
@@ -93,7 +102,7 @@ class Models:
             return Fixed(PLAIN)
         depth, largest = decoder.drafter.settings.depth, largest_tree(decoder)
         if speculation == "auto":
-            plans = candidate_plans(depth, largest)
+            plans = candidate_plans(depth, largest, few=self.backend.runner.captures)
             return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
         if speculation == "tree" and not largest:
             raise DFlashError("A TensorRT-LLM target cannot verify trees. Use --speculation chain or auto.")

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
-from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.policy import Policy
 from dflash_trt.decode.round import PLAIN, Outcome
 from dflash_trt.decode.sampling import Needs
@@ -94,21 +94,40 @@ class Scheduler:
         # The oldest prompt and the shortest take turns. So neither a long one nor a short one waits for ever.
         self._oldest_goes_first = not self._oldest_goes_first
         starting.sort(key=lambda s: s.answer.submitted if self._oldest_goes_first else s.prompt_left)
-        budget = PREFILL_ROWS
+        budget = self.decoder.backend.limits.prefill_rows
         for sequence in starting:
-            while chunk := sequence.next_chunk(budget):
-                budget -= len(chunk)
-                self._prefill_chunk(sequence, chunk)
+            while budget > 0 and sequence.prompt_left:
+                group = self._pack_with(sequence)
+                chunks = [member.next_chunk(budget if len(group) == 1 else PREFILL_ROWS) for member in group]
+                budget -= len(group) * max(len(chunk.tokens) for chunk in chunks)
+                self._prefill_together(group, chunks)
 
-    def _prefill_chunk(self, sequence: Sequence, chunk: list[int]) -> None:
-        assert sequence.slot is not None
-        needs = Needs.of([sequence.options]) if len(chunk) == sequence.prompt_left else None
-        outcome = self.decoder.prefill(sequence.slot, sequence.held, chunk, needs, sequence.answer.limit)
-        sequence.held += len(chunk)
-        if sequence.held in sequence.points_wanted:
-            sequence.keep_point(self.decoder.save(sequence.slot, sequence.held))
-        if outcome:
-            self._hand_over(sequence, outcome, drafted=0, at_once=True)
+    def _pack_with(self, sequence: Sequence) -> list[Sequence]:
+        """It and the neighbours that can share its step. A step of few rows takes as long as reading the weights."""
+        limits = self.decoder.backend.limits
+
+        def is_short(slot: int) -> bool:
+            other = self._slots[slot] if 0 <= slot < len(self._slots) else None
+            if not (other and other.is_running and 0 < other.prompt_left <= limits.packed_rows):
+                return False
+            return other.held + limits.packed_rows <= limits.max_model_len  # even its padding must fit the cache
+
+        first = last = sequence.slot or 0
+        if not is_short(first):
+            return [sequence]
+        while last - first + 1 < limits.prefill_slots and (is_short(first - 1) or is_short(last + 1)):
+            first, last = (first - 1, last) if is_short(first - 1) else (first, last + 1)
+        return [member for member in self._slots[first : last + 1] if member]
+
+    def _prefill_together(self, group: list[Sequence], chunks: list[Chunk]) -> None:
+        first_slot = group[0].slot or 0
+        for index, outcome in enumerate(self.decoder.prefill(first_slot, chunks)):
+            sequence = group[index]
+            sequence.held += len(chunks[index].tokens)
+            if sequence.held in sequence.points_wanted:
+                sequence.keep_point(self.decoder.save(first_slot + index, sequence.held))
+            if outcome:
+                self._hand_over(sequence, outcome, drafted=0, at_once=True)
 
     def _round(self, decoding: list[Sequence]) -> None:
         decoder, lengths = self.decoder, [sequence.held for sequence in decoding]

@@ -4,7 +4,9 @@ import secrets
 from dataclasses import dataclass, field
 
 from dflash_trt.backends.state import SavedPoint
+from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.round import Outcome
+from dflash_trt.decode.sampling import Needs
 from dflash_trt.runtime.answer import Answer
 
 MAX_SAVED_POINTS = 3
@@ -43,10 +45,11 @@ class Sequence:
         has_stopped = generated > 0 and self.tokens[-1] in self.answer.stop_ids
         return self.answer.closed or has_stopped or generated >= self.answer.limit
 
-    def next_chunk(self, rows: int) -> list[int]:
+    def next_chunk(self, rows: int) -> Chunk:
         """Up to that many tokens of the prompt. A chunk ends where a point is to be saved."""
         end = min([self.held + rows, *(length for length in self.points_wanted if length > self.held)])
-        return self.prompt[self.held : end]
+        needs = Needs.of([self.options]) if end >= len(self.prompt) else None
+        return Chunk(self.held, self.prompt[self.held : end], needs, self.answer.limit)
 
     def keep_point(self, points: list[SavedPoint]) -> None:
         self.points[self.held] = points

@@ -115,7 +115,7 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         flags = self._flags
         limits = (flags.max_model_len, flags.max_num_seqs, flags.threads)
         models = Models.open(self._bundle, flags.backend, *limits, default_slots=None)
-        service = Service(models.start(flags.speculation), [self._name], {})
+        service = Service(models.start(flags.speculation, serving=True), [self._name], {})
         service.warm_up()
         return service
 

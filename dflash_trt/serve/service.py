@@ -33,7 +33,7 @@ class Service:
         self.calls: set[Answers] = set()
 
     def warm_up(self) -> None:
-        """The first rounds compile, capture and page in. No client should pay for that."""
+        """The first rounds page the weights in. No client should pay for that."""
         for temperature in (0.0, 1.0):
             self.engine.generate([0], Options(max_new_tokens=4, ignore_eos=True, temperature=temperature))
 

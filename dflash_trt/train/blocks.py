@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.kernels.attention import rotate
+from dflash_trt.kernels.attention import Rows, normed_and_rotated
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.context_attention import ContextAttention, LayerMask
 from dflash_trt.models.layers.rope import Rotation
@@ -56,10 +56,10 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
         mask: [_attention(mask, blocks, size, flex) for blocks in batch] for mask in set(drafter.settings.masks)
     }
 
-    def attend(layer: ContextAttention, query: Tensor, x: Tensor) -> Tensor:
+    def attend(layer: ContextAttention, own_queries: Rows, x: Tensor) -> Tensor:
         contexts = _keys_and_values(layer, context, context_rotation).split(context_sizes, dim=3)
         own = _keys_and_values(layer, x, block_rotation).split(row_counts, dim=3)
-        queries = query.split(row_counts, dim=2)
+        queries = normed_and_rotated(own_queries, layer.spec.epsilon).transpose(1, 2).split(row_counts, dim=2)
         parts = zip(attention[layer.mask], queries, contexts, own, strict=True)
         mixed = [run(rows, *torch.cat([before, block], dim=3)) for run, rows, before, block in parts]
         return torch.cat(mixed, dim=2).transpose(1, 2).flatten(2)
@@ -70,9 +70,9 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
 
 def _keys_and_values(layer: ContextAttention, x: Tensor, rotation: Rotation) -> Tensor:
     """x [1, R, H] -> [2, 1, kv heads, R, d]."""
-    key, value = map(layer.by_head, layer.kv_proj.parts(x))
-    key = layer.k_norm(key) if layer.k_norm else key
-    return torch.stack([rotate(key.transpose(1, 2), *rotation), value.transpose(1, 2)])
+    key, value = layer.kv_proj.parts(x)
+    key = normed_and_rotated(layer.keys(key, rotation), layer.spec.epsilon)
+    return torch.stack([key, layer.by_head(value)]).transpose(2, 3)
 
 
 def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callable[..., Tensor]:
@@ -82,10 +82,11 @@ def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callab
         from torch.nn.attention.flex_attention import create_block_mask
 
         sparse = create_block_mask(visible, None, None, rows, context + rows, device=device)
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
         run = _flex_attention(compiled=device.type == "cuda")
         # Few rows would get the decoding kernel, which has no configuration for most of their counts.
         options = {"block_mask": sparse, "enable_gqa": True, "kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}}
-        return lambda q, k, v: run(q.to(v.dtype), k.to(v.dtype), v, **options)
+        return lambda q, k, v: run(*(part.to(dtype) for part in (q, k, v)), **options)
     dense = visible(None, None, torch.arange(rows, device=device)[:, None], torch.arange(context + rows, device=device))
     return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dense, enable_gqa=True)
 

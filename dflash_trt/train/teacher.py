@@ -135,7 +135,7 @@ class Teacher:
         self, tokens: Tensor, position: Tensor, count: Tensor, state: ModelState, slots: slice
     ) -> tuple[Tensor, Tensor]:
         batch, rows = tokens.shape
-        span = torch.arange(int(position.max()) + rows, device=self.device)
+        span = torch.arange(-(-(int(position.max()) + rows) // 64) * 64, device=self.device)  # few shapes, for a GPU
         embeddings, position = self.embedding[tokens.to(self.device)], position.to(self.device)
         layout = chain_layout(batch, rows, self.device)
         hidden, taps = self.model(embeddings, position, *layout, span, state.tensors(slots))

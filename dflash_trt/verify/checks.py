@@ -49,7 +49,7 @@ def check_export(bundle: Bundle) -> None:
         return
     from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
 
-    _require_sound(bundle, OnnxRuntimeBackend(bundle, Limits(128, 1), default_threads()), "The exported graphs")
+    _require_sound(bundle, OnnxRuntimeBackend(bundle, Limits(640, 1), default_threads()), "The exported graphs")
 
 
 def check_engines(bundle: Bundle, engines: EngineSet, device: torch.device) -> None:

@@ -23,8 +23,10 @@ from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.verify.reference import stream_weights, transformers_results
 
 PROBE = "A train covers 120 km in 2 hours. To find its speed, we divide the distance by the time: 120 / 2 = 60. "
-CONTEXT = 24  # the probe's first tokens, after which steps, drafts and rounds start
-LENGTH = CONTEXT + DECODE_ROWS + 1
+# Steps and drafts are checked after a short context, which fits any engine, and after a long one. That one
+# takes several tiles and splits of an attention kernel, and the prefill profile of both models.
+CONTEXT, LONG_CONTEXT = 24, 570
+STEP_ROWS = DECODE_ROWS + 1
 # The error allowed in a row, relative to its size.
 TOLERANCES = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.12}
 
@@ -62,8 +64,10 @@ def draft_after(decoder: Decoder, taps: Tensor, anchor: int, batch: int, span: T
     injected, pending = taps.to(span.device, decoder.backend.dtype)[None].split([len(taps) - 2, 2], dim=1)
     for slot in range(batch):
         decoder.restart(slot)
-        start = slots.length[slot : slot + 1]
-        drafter.inject(slice(slot, slot + 1), injected, start, start + injected.shape[1])
+        position = slots.length[slot : slot + 1]
+        for chunk in injected.split(decoder.backend.limits.prefill_rows, dim=1):
+            drafter.inject(slice(slot, slot + 1), chunk, position, torch.full_like(position, chunk.shape[1]))
+            position += chunk.shape[1]
     drafter.queue_taps(pending.expand(batch, -1, -1), torch.full_like(slots.length, 2), drafted=True)
     slots.length[:], slots.anchor[:] = len(taps), anchor
     return drafter.logits(slots, span, drafter.settings.depth)
@@ -78,19 +82,23 @@ def origin(bundle: Bundle) -> str:
 def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
     """Also refuses a bundle if our definition, with the bundle's weights in float32, differs from Transformers."""
     manifest = bundle.manifest
-    tokens = torch.tensor((tokenizer.encode(PROBE, raw=True) * LENGTH)[:LENGTH])
-    backend = _streaming_backend(bundle)
+    length = max(CONTEXT + STEP_ROWS, min(LONG_CONTEXT + STEP_ROWS, manifest.target.max_positions))
+    tokens = torch.tensor((tokenizer.encode(PROBE, raw=True) * length)[:length])
+    backend = _streaming_backend(bundle, length)
     models = Models(backend, read_tensors(bundle.path(TABLES)), tokenizer, backend.limits)
     with backend.active():
-        ours = _target_results(models, tokens)
         theirs = _from_transformers(checkpoint, bundle, tokens)
-        results = theirs or ours
-        drafts = draft_after(models.decoder(), results["taps"][:CONTEXT], int(tokens[CONTEXT]), 1, torch.arange(128))
-    expected = results | {"tokens": tokens, "draft_hidden": drafts[0][0], "draft_logits": drafts[1][0]}
+        # A mistake in a definition shows within a few rows, and a large model takes minutes for the whole probe.
+        ours = _target_results(models, tokens[: CONTEXT + STEP_ROWS] if theirs else tokens)
+        expected, decoder = (theirs or ours) | {"tokens": tokens}, models.decoder()
+        for prefix, context in (("", CONTEXT), ("long_", length - STEP_ROWS)):
+            span = decoder.span_for(length)
+            hidden, logits = draft_after(decoder, expected["taps"][:context], int(tokens[context]), 1, span)
+            expected |= {f"{prefix}draft_hidden": hidden[0], f"{prefix}draft_logits": logits[0]}
     if not all(tensor.isfinite().all() for tensor in expected.values()):
         raise DFlashError("These models give values that are not finite even in float32. Download them again.")
     for name in ("taps", "logits"):
-        if not (error := relative_error(ours[name], expected[name])) <= TOLERANCES["float32"]:
+        if not (error := relative_error(ours[name], expected[name][: len(ours[name])])) <= TOLERANCES["float32"]:
             raise DFlashError(
                 f"dflash-trt computes other {name} than Transformers does for {checkpoint.source} (off by "
                 f"{error:.2g}), so no bundle was written. Please report this, with the model's config.json."
@@ -104,19 +112,19 @@ def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer)
     bundle.path(EXPECTED).write_bytes(save({name: t.contiguous().clone() for name, t in expected.items()}, notes))
 
 
-def _streaming_backend(bundle: Bundle) -> StreamingBackend:
+def _streaming_backend(bundle: Bundle, length: int) -> StreamingBackend:
     """In float32, with heads that give only the stored columns."""
     manifest, readers = bundle.manifest, dict[str, ReadWeight]()
     sizes = {"head": manifest.target.vocab_size, "draft_head": manifest.draft_vocab_size}
     for graph in manifest.graphs:
         readers[graph] = StoredWeights(bundle, graph, stored_columns(sizes.get(graph) or 0))
     exact = manifest.model_copy(update={"dtype": "float32"})
-    return StreamingBackend(exact, readers, Limits(128, 1), torch.device("cpu"))
+    return StreamingBackend(exact, readers, Limits(length, 1).on_gpu(), torch.device("cpu"))
 
 
 def _target_results(models: Models, tokens: Tensor) -> dict[str, Tensor]:
     backend, embeddings = models.backend, models.tables["embedding"][tokens].float()
-    inputs = (embeddings[None], torch.tensor([0]), *chain_layout(1, len(tokens), "cpu"), torch.arange(128))
+    inputs = (embeddings[None], torch.tensor([0]), *chain_layout(1, len(tokens), "cpu"), torch.arange(len(tokens)))
     hidden, taps = backend.run("target", inputs, backend.new_state("target", 1).tensors(slice(1)))
     return {"taps": taps[0], "hidden": hidden[0], "logits": backend.logits("head", hidden)[0]}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from typing import Literal
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor
 from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.policy import candidate_plans
 from dflash_trt.decode.round import Plan
+from dflash_trt.decode.scoring import prefill_anew
 from dflash_trt.decode.trees import chain_of
 from dflash_trt.models.tree import Tree
 from dflash_trt.runtime.loading import Models, largest_tree
-from dflash_trt.verify.expected import CONTEXT, LENGTH, TOLERANCES, draft_after, relative_error, stored_columns
+from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
 
 INTEGER_KERNEL_TOLERANCE = 0.25  # ONNX Runtime's also round the activations
 # The shape that was run, the name of a stored tensor, what was found, and the rows of it that were expected.
@@ -43,49 +44,63 @@ class GraphChecks:
         rounds_activations = manifest.quantization in ("int8", "int4") and backend.name == "onnxruntime"
         self._tolerance = INTEGER_KERNEL_TOLERANCE if rounds_activations else TOLERANCES[manifest.dtype]
         self.logit_error = 0.0  # the largest seen so far
-        batches = sorted({decoder.batch_for(count + 1) for count in range(decoder.slot_count)})
-        lengths = range(LENGTH + DECODE_ROWS, backend.limits.cache_rows + 1, 32)
-        widths = sorted(set(map(backend.runner.span_for, lengths)))
+        self._length = min(len(self._tokens), max(models.limits.max_model_len, CONTEXT + STEP_ROWS))
         self._plans = candidate_plans(manifest.drafter.depth, largest_tree(decoder))
-        self._shapes = list(product(batches, widths))
+        self._shapes = self._shapes_after(CONTEXT)
         if backend.name != "tensorrt":  # which alone may run other code at each size
-            self._shapes = sorted({(1, widths[0]), (batches[:2][-1], widths[:5][-1])})
             self._plans = [self._plans[0], Plan(manifest.drafter.depth + 1), self._plans[-1]]
+        if (long := self._length - STEP_ROWS) > CONTEXT:
+            self._shapes += self._shapes_after(long)[:1]
+
+    def _shapes_after(self, context: int) -> list[tuple[int, int, int]]:
+        """The context, with each batch and span that can follow it."""
+        decoder, backend = self._decoder, self._backend
+        batches = sorted({decoder.batch_for(count + 1) for count in range(decoder.slot_count)})
+        lengths = range(context + STEP_ROWS + DECODE_ROWS, backend.limits.cache_rows + 1, 32)
+        widths = sorted(set(map(backend.runner.span_for, lengths)))
+        if backend.name == "tensorrt":
+            return list(product([context], batches, widths))
+        return sorted({(context, 1, widths[0]), (context, batches[:2][-1], widths[:5][-1])})
 
     def run(self) -> Iterator[Finding]:
         hidden = self._expected["hidden"][None].to(self._backend.device, self._backend.dtype)
         yield self._worst("head", "logits", [("2 rows", "logits", self._backend.logits("head", hidden)[0], slice(2))])
-        yield self._worst("target", "prefill in one chunk", self._prefill([LENGTH]))
-        yield self._worst("target", "prefill in two chunks", self._prefill([CONTEXT + 1, LENGTH - CONTEXT - 1]))
+        most = self._backend.limits.prefill_rows
+        yield self._worst("target", "prefill in one chunk", self._prefill([0, min(most, self._length)]))
+        ends = sorted({0, CONTEXT + 1, *range(CONTEXT + STEP_ROWS, self._length - 1, most - 1), self._length})
+        yield self._worst("target", "prefill in several chunks", self._prefill(ends))
         yield self._worst("target", "chains and trees", self._steps())
         yield self._worst("drafter", "hidden states", self._drafts("draft_hidden"))
         own_head = "draft_head" if self._backend.manifest.draft_vocab_size else "drafter"
         yield self._worst(own_head, "logits", self._drafts("draft_logits"))
 
-    def _prefill(self, sizes: list[int]) -> Iterator[Comparison]:
-        self._decoder.restart(0)
-        start, span = 0, self._decoder.span_for(LENGTH)
-        for size in sizes:
-            rows = slice(start, start + size)
-            logits, taps = self._decoder.target.prefill(0, start, self._tokens[rows], span, is_last=True)
-            assert logits is not None
-            yield f"{size} rows", "taps", taps[0], rows
-            yield f"{size} rows", "logits", logits, rows.stop - 1
-            start += size
+    def _prefill(self, ends: list[int]) -> Iterator[Comparison]:
+        """The probe in chunks that end there. Short ones also go to two slots at once, as packed prompts do."""
+        limits = self._backend.limits
+        for batch in range(1, 1 + min(2, limits.prefill_slots, self._decoder.slot_count)):
+            for slot in range(batch):
+                self._decoder.restart(slot)
+            for start, end in pairwise(ends):
+                end = end if batch == 1 else min(end, limits.packed_rows)
+                if end - start < 2:
+                    break
+                tokens, position = self._tokens[start:end].expand(batch, -1), self._tokens.new_full((batch,), start)
+                count, span = torch.full_like(position, end - start), self._decoder.span_for(end)
+                logits, taps = self._decoder.target.prefill(slice(batch), tokens, position, count, span, True)
+                assert logits is not None
+                yield f"{batch} slots of {end - start} rows", "taps", taps, slice(start, end)
+                yield f"{batch} slots of {end - start} rows", "logits", logits, end - 1
 
     def _steps(self) -> Iterator[Comparison]:
-        target = self._decoder.target
-        for batch, width in self._shapes:
+        for context, batch, width in self._shapes:
             span = self._decoder.span_for(width)
-            starts = [CONTEXT - slot % 4 for slot in range(batch)]  # slots of different lengths
-            for slot, start in enumerate(starts):
-                self._decoder.restart(slot)
-                target.prefill(slot, 0, self._tokens[:start], span, is_last=False)
-            position = torch.tensor(starts, device=span.device)
+            for slot in range(batch):
+                prefill_anew(self._decoder, slot, self._tokens[: context - slot % 4].tolist())  # of different lengths
+            position = self._decoder.slots.length[:batch]
             for plan in self._plans:  # none is committed, so each starts from the same state
                 tree, places = self._layout(position, plan)
-                logits, taps = target.step(tree, position, span)
-                shape, is_real = f"{batch} slots, {plan}, span {width}", places >= 0
+                logits, taps = self._decoder.target.step(tree, position, span)
+                shape, is_real = f"{batch} slots, {plan}, {context} tokens, span {width}", places >= 0
                 yield shape, "taps", taps[is_real], places[is_real].cpu()
                 yield shape, "logits", logits[is_real], places[is_real].cpu()
 
@@ -106,10 +121,16 @@ class GraphChecks:
         return Tree(self._tokens[places], *batched), places
 
     def _drafts(self, name: str) -> Iterator[Comparison]:
-        taps, anchor = self._expected["taps"][:CONTEXT], int(self._tokens[CONTEXT])
-        for batch, width in self._shapes:
+        for context, batch, width in self._shapes:
+            if context not in (CONTEXT, len(self._tokens) - STEP_ROWS):  # no draft was stored for that one
+                continue
+            taps, anchor = self._expected["taps"][:context], int(self._tokens[context])
             hidden, logits = draft_after(self._decoder, taps, anchor, batch, self._decoder.span_for(width))
-            yield f"{batch} slots, span {width}", name, hidden if name == "draft_hidden" else logits, slice(None)
+            shape, stored = (
+                f"{batch} slots, {context} tokens, span {width}",
+                name if context == CONTEXT else f"long_{name}",
+            )
+            yield shape, stored, hidden if name == "draft_hidden" else logits, slice(None)
 
     def _worst(self, graph: str, check: str, comparisons: Iterable[Comparison]) -> Finding:
         worst, shapes, limit = 0.0, set(), self._tolerance

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 
-from dflash_trt.bundle.limits import Limits
 from dflash_trt.decode.scoring import answer_logits
 from dflash_trt.options import Options
 from dflash_trt.runtime.answer import Result
@@ -16,7 +15,9 @@ SAMPLED = dataclasses.replace(GREEDY, temperature=0.8, top_p=0.9, presence_penal
 
 def check_rounds(models: Models, probe: list[int], logit_error: float) -> Iterator[Finding]:
     """`logit_error` is the rounding error that the graphs have shown."""
-    limits = Limits(max(models.limits.max_model_len, 64), models.limits.max_num_seqs)  # no cache is smaller
+    limits = dataclasses.replace(
+        models.limits, max_model_len=max(models.limits.max_model_len, 64)
+    )  # no cache is smaller
     models, runner = dataclasses.replace(models, limits=limits), models.backend.runner
     prompts = [probe[: len(probe) - shorter] for shorter in range(3)]
     greedy, sampled = _answers(models, prompts)

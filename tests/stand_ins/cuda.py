@@ -4,19 +4,23 @@ As on a GPU, a replay sees the tensors' current values and none of Python's, and
 """
 
 from contextlib import contextmanager
+from itertools import cycle
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from dflash_trt.backends.trials import product_trial
 from dflash_trt.decode import ranking
+from dflash_trt.decode.trials import round_trials
+from dflash_trt.kernels import trials
 
 HOST_READS = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal", "aten.lift_fresh")
 recording = None
 
 
 class Graph(TorchDispatchMode):
-    replays = 0
+    replays = captures = 0
 
     def __init__(self):
         super().__init__()
@@ -60,6 +64,7 @@ def launch(kernel, written):
 def capture(graph, pool, stream, capture_error_mode):
     global recording
     recording = graph
+    Graph.captures += 1
     try:
         with graph:
             yield
@@ -76,3 +81,13 @@ def enable_graphs(monkeypatch, backend):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(ranking, "_max_on_host", lambda logits: logits.max(-1))  # as on a GPU
     backend.runner.captures = True
+
+
+def enable_kernels(monkeypatch, faster=True):
+    """Let kernels stand trial on the CPU, in Triton's interpreter. Its times mean nothing, so `faster` decides."""
+    times = cycle([2.0, 1.0] if faster else [1.0, 2.0])  # torch is timed first
+    monkeypatch.setattr(trials, "obstacle", lambda device: None)
+    monkeypatch.setattr(trials, "seconds", lambda run: next(times))
+    monkeypatch.setattr("dflash_trt.backends.trials.CONTEXT", 64)
+    monkeypatch.setattr("dflash_trt.decode.decoder.round_trials", round_trials.__wrapped__)  # without its cache
+    monkeypatch.setattr("dflash_trt.backends.pytorch.product_trial", product_trial.__wrapped__)

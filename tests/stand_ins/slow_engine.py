@@ -14,15 +14,15 @@ OVERFLOW, CRASH = 270, 271  # as a prompt's first token
 def slow_down():
     prefill, launch = Decoder.prefill, Decoder.launch
 
-    def slow_prefill(decoder, index, start, tokens, needs, limit):
-        time.sleep(1.0 if needs is None else 0)
-        if tokens[0] == CRASH:
+    def slow_prefill(decoder, slot, chunks):
+        time.sleep(1.0 if chunks[0].needs is None else 0)
+        if chunks[0].tokens[0] == CRASH:
             raise RuntimeError("the device fell off the bus")
-        outcome = prefill(decoder, index, start, tokens, needs, limit)
-        if tokens[0] == OVERFLOW:
-            for tensor in state_of(decoder.target, index):
+        outcomes = prefill(decoder, slot, chunks)
+        if chunks[0].tokens[0] == OVERFLOW:
+            for tensor in state_of(decoder.target, slot):
                 tensor[:, :, 0] = torch.nan
-        return outcome
+        return outcomes
 
     def slow_launch(*arguments):
         time.sleep(0.1)

@@ -7,6 +7,7 @@ import ctypes
 import enum
 import json
 import math
+import operator
 import sys
 from contextlib import nullcontext
 from importlib import import_module
@@ -22,10 +23,13 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from dflash_trt import DFlashError
 from dflash_trt.backends import choice
 from dflash_trt.bundle import engine_sets
+from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.engines import plugin as kv_inject
 from dflash_trt.engines.toolchain import Toolchain
+from dflash_trt.kernels import trials
 from tests.stand_ins import cuda
 
 SCRATCH = 4096
@@ -67,17 +71,62 @@ def describe(tensor):
     return description
 
 
-def create_plugin(epsilon):
+def create_plugin(name, **fields):
     """Through the real registry and a round trip of serialisation, as when an engine is built and loaded."""
     lean = import_module("tensorrt_lean")
-    creator = lean.get_plugin_registry().get_creator("KvInject", "1", "")
+    creator = lean.get_plugin_registry().get_creator(name, "1", "")
     assert creator is not None, "the plugin must be registered first"
-    data = np.array([epsilon], np.float32)
-    field = lean.PluginField("epsilon", data, lean.PluginFieldType.FLOAT32)
-    built = creator.create_plugin("node", lean.PluginFieldCollection([field]), lean.TensorRTPhase.BUILD)
-    return creator.create_plugin("node", built.get_fields_to_serialize(), lean.TensorRTPhase.RUNTIME).attach_to_context(
-        None
-    )
+    data = {
+        field.name: np.array([fields[field.name]], np.float32) for field in creator.field_names if field.name in fields
+    }
+    each = [lean.PluginField(name, array, lean.PluginFieldType.FLOAT32) for name, array in data.items()]
+    built = creator.create_plugin("node", lean.PluginFieldCollection(each), lean.TensorRTPhase.BUILD)
+    loaded = creator.create_plugin("node", built.get_fields_to_serialize(), lean.TensorRTPhase.RUNTIME)
+    return loaded.attach_to_context(None)
+
+
+class Size:
+    """An IDimensionExpr. One that is `open` has its value, but does not tell it as a constant."""
+
+    def __init__(self, value, is_open=False):
+        self.value, self.is_open = value, is_open
+
+    def is_constant(self):
+        return not self.is_open
+
+    def get_constant_value(self):
+        assert not self.is_open
+        return self.value
+
+    def is_size_tensor(self):
+        return False
+
+
+class IExprBuilder:
+    def constant(self, value):
+        return Size(value)
+
+    def operation(self, op, first, second):
+        function = {"SUM": operator.add, "SUB": operator.sub, "PROD": operator.mul, "FLOOR_DIV": operator.floordiv}[
+            op.name
+        ]
+        return Size(function(first.value, second.value), first.is_open or second.is_open)
+
+
+def open_shape(tensor):
+    """Slots and rows are not known when an engine is built."""
+    is_cache = tensor.dim() == 4 and tensor.shape[2] % 64 == 0
+    return [Size(size, axis == 0 or (axis == 1 and not is_cache)) for axis, size in enumerate(tensor.shape)]
+
+
+def outputs_for(plugin, inputs):
+    """Tensors of the types and shapes that the plugin declares."""
+    types = plugin.get_output_data_types([describe(tensor).type for tensor in inputs])
+    shapes = plugin.get_output_shapes(list(map(open_shape, inputs)), [], IExprBuilder())
+    return [
+        torch.zeros([size.value for size in shape], dtype=torch_dtype(kind))
+        for shape, kind in zip(shapes, types, strict=True)
+    ]
 
 
 def enqueue(plugin, inputs, outputs):
@@ -89,11 +138,20 @@ class KvInject(OpRun):
     op_domain = "dflash"
     calls = 0
 
-    def _run(self, *arrays, epsilon, plugin_namespace, plugin_version):
-        KvInject.calls += 1
-        tensors = [to_torch(array) for array in arrays]
-        enqueue(create_plugin(epsilon), tensors, tensors[:2])
-        return tuple(to_numpy(cache) for cache in tensors[:2])
+    def _run(self, *arrays, **attributes):
+        type(self).calls += 1
+        plugin, tensors = create_plugin(type(self).__name__, **attributes), [to_torch(array) for array in arrays]
+        outputs = tensors[:2] if type(self) is KvInject else outputs_for(plugin, tensors)
+        enqueue(plugin, tensors, outputs)
+        return tuple(map(to_numpy, outputs))
+
+
+class KvAttend(KvInject):
+    calls = 0
+
+
+class KvJoin(KvInject):
+    calls = 0
 
 
 class Logger:
@@ -117,8 +175,8 @@ class Runtime:
 
 def _ring_windows(model):
     """For each key cache that is a ring, the row that its writes never start beyond."""
-    graph = ir.from_proto(model).graph
-    limited = [(node.inputs[0].name, node.inputs[6].producer()) for node in graph if node.op_type == "KvInject"]
+    writes = [node for node in ir.from_proto(model).graph if node.op_type in ("KvInject", "TensorScatter")]
+    limited = [(node.inputs[0].name, node.inputs[6 if node.domain else 2].producer()) for node in writes]
     return {name: int(ir.convenience.get_const_tensor(clip.inputs[-1]).numpy()) for name, clip in limited if clip}
 
 
@@ -131,12 +189,13 @@ class ICudaEngine:
         self._windows = _ring_windows(model)
         for node in model.graph.node:
             kept = [attribute for attribute in node.attribute if attribute.name != "TRT_decomposable"]
-            assert node.op_type != "Attention" or len(kept) < len(node.attribute)
+            is_float32 = model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+            assert node.op_type != "Attention" or (len(kept) < len(node.attribute)) == is_float32
             node.ClearField("attribute")
             node.attribute.extend(kept)
         if any(node.op_type == "KvInject" for node in model.graph.node) and not model.functions:
-            create_plugin(0.0)
-            self._evaluator = ReferenceEvaluator(model, new_ops=[KvInject])
+            create_plugin("KvInject")
+            self._evaluator = ReferenceEvaluator(model, new_ops=[KvInject, KvAttend, KvJoin])
         else:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -170,6 +229,17 @@ class ICudaEngine:
         return IRuntimeConfig()
 
 
+class IRuntimeCache:
+    _loaded = b""
+
+    def serialize(self):
+        return self._loaded + b"kernels"
+
+    def deserialize(self, blob):
+        self._loaded = bytes(blob)
+        return True
+
+
 class IRuntimeConfig:
     __slots__ = ("_cache", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
 
@@ -177,7 +247,7 @@ class IRuntimeConfig:
         self._strategy = strategy
 
     def create_runtime_cache(self):
-        return object()
+        return IRuntimeCache()
 
     def set_runtime_cache(self, cache):
         self._cache = cache
@@ -185,7 +255,10 @@ class IRuntimeConfig:
 
 
 class IExecutionContext:
+    _made = 0
+
     def __init__(self, engine):
+        IExecutionContext._made += 1
         self._engine, self._profile, self._scratch = engine, engine._profiles[0], 0
         self._shapes, self._addresses, self._last_run = {}, {}, None
 
@@ -255,6 +328,8 @@ def _module():
     for part in (Logger, Runtime, ExecutionContextAllocationStrategy, TensorFormat):
         setattr(module, part.__name__, part)
 
+    module.DimsExprs = lambda rank: [None] * rank  # the real one takes only the builder's own expressions
+
     def from_lean(name):
         """The plugin's classes and the registry are NVIDIA's own."""
         if name.startswith("_"):
@@ -269,6 +344,8 @@ MODULE = _module()
 
 
 def _build(toolchain, path, profiles, plugins, sm, timing_cache, bar):
+    if any(attribute.name == "aot" for node in onnx.load(path).graph.node for attribute in node.attribute):
+        raise DFlashError("The stand-in cannot run PTX.")
     return json.dumps(profiles).encode() + b"\n" + onnx.load(path).SerializeToString()
 
 
@@ -288,3 +365,5 @@ def install(monkeypatch, version="11.1.0", sm=89):
     for module in (choice, import_module("dflash_trt.api")):
         monkeypatch.setattr(module, "find_gpu", lambda: choice.Gpu(torch.device("cpu"), sm))
     host_memory_for_plugins(monkeypatch)
+    monkeypatch.setattr("dflash_trt.engines.embedded_plugin.register", lambda trt, sm: None)
+    monkeypatch.setattr(trials, "seconds", lambda run: 1.0)

@@ -74,6 +74,7 @@ def from_hugging_face(hf_model_or_dir, dtype="auto", mapping=None, quant_config=
     assert isinstance(hf_model_or_dir, str) and not trust_remote_code
     folder = Path(hf_model_or_dir)
     given = json.loads((folder / "config.json").read_text())
+    assert given["architectures"] and given["hidden_act"] == "silu"
     given.pop("rope_parameters", None)  # which Transformers 4 does not know
     assert (given.get("rope_scaling") or {}).get("rope_type") != "default"
     settings, outputs = target_settings(Config(given, "config")), {}
@@ -130,6 +131,7 @@ def build(model, config):
 
 
 class Session:
+    allows_blank_rows = False
     last = None
 
     @staticmethod
@@ -235,7 +237,8 @@ class Session:
             assert pages[-1].max() < len(pool), "K offsets"
             assert pool[pages[-1]].isfinite().all(), "a page in use is not finite"
             rows = torch.arange(start)
-            assert pool[pages[-1][rows // size], 0, 0, 0, rows % size].any(-1).all(), "a cached row was never written"
+            is_written = pool[pages[-1][rows // size], 0, 0, 0, rows % size].any(-1).all()
+            assert is_written or self.allows_blank_rows, "a cached row was never written"
         assert len(torch.cat(pages).unique()) == sum(map(len, pages)), "a page is used twice"
         return pool, pages
 

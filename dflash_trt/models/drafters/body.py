@@ -1,8 +1,12 @@
 """A drafter's body, without the embedding table and head that it shares with the target."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.kernels.attention import Layout, Rows, as_bits
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.layers.attention import is_unread
 from dflash_trt.models.layers.context_attention import Attend, ContextAttention, LayerMask
@@ -44,6 +48,16 @@ class Drafter(nn.Module):
             hidden = layer(hidden, rotation, attend)
         return self.norm(hidden)
 
+    def inject(self, taps: Tensor, position: Tensor, state: list[Tensor]) -> list[Tensor]:
+        """Only add context: write taps [B, S, n * H] after position [B] tokens, and give the caches."""
+        context, tensors, caches = self.fuse(taps), iter(state), []
+        rotation = self.rope(position[:, None] + torch.arange(taps.shape[1], device=taps.device), taps.dtype)
+        for attention in self.modules():
+            if isinstance(attention, ContextAttention):
+                key, value = attention.kv_proj.parts(context)
+                caches += attention.write(attention.keys(key, rotation), value, position, tensors)
+        return caches
+
     def forward(
         self, taps: Tensor, position: Tensor, count: Tensor, block: Tensor, span: Tensor, state: list[Tensor]
     ) -> Tensor:
@@ -59,25 +73,45 @@ class Drafter(nn.Module):
         order = torch.where(row_in_block < 0, rows, row_in_block + taps.shape[1])
         rotation = self.rope(position[:, None] + rows, block.dtype)
 
-        queries = count[:, None] + rows[:, :size]  # the block's offsets from `position`
-        masks: dict[object, Tensor] = {}
+        layouts: dict[object, Layout] = {}
         tensors = iter(state)  # each layer takes its own
 
-        def attend(attention: ContextAttention, query: Tensor, x: Tensor) -> Tensor:
+        def attend(attention: ContextAttention, block_queries: Rows, x: Tensor) -> Tensor:
+            if (kind := (attention.state, attention.mask)) not in layouts:
+                offsets = partial(attention.state.offsets, position, span, rows.shape[1])
+                layouts[kind] = _layout(attention.mask, position, count, rows[:, :size], offsets)
             key, value = attention.kv_proj.parts(take_rows(torch.cat([context, x], dim=1), order))
-            if (kind := (attention.state, attention.mask)) not in masks:
-                offsets = attention.state.offsets(position, span, rows.shape[1])
-                masks[kind] = _cache_mask(attention.mask, queries, offsets)
-            return attention.through_cache(query, key, value, rotation, position, masks[kind], tensors)
+            keys = attention.keys(key, rotation)
+            return attention.write_and_attend(block_queries, keys, value, layouts[kind], tensors)
 
-        hidden = self.decode(block, position[:, None] + queries, attend)
+        hidden = self.decode(block, (position + count)[:, None] + rows[:, :size], attend)
         return hidden if self.settings.drafts_from_anchor else hidden[:, 1:]
 
 
-def _cache_mask(mask: LayerMask, queries: Tensor, offsets: Tensor) -> Tensor:
-    """[B, 1, K, W]: which cache rows each row of the block sees, given the offsets of both, [B, K] and [B, W]."""
-    queries, offsets = queries[:, :, None], offsets[:, None]
-    last = queries[:, -1:]
-    distance = queries - offsets
-    before_padding = distance >= queries - last
-    return (mask.narrow(before_padding, distance) | is_unread(offsets, last))[:, None]
+class ContextOnly(Drafter):
+    """The part of a drafter that a prompt needs, which is a small share of its weights."""
+
+    forward = Drafter.inject  # type: ignore[assignment]
+
+    def __init__(self, settings: DrafterSettings) -> None:
+        super().__init__(settings)
+        del self.norm
+        for index, layer in enumerate(self.layers):
+            attention = layer.get_submodule("self_attn")
+            del attention.q_proj, attention.q_norm, attention.o_proj
+            self.layers[index] = nn.ModuleDict({"self_attn": attention})
+
+
+def _layout(mask: LayerMask, position: Tensor, count: Tensor, depth: Tensor, offsets: Callable[[], Tensor]) -> Layout:
+    """For a block with depth [1, K] after count [B] rows of taps. `offsets` gives those of the cache's rows."""
+
+    def cache_mask() -> Tensor:
+        queries, keys = (count[:, None] + depth)[:, :, None], offsets()[:, None]
+        last, distance = queries[:, -1:], queries - keys
+        before_padding = distance >= queries - last
+        return (mask.narrow(before_padding, distance) | is_unread(keys, last))[:, None]
+
+    depths = depth.expand(position.shape[0], -1).contiguous()
+    within_block = depths[:, :, None] - depths[:, None]
+    sees = mask.narrow(within_block < depth.shape[1], within_block)
+    return Layout(position, count, depths, as_bits(sees), cache(cache_mask))

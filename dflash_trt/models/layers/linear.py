@@ -2,14 +2,28 @@
 
 from torch import Tensor, nn
 
+from dflash_trt.kernels.packed import packed_product
 from dflash_trt.models.layers.weighted import Source, Weighted
 
 
 class Linear(nn.Linear, Weighted):
     may_be_quantised = True
+    is_packed = use_kernel = False
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.is_packed:
+            return super().forward(x)
+        product = packed_product(x, self.codes, self.scale, self.use_kernel)
+        return product if self.bias is None else product + self.bias
+
+    def pack(self, codes: Tensor, scale: Tensor, use_kernel: bool) -> None:
+        """Hold a quantised matrix in place of the weight, in the layout of `kernels/packed.py`."""
+        del self.weight
+        self.codes, self.scale = nn.Buffer(codes, persistent=False), nn.Buffer(scale, persistent=False)
+        self.is_packed, self.use_kernel = True, use_kernel
 
     def reset_parameters(self) -> None:
         """The weight is left empty, since a checkpoint or the trainer always fills it."""

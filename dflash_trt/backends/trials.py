@@ -1,0 +1,62 @@
+"""The trials of the kernels that the torch backend can use, at a model's own sizes."""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from dflash_trt.bundle import quantization
+from dflash_trt.kernels.packed import packed_product
+from dflash_trt.kernels.trials import Verdict, Work, try_kernel
+from dflash_trt.models.layers.attention import Attention, Step
+from dflash_trt.models.tree import chain_layout
+
+CONTEXT = 4096
+
+
+def attention_trial(module: Attention, turned: int, dtype: torch.dtype, device: torch.device) -> Verdict:
+    """A tree and a chunk of a prompt, on random inputs. RoPE turns that many values of each head."""
+
+    def case(rows: int, branching: bool) -> Work:
+        random = partial(torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
+        depth, ancestors = chain_layout(1, rows, device)
+        if branching:  # every odd row is a leaf beside the chain of the even ones
+            ancestors = (ancestors & (depth[:, None] % 2 == 0)) | torch.eye(rows, dtype=torch.bool, device=device)
+            depth = ancestors.sum(-1) - 1
+        query, key, value = random(1, rows, module.query_size + 2 * module.key_size).split(
+            [module.query_size, module.key_size, module.key_size], dim=-1
+        )
+        angles, state = random(1, rows, turned // 2), module.state
+        rotation = (angles.cos(), angles.sin())
+        caches = random(2, 1, state.kv_heads, state.rows(CONTEXT + 128, 128), state.head_size)
+        position, span = torch.full((1,), CONTEXT - 3, device=device), torch.arange(CONTEXT + 128, device=device)
+        layout = Step(position, depth, ancestors, span, rotation).layout(state, module.window)
+
+        def work(use_kernel: bool) -> list[Tensor]:
+            module.use_kernel = use_kernel
+            queries, keys = module.queries(query, rotation), module.keys(key, rotation)
+            return [module.write_and_attend(queries, keys, value, layout, iter(caches))]
+
+        return work
+
+    return try_kernel("attention", device, lambda: [case(16, branching=True), case(100, branching=False)])
+
+
+@cache
+def product_trial(kind: str, width: int, dtype: torch.dtype, device: torch.device) -> Verdict:
+    """The rows of a round and of a prompt, times a random square matrix that is quantised in that way."""
+
+    def cases() -> list[Work]:
+        rng = torch.Generator().manual_seed(0)
+        packed = quantization.packed(
+            *quantization.quantize(torch.randn(width, width, generator=rng), kind, dtype), kind
+        )
+        codes, scale = (part.to(device) for part in packed)
+        inputs = [torch.randn(rows, width, generator=rng).to(device, dtype) for rows in (16, 200)]
+        return [partial(_product, x, codes, scale) for x in inputs]
+
+    return try_kernel(f"{kind} product", device, cases)
+
+
+def _product(x: Tensor, codes: Tensor, scale: Tensor, use_kernel: bool) -> list[Tensor]:
+    return [packed_product(x, codes, scale, use_kernel)]

@@ -1,0 +1,91 @@
+"""The kernels of `KvInject` compiled ahead of time and stored in the engine, which then runs without Python."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from importlib import import_module
+from types import GenericAlias
+from typing import Any
+
+import torch
+
+from dflash_trt.bundle.dtypes import torch_dtype
+from dflash_trt.engines.plugin import ATTEND, FIELDS, JOIN, WRITE, Kind
+from dflash_trt.kernels.launches import STAGES, Launch
+
+NAMESPACE = "dflash"
+
+
+@cache
+def register(trt: Any, sm: int) -> None:
+    """Only the builder needs this."""
+    api = import_module(f"{trt.__name__}.plugin")
+    for kind in (WRITE, ATTEND, JOIN):
+        parameters = {f"input{index}": api.TensorDesc for index in range(len(kind.types) - kind.outputs)}
+        parameters |= dict.fromkeys(FIELDS, float)
+        outputs = GenericAlias(tuple, (api.TensorDesc,) * kind.outputs)
+        describe = _with_signature(partial(_describe_outputs, trt, api, kind), parameters, outputs)
+        api.register(f"{NAMESPACE}::{kind.name}")(describe)
+        kernel = GenericAlias(tuple, (str | bytes, str | bytes, api.KernelLaunchParams, api.SymExprs))
+        parameters |= {"outputs": outputs, "tactic": int}
+        api.aot_impl(f"{NAMESPACE}::{kind.name}")(_with_signature(partial(_kernel, api, kind, sm), parameters, kernel))
+
+
+def _with_signature(function: Callable[..., Any], parameters: dict[str, Any], result: Any) -> Callable[..., Any]:
+    """TensorRT learns a plugin's inputs and attributes from its function's annotations, and calls it by position."""
+
+    def call(*arguments: Any) -> Any:
+        return function(arguments)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    listed = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in parameters.items()]
+    call.__signature__ = inspect.Signature(listed, return_annotation=result)  # type: ignore[attr-defined]
+    call.__annotations__ = parameters | {"return": result}
+    return call
+
+
+def _plan(kind: Kind, arguments: Sequence[Any]) -> Launch:
+    count = len(kind.types) - kind.outputs
+    shapes = [
+        [size.constant_value() if axis and size.is_constant else size for axis, size in enumerate(tensor.shape_expr)]
+        for tensor in arguments[:count]
+    ]
+    return kind.plan(dict(zip(FIELDS, arguments[count:], strict=False)), shapes)
+
+
+def _describe_outputs(trt: Any, api: Any, kind: Kind, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    heads = arguments[2]
+    dtypes = [trt.DataType.FLOAT if own else heads.dtype for own in kind.types[-kind.outputs :]]
+    # TensorRT first asks with placeholders for the shapes, and wants only the types.
+    is_placeholder = heads.shape_expr[0].is_fake
+    shapes = [heads.shape_expr] * kind.outputs if is_placeholder else [s for s, _ in _plan(kind, arguments).outputs]
+    return tuple(api.from_shape_expr(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+
+
+def _kernel(api: Any, kind: Kind, sm: int, arguments: Sequence[Any]) -> tuple[str, str, Any, Any]:
+    planned, own_type = _plan(kind, arguments), torch_dtype(arguments[2].dtype)
+    types = [dtype or own_type for dtype in kind.types]
+    fixed_sizes = [size if isinstance(size, int) else None for size in planned.sizes.values()]
+    parameters = (*types[: -kind.outputs], *fixed_sizes, *types[-kind.outputs :])
+    name, ptx, shared_bytes = _compiled(sm, planned.kernel, parameters, tuple(planned.constants.items()), planned.warps)
+    launch = api.KernelLaunchParams()
+    launch.block_x, launch.shared_mem = 32 * planned.warps, shared_bytes
+    for axis, size in zip("xyz", planned.grid, strict=False):
+        setattr(launch, f"grid_{axis}", size)
+    return name, ptx, launch, api.SymIntExprs.from_tuple([api.SymInt32(size) for size in planned.sizes.values()])
+
+
+@lru_cache(maxsize=64)  # most layers have the same
+def _compiled(
+    sm: int,
+    kernel: str,
+    parameters: tuple[torch.dtype | int | None, ...],
+    constants: tuple[tuple[str, Any], ...],
+    warps: int,
+) -> tuple[str, str, int]:
+    from dflash_trt.kernels import attention_triton, compiling
+
+    options = {"num_warps": warps, "num_stages": STAGES}
+    done = compiling.compile_for(sm, getattr(attention_triton, kernel), list(parameters), dict(constants), options)
+    ptx = compiling.without_scratch_parameters(done.asm["ptx"], len(parameters))
+    return done.metadata.name, ptx, done.metadata.shared
