@@ -1,0 +1,199 @@
+"""Every Triton kernel against its torch function: in the interpreter, or on the GPU if there is one."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dflash_trt import Options
+from dflash_trt.backends import pytorch
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.decode import sampling, trees
+from dflash_trt.decode.round import Plan
+from dflash_trt.decode.slots import Slots
+from dflash_trt.kernels import launches
+from dflash_trt.kernels.packed import packed_product
+from dflash_trt.runtime.loading import Models
+from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
+from tests.driving import Driver, same_answer
+from tests.pairs import REFERENCE, ROOT, recorded, torch_models
+from tests.stand_ins import cuda
+from tests.strategies import drafts
+
+pytest.importorskip("triton")
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@settings(max_examples=30)
+@given(
+    st.integers(0, 999),
+    st.lists(st.sampled_from([0, 1, 7, 31, 32, 100, 290]), min_size=1, max_size=2),
+    st.sampled_from([1, 2, 16, 32, 33, 50]),
+    st.sampled_from([{}, {}, {"window": 5}, {"window": 5, "ring": True}, {"window": 70, "ring": True}]),
+    st.sampled_from([{}, {"context": 9}, {"norm": False, "group": 1}, {"turned": 8, "group": 3}]),
+)
+def test_attention_over_lengths_trees_and_windows_with_nan_in_unused_rows(seed, positions, rows, window, variant):
+    case = make_case(seed, positions, rows, **window, **variant)
+    assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+@pytest.mark.parametrize("size", [64, 80, 128, 256])
+def test_attention_in_every_type_and_head_size(dtype, size):
+    if dtype == torch.bfloat16 and DEVICE == "cpu":
+        pytest.skip("the interpreter multiplies bfloat16 matrices as integers")
+    case = make_case(0, [0, 40], 5, dtype, size)
+    assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
+
+
+def test_attention_over_many_splits(monkeypatch):
+    monkeypatch.setattr(launches, "SHORTEST_SPLIT", 16)
+    monkeypatch.setattr(launches, "multiprocessors", lambda device: 24)
+    case = make_case(0, [300, 20], 4, window=200)  # so that some splits are empty, and some see nothing
+    assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
+
+
+def test_a_nan_that_is_seen_is_passed_on():
+    case = make_case(0, [20, 20], 4)
+    case.caches[0][0, :, 3] = torch.nan
+    attended = case.run(launches, DEVICE)[2]
+    assert attended[0].isnan().all() and attended[1].isfinite().all()
+
+
+def test_nothing_is_written_past_a_slots_end_and_arguments_are_checked():
+    case = make_case(0, [4, 4], 8)
+    case.first_row[0] = case.layout.position[0] = case.caches[0].shape[2] - 1
+    assert torch.equal(case.run(launches, DEVICE)[1][1, :, :4], case.caches[1][1, :, :4])
+    case.values = case.values.half()
+    with pytest.raises(ValueError, match="does not suit"):
+        case.run(launches, DEVICE)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize(
+    ("kind", "inputs", "groups"), [("int8", 200, 1), ("int4", 192, 3), ("int4", 96, 6), ("fp8", 64, 1)]
+)
+def test_packed_products(kind, inputs, groups, rows):
+    if kind == "fp8" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    torch.manual_seed(0)
+    numbers, scale = torch.randint(-8, 8, (70, inputs), dtype=torch.int8), (torch.rand(70, groups) / 30).half()
+    nibbles = numbers.view(torch.uint8) & 15
+    codes = {"int8": numbers, "int4": nibbles[:, ::2] | nibbles[:, 1::2] << 4, "fp8": numbers.to(torch.float8_e4m3fn)}
+    x = torch.randn(1, rows, inputs).half()
+    expected = x.float() @ (numbers * scale.float().repeat_interleave(inputs // groups, 1)).T
+    for use_kernel in (False, True):
+        found = packed_product(*(part.to(DEVICE) for part in (x, codes[kind], scale)), use_kernel)
+        torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("sm", [80, 87, 89, 90, 120])
+def test_every_kernel_compiles_without_spills(sm, pytestconfig):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(pytestconfig.cache.mkdir("triton"))
+    command = [sys.executable, "-m", "tests.compile_kernel", str(sm)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    compiled = list(map(json.loads, done.stdout.splitlines()))
+    assert len(compiled) == 17, done.stderr
+    assert [kernel for kernel in compiled if kernel["spilled"] or kernel["parameters"] != kernel["arguments"]] == []
+    attending = [kernel for kernel in compiled if kernel["kernel"] == "attend_kernel"]
+    assert all(kernel["shared"] <= 48 << 10 for kernel in attending)
+    assert math.prod(attending[0]["grid"]) >= 132  # one slot of Qwen3-8B fills an H100
+
+
+@given(drafts(), st.data())
+@settings(max_examples=25)
+def test_fused_trees(case, data):
+    candidates, rows = case
+    candidates = trees.Candidates(candidates.tokens.to(DEVICE), candidates.scores.to(DEVICE))
+    anchor, longest = torch.tensor([98, 99], device=DEVICE), min(rows, candidates.tokens.shape[1] + 1)
+    fused, plain = (trees.best_tree(anchor, candidates, rows, way) for way in (True, False))
+    assert all(map(torch.equal, vars(fused).values(), vars(plain).values()))
+    followed = plain.ancestors[0, data.draw(st.integers(0, rows - 1))]
+    path = torch.cat([plain.tokens[0, followed], anchor.new_full((rows,), 77)])
+    found, wanted = (trees.accept_tree(plain, path[plain.depth + 1], longest, way) for way in (True, False))
+    assert torch.equal(found.count, wanted.count) and torch.equal(found.rows, wanted.rows)
+
+
+@settings(max_examples=25)
+@given(
+    st.sampled_from([101, 272, 4160, 8256]),
+    st.integers(0, 2**64 - 1),
+    st.sampled_from(
+        [{}, {"top_k": 1}, {"top_k": 7}, {"top_p": 0.0}, {"top_p": 0.8}, {"top_k": 30, "top_p": 0.9, "min_p": 0.02}]
+    ),
+    st.sampled_from(
+        [{}, {"presence_penalty": 1.5, "frequency_penalty": 0.4}, {"repetition_penalty": 1.5, "min_tokens": 3}]
+    ),
+    st.booleans(),
+)
+def test_fused_sampling_gives_each_seeds_tokens(vocab_size, seed, filters, penalties, with_ties):
+    logits = 3 * torch.randn(2, 5, vocab_size, generator=torch.Generator().manual_seed(seed % 99))
+    logits, slots = (
+        (logits.round() if with_ties else logits).to(DEVICE),
+        Slots.empty(2, vocab_size, torch.device(DEVICE)),
+    )
+    likely = logits.argmax(-1)
+    for slot, temperature in enumerate((0.9, 0)):
+        slots.configure(
+            slot,
+            Options(temperature=temperature, **filters, **penalties),
+            seed,
+            likely[slot, :2].tolist(),
+            likely[slot, 2:4].tolist(),
+        )
+    chain = trees.chain_of(likely.roll(-1, 1))
+    fused, plain = (sampling.choose(logits, chain, slots, sampling.EVERYTHING, way) for way in (True, False))
+    assert torch.equal(fused[0], plain[0])
+    torch.testing.assert_close(fused[1], plain[1])
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="there the other tests of a device go through the kernels")
+class TestTrials:
+    def test_a_pair_gives_its_recorded_rounds_through_the_kernels(self, monkeypatch):
+        row, seeded = recorded("window")[0], {"temperature": 0.8, "top_p": 0.9, "seed": 1, "limit": 5}
+        tree = Plan(6, branching=True)
+        expected = Driver(torch_models(REFERENCE / "window"), tree).answer(row["prompt_ids"], **seeded)
+        cuda.enable_kernels(monkeypatch)
+        models, count = torch_models(REFERENCE / "window"), 1 + sum(row["rounds"][:6])
+        result = Driver(models).answer(row["prompt_ids"], limit=count)
+        assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:6])
+        assert same_answer(Driver(models, tree).answer(row["prompt_ids"], **seeded), expected)
+        assert len(models.backend.verdicts) == 5 and all(map(models.backend.uses, models.backend.verdicts))
+        assert not models.backend.runner.reads_span
+
+    @pytest.mark.parametrize(
+        ("fault", "reason"), [("slow", "0.50 times"), ("wrong", "other results"), ("broken", "C compiler")]
+    )
+    def test_a_kernel_that_fails_is_not_used(self, monkeypatch, fault, reason):
+        def no_compiler(*_):
+            raise RuntimeError("Failed to find C compiler")
+
+        cuda.enable_kernels(monkeypatch, faster=fault != "slow")
+        real = launches.kv_inject
+        faults = {"wrong": lambda *arguments: real(*arguments) * 1.1, "broken": no_compiler}
+        monkeypatch.setattr(launches, "kv_inject", faults.get(fault, real))
+        models, row = torch_models(REFERENCE / "qwen3"), recorded("qwen3")[0]
+        monkeypatch.setattr(launches, "run", None)
+        assert reason in models.backend.verdicts["target attention"].reason and models.backend.runner.reads_span
+        assert Driver(models).answer(row["prompt_ids"], limit=9).token_ids == row["token_ids"][:9]
+
+    @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
+    def test_quantised_weights_stay_packed_on_torch(self, exported, monkeypatch, kind):
+        bundle, prompt = Bundle.open(exported(quantize=kind)), recorded("qwen3")[0]["prompt_ids"]
+        expanded = Driver(Models.open(bundle, "torch")).answer(prompt)
+        monkeypatch.setattr(pytorch, "MOST_EXPANDED_BYTES", 0)
+        models = Models.open(bundle, "torch")
+        target = models.backend.modules["target"]
+        held = sum(tensor.nbytes for tensor in (*target.parameters(), *target.buffers()))
+        assert held <= bundle.manifest.files["target.weights"].size
+        assert same_answer(Driver(models).answer(prompt), expanded)
+        cuda.enable_kernels(monkeypatch)
+        assert pytorch.product_trial(kind, 64, torch.float32, torch.device("cpu")).use_kernel
