@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_trt import DFlashError
+from dflash_trt.train import objective
 from dflash_trt.train import run as training
 from dflash_trt.train.blocks import Blocks, draft_blocks
+from dflash_trt.train.group import Group
 from dflash_trt.train.loop import Loop
 from dflash_trt.train.options import TrainOptions
-from tests.driving import Driver, record_drafts
+from tests.driving import Driver, record_drafts, target_results
 from tests.pairs import REFERENCE, authors_run, copy_pair, edit_json, recorded, snapshot, torch_models
 
 TARGET = REFERENCE / "qwen3" / "target"
@@ -52,9 +55,9 @@ def test_blocks_under_the_training_mask_equal_the_runtimes(tmp_path, name, chang
     for row in recorded(name)[:2]:
         seen.clear()
         tokens = torch.tensor(row["prompt_ids"] + driver.answer(row["prompt_ids"], limit=32).token_ids)
-        _, taps = models.decoder().target.prefill(0, 0, tokens, torch.arange(128), False)
+        _, taps = target_results(models, tokens)
         anchors = torch.tensor([position for position, _ in seen])
-        batch.append(Blocks(taps[0], anchors, tokens[anchors]))
+        batch.append(Blocks(taps, anchors, tokens[anchors]))
         expected += [logits for _, logits in seen]
     hidden = draft_blocks(models.backend.modules["drafter"], models.tables["embedding"], batch, flex=flex)
     torch.testing.assert_close(models.backend.modules["head"](hidden), torch.stack(expected), atol=3e-4, rtol=1e-4)
@@ -242,3 +245,26 @@ def test_a_state_that_release_0_1_0_saved_resumes(tmp_path, prompts, monkeypatch
     }
     torch.save(state, path)
     assert training.train(broken).losses == expected.losses
+
+
+def test_taking_the_loss_in_parts_changes_no_step(tmp_path, prompts, monkeypatch):
+    whole = training.train(options_for(tmp_path / "a", prompts, epochs=0.3, distill=0.5, miss_weight=0.5))
+    monkeypatch.setattr(objective, "LOGITS_AT_ONCE", 5000)
+    monkeypatch.setattr(objective, "ROWS_AT_ONCE", 70)
+    parts = training.train(options_for(tmp_path / "b", prompts, epochs=0.3, distill=0.5, miss_weight=0.5))
+    assert parts.losses == pytest.approx(whole.losses, rel=1e-3)
+
+
+def test_on_a_gpu_the_largest_step_is_tried_before_any_answering(tmp_path, prompts, monkeypatch):
+    class Gpu(str):
+        type = "gpu"
+
+    def out_of_memory(trained, examples, rng):
+        assert [len(example.choices) for example in examples] == [SMALL["max_new_tokens"]] * 4
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(training, "joined_group", lambda: nullcontext(Group(0, 1, Gpu("cpu"))))
+    monkeypatch.setattr(objective.Objective, "backward", out_of_memory)
+    with pytest.raises(DFlashError, match=r"does not fit the GPU.*--anchors"):
+        training.train(options_for(tmp_path, prompts))
+    assert not list(tmp_path.iterdir())

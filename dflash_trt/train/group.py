@@ -24,6 +24,12 @@ class Group:
         if self.size > 1:
             dist.barrier()
 
+    def average(self, tensors: list[torch.Tensor]) -> None:
+        """Replace each with its mean over the processes."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.all_reduce(tensor)
+            tensor /= self.size
+
     def mean(self, value: float) -> float:
         if self.size == 1:
             return value

@@ -21,7 +21,7 @@ from dflash_trt.train.group import Group
 from dflash_trt.train.objective import Objective
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.soap import Soap
-from dflash_trt.train.teacher import Example
+from dflash_trt.train.teacher import CHOICES, Example
 
 WARM_UP = 0.04
 MAX_GRADIENT_NORM = 1.0
@@ -49,7 +49,6 @@ class Loop:
             self.optimizer.load_state_dict(state["optimizer"])
             self.history = History(**state["history"])
             log.info("Resuming after step %d.", len(self.history.losses))
-        self.model: nn.Module = nn.parallel.DistributedDataParallel(objective) if group.size > 1 else objective
 
     def run(self, seconds: float, publish: Callable[[History], None]) -> History:
         """Train for the epochs or the seconds, whichever end first. `publish` writes a good checkpoint."""
@@ -78,8 +77,8 @@ class Loop:
         first = (step * group.size + group.rank) * options.batch_size
         rng = torch.Generator().manual_seed(random.Random(f"{options.seed} {first}").getrandbits(63))
         self.optimizer.zero_grad()
-        loss = self.model([self._example(first + i) for i in range(options.batch_size)], rng)
-        loss.backward()
+        loss = self.objective.backward([self._example(first + i) for i in range(options.batch_size)], rng)
+        group.average([weight.grad for weight in self.objective.parameters() if weight.grad is not None])
         norm = nn.utils.clip_grad_norm_(self.objective.parameters(), MAX_GRADIENT_NORM)
         mean_loss = group.mean(loss.item())
         if not math.isfinite(mean_loss + float(norm)):
@@ -97,7 +96,7 @@ class Loop:
     def _save(self, publish: Callable[[History], None]) -> None:
         step = len(self.history.losses)
         with torch.no_grad():  # the last update has not been through a loss yet
-            if not torch.isfinite(self.objective(self.held_out[:1], torch.Generator().manual_seed(0))):
+            if not self.objective(self.held_out[:1], torch.Generator().manual_seed(0)).isfinite().all():
                 raise self._diverged(step)
         if self.group.leads:
             if step not in dict(self.history.acceptance):
@@ -116,6 +115,26 @@ class Loop:
             else "Nothing was saved."
         )
         return DFlashError(f"The loss stopped being finite at step {step}. {kept} Try a lower --learning-rate.")
+
+
+def try_the_largest_step(objective: Objective, prompt_length: int) -> None:
+    """Steps on the longest possible answers, so that memory runs out now and not after hours of answering."""
+    options, answer = objective.options, objective.options.max_new_tokens
+    tokens, choices = (
+        torch.zeros(prompt_length + answer, dtype=torch.long),
+        torch.zeros(answer, CHOICES, dtype=torch.long),
+    )
+    example, optimizer = Example(tokens, choices, choices.float(), None), _optimizer(objective, options)
+    try:
+        for _ in range(2):  # the optimiser's state is there only from the second
+            optimizer.zero_grad()
+            objective.backward([example] * options.batch_size, torch.Generator())
+            optimizer.step()
+    except torch.OutOfMemoryError:
+        raise DFlashError(
+            "A training step of the largest size does not fit the GPU. Lower --anchors or --max-new-tokens, "
+            "or train a smaller drafter with --layers or --intermediate-size."
+        ) from None
 
 
 def _adopt_todays_names(state: dict[str, Any], objective: Objective) -> None:

@@ -5,12 +5,16 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from dflash_trt.decode import ranking
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.teacher import Example, Teacher
+
+ROWS_AT_ONCE = 8192  # of blocks, through the drafter
+LOGITS_AT_ONCE = 1 << 27  # half a gigabyte in float32
 
 
 class Objective(nn.Module):
@@ -25,7 +29,22 @@ class Objective(nn.Module):
         self.shortlist = None if shortlist is None else shortlist.to(teacher.device)
         self.depth = drafter.settings.depth
 
+    def backward(self, examples: list[Example], rng: torch.Generator) -> Tensor:
+        """Set the gradients of a batch's loss, and give that loss. A few examples at a time bound the activations."""
+        rows = [min(self.options.anchors, len(example.choices)) * (self.depth + 1) for example in examples]
+        at_once, totals = max(1, ROWS_AT_ONCE // max(rows)), []
+        for start in range(0, len(examples), at_once):
+            total = self(examples[start : start + at_once], rng)
+            total[0].backward()
+            totals.append(total.detach())
+        loss, weight = torch.stack(totals).sum(0)
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= weight
+        return loss / weight
+
     def forward(self, examples: list[Example], rng: torch.Generator) -> Tensor:
+        """[2]: the weighted sum of the drafts' losses, and the sum of their weights."""
         options, device = self.options, self.teacher.device
         # An anchor is a token of the answer that has a successor.
         starts = [torch.randperm(len(e.choices) - 1, generator=rng)[: options.anchors].sort().values for e in examples]
@@ -47,16 +66,23 @@ class Objective(nn.Module):
             labels = torch.where(share > 0.02, labels, labels[..., :1])
             vocabulary, places = torch.cat([labels.flatten(), self.shortlist]).unique(return_inverse=True)
             head, labels = head[vocabulary], places[: labels.numel()].view_as(labels)
+        weight = weight * torch.exp(-torch.arange(self.depth, device=device) / options.loss_decay(self.depth + 1))
+        blocks = max(1, LOGITS_AT_ONCE // (self.depth * len(head)))
+        if len(hidden) <= blocks:
+            return self._loss(head, hidden, labels, share, weight)
+        # All the logits together would take far more memory than the models. Each part's are computed again going back.
+        parts = zip(*(tensor.split(blocks) for tensor in (hidden, labels, share, weight)), strict=True)
+        return torch.stack([checkpoint(self._loss, head, *part, use_reentrant=False) for part in parts]).sum(0)
+
+    def _loss(self, head: Tensor, hidden: Tensor, labels: Tensor, share: Tensor, weight: Tensor) -> Tensor:
+        """As `forward`, for hidden states [blocks, depth, H]. Each draft has several labels, with a share each."""
         log_probabilities = (hidden.to(head.dtype) @ head.T).float().log_softmax(-1)
         picked = log_probabilities.gather(-1, labels)
-
-        rows = torch.arange(self.depth, device=device)
-        weight = weight * torch.exp(-rows / options.loss_decay(self.depth + 1))
-        if options.miss_weight < 1:
+        if self.options.miss_weight < 1:
             # A row counts at run time only if those before it are right.
             missed = (picked[..., 0] < log_probabilities.detach().amax(-1)).long()
-            weight = weight * options.miss_weight ** (missed.cumsum(-1) - missed)
-        return -((picked * share).sum(-1) * weight).sum() / weight.sum()
+            weight = weight * self.options.miss_weight ** (missed.cumsum(-1) - missed)
+        return torch.stack([-((picked * share).sum(-1) * weight).sum(), weight.sum()])
 
     @torch.no_grad()
     def acceptance_length(self, examples: list[Example]) -> float:

@@ -13,6 +13,7 @@ from dflash_trt.checkpoints.config import Config, check_pair, drafter_settings, 
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
+from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
 from dflash_trt.tokenizer import Tokenizer
@@ -20,7 +21,7 @@ from dflash_trt.train import student
 from dflash_trt.train.answers import AnswerStore, read_examples, seconds_taken
 from dflash_trt.train.card import RECORD, DataSummary, write_card
 from dflash_trt.train.group import Group, joined_group
-from dflash_trt.train.loop import History, Loop
+from dflash_trt.train.loop import History, Loop, try_the_largest_step
 from dflash_trt.train.objective import Objective, commonest_tokens, feature_scale
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.teacher import Example, Teacher
@@ -53,6 +54,8 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
     use_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if use_bfloat16 else torch.float32
     teacher = Teacher(TargetWeights(checkpoint, target), target, settings.taps, dtype, group.device)
+    if group.device.type != "cpu":
+        _try_memory(settings, teacher, options, max(map(len, prompts)))
     output = options.output.resolve()
     cache = options.cache_dir or output.with_name(f"{output.name}.cache")
     stop_ids = checkpoint.stop_token_ids(tokenizer)
@@ -91,6 +94,13 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
     total = 60 * (options.minutes or math.inf)
     seconds = max(total - answer_seconds, total / 10)
     return Loop(objective, examples, held_out, group, state_path).run(seconds, publish)
+
+
+def _try_memory(settings: DrafterSettings, teacher: Teacher, options: TrainOptions, prompt_length: int) -> None:
+    log.info("Trying a step of the largest size.")
+    drafter = student.new_drafter(settings, teacher.embedding, options.seed).to(teacher.device)
+    shortlist = torch.arange(min(options.loss_vocab, settings.vocab_size)) if options.loss_vocab else None
+    try_the_largest_step(Objective(drafter, teacher, options, torch.ones(settings.tap_width), shortlist), prompt_length)
 
 
 def _identity(checkpoint: Checkpoint) -> str:
