@@ -124,6 +124,15 @@ class StackConfig(Foreign):
             "rope": rope,
         }
 
+    def rotary_share(self) -> float:
+        """The part of each head that RoPE turns, which a config can state in three places."""
+        stated = [
+            rope
+            for rope in (self.rope_scaling, self.rope_parameters)
+            if rope and "partial_rotary_factor" in rope.model_fields_set
+        ]
+        return (stated[0] if stated else self).partial_rotary_factor
+
     def _rope(self) -> dict[str, Any]:
         has_scaling = self.rope_scaling is not None and self.rope_scaling.model_fields_set
         given = self.rope_scaling if self.rope_scaling and has_scaling else self.rope_parameters
@@ -132,6 +141,8 @@ class StackConfig(Foreign):
         rope: dict[str, Any] = {"rope_type": given.rope_type, "rope_theta": float(base)}
         if given.rope_type == "yarn":
             rope |= {"original_max_position_embeddings": self.max_position_embeddings, "truncate": given.truncate}
+        if self.rotary_share() < 1:
+            rope["partial_rotary_factor"] = self.rotary_share()
         return dict(sorted((rope | given.numbers()).items()))
 
 

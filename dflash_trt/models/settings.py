@@ -1,6 +1,6 @@
 """What targets and drafters have in common once their configs are resolved: a stack of decoder layers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -20,6 +20,8 @@ Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class StackSettings(Record):
+    norm_offset: ClassVar[float] = 0.0  # what a norm adds to its stored weight
+
     vocab_size: VocabSize
     hidden_size: Width
     intermediate_size: Width
@@ -34,3 +36,8 @@ class StackSettings(Record):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+
+    @property
+    def rotary_size(self) -> int:
+        """How many of a head's first values RoPE turns."""
+        return int(self.head_size * self.rope.get("partial_rotary_factor", 1))

@@ -1,8 +1,9 @@
 """Attention through a KV cache, and the target's form of it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rotation
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import Cache, Ring, Stateful, attention_state
+
+Shared = TypeVar("Shared")
 
 
 class Attention(Stateful):
@@ -27,8 +30,8 @@ class Attention(Stateful):
         self.state, self.window = attention_state(settings, window), window
         self.head_size, self.scale = settings.head_size, settings.head_size**-0.5
         self.query_size, self.key_size = settings.heads * self.head_size, settings.kv_heads * self.head_size
-        self.q_norm = RMSNorm(self.head_size, settings.norm_epsilon) if settings.qk_norm else None
-        self.k_norm = RMSNorm(self.head_size, settings.norm_epsilon) if settings.qk_norm else None
+        self.q_norm = RMSNorm(self.head_size, settings.norm_epsilon, settings.norm_offset) if settings.qk_norm else None
+        self.k_norm = RMSNorm(self.head_size, settings.norm_epsilon, settings.norm_offset) if settings.qk_norm else None
         self.o_proj = Linear(self.query_size, settings.hidden_size, settings.output_bias)
 
     @property
@@ -69,20 +72,25 @@ class Step:
     ancestors: Tensor
     span: Tensor
     rotation: Rotation
-    _layouts: dict[object, Layout] = field(default_factory=dict)
+    updates: list[Tensor] = field(default_factory=list)  # each [B, S, n], added by the recurrent layers in turn
+    _shared: dict[object, Any] = field(default_factory=dict)
+
+    def shared(self, key: object, make: Callable[[], Shared]) -> Shared:
+        """What the first layer to ask for it makes, and the others reuse."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
 
     def layout(self, state: Cache | Ring, window: int | None) -> Layout:
-        """Layers with the same kind of cache share one."""
-        if (state, window) not in self._layouts:
-            sees = self.ancestors
-            if window is not None:
-                sees = sees & (self.depth[:, :, None] - self.depth[:, None] < window)
-            mask = cache(partial(self._mask, state, window, sees))
-            first_query = torch.zeros_like(self.position)
-            self._layouts[state, window] = Layout(
-                self.position, first_query, self.depth.contiguous(), as_bits(sees), mask
-            )
-        return self._layouts[state, window]
+        return self.shared((state, window), lambda: self._layout(state, window))
+
+    def _layout(self, state: Cache | Ring, window: int | None) -> Layout:
+        sees = self.ancestors
+        if window is not None:
+            sees = sees & (self.depth[:, :, None] - self.depth[:, None] < window)
+        mask = cache(partial(self._mask, state, window, sees))
+        first_query = torch.zeros_like(self.position)
+        return Layout(self.position, first_query, self.depth.contiguous(), as_bits(sees), mask)
 
     def _mask(self, state: Cache | Ring, window: int | None, sees: Tensor) -> Tensor:
         rows = self.depth.shape[1]

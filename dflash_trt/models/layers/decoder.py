@@ -11,9 +11,9 @@ from dflash_trt.models.settings import StackSettings
 class DecoderLayer(nn.Module):
     def __init__(self, settings: StackSettings, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+        self.input_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
         self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+        self.post_attention_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
         self.mlp = mlp
 
     def forward(self, hidden: Tensor, *context: Any) -> Tensor:

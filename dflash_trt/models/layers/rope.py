@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from dflash_trt.models.layers.weighted import Source, Weighted
 from dflash_trt.models.settings import StackSettings
 
-Rotation = tuple[Tensor, Tensor]  # cos and sin, each [B, S, d / 2]
+Rotation = tuple[Tensor, Tensor]  # cos and sin, each [B, S, rotary size / 2]
 
 
 class Rope(Weighted):
@@ -15,7 +15,7 @@ class Rope(Weighted):
     def __init__(self, settings: StackSettings) -> None:
         super().__init__()
         self._settings = settings
-        self.frequencies = nn.Parameter(torch.empty(settings.head_size // 2), requires_grad=False)
+        self.frequencies = nn.Parameter(torch.empty(settings.rotary_size // 2), requires_grad=False)
         self.scale = nn.Parameter(torch.ones(1), requires_grad=False)
 
     def forward(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
@@ -30,7 +30,8 @@ class Rope(Weighted):
 
 
 def rope_weights(settings: StackSettings) -> dict[str, Tensor]:
-    size, scaling = settings.head_size, dict(settings.rope)
+    size, scaling = settings.rotary_size, dict(settings.rope)
+    scaling.pop("partial_rotary_factor", None)
     base = scaling.pop("rope_theta")
     frequencies, scale = 1.0 / base ** (torch.arange(0, size, 2).float() / size), 1.0
     if scaling["rope_type"] != "default":
