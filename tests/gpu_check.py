@@ -72,7 +72,7 @@ def run_pytest():
 
 
 def report_costs(manifest, contexts, device):
-    limits = Limits(max(contexts) + 64, 1).on_gpu()
+    limits = Limits(max(contexts) + 64, 1).on_gpu(())
     readers = {graph: random_weights(manifest, graph, device) for graph in manifest.graphs}
     backend = TorchBackend(manifest, readers, limits, device)
     decoder = Models(backend, {"embedding": readers["head"]("lm_head.weight")}, None, limits).decoder()

@@ -16,6 +16,7 @@ from dflash_trt.runtime.loading import Models
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "data" / "reference"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
+HYBRID = "qwen3_5"
 
 
 def recorded(name):
@@ -25,8 +26,9 @@ def recorded(name):
 def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gpu_limits=False):
     """A pair on the torch backend, straight from its checkpoints."""
     pair, limits = Pair(folder / "target", folder / "drafter"), Limits(length, slots)
-    limits = limits.on_gpu() if gpu_limits or device != "cpu" else limits
-    backend = TorchBackend(pair.manifest("float32"), pair.readers(), limits, torch.device(device), 1, cuda_graphs)
+    manifest = pair.manifest("float32")
+    limits = limits.on_gpu(manifest.all_state) if gpu_limits or device != "cpu" else limits
+    backend = TorchBackend(manifest, pair.readers(), limits, torch.device(device), 1, cuda_graphs)
     return Models(backend, {name: table.to(device) for name, table in pair.tables().items()}, pair.tokenizer, limits)
 
 

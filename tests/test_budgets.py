@@ -68,7 +68,7 @@ def measure(monkeypatch):
     monkeypatch.setattr("dflash_trt.decode.decoder.round_trials", lambda *_: {"sampling": passed, "tree": passed})
 
     def measured(slots, work):
-        modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu()
+        modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu(())
         backend = TorchBackend(MANIFEST, {g: module.get_parameter for g, module in modules.items()}, limits, META)
         decoder = Models(backend, {"embedding": modules["head"].lm_head.weight}, None, limits).decoder()
         meter, run = Meter(), backend.run

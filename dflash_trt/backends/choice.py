@@ -92,7 +92,7 @@ def open_backend(
 
     readers = {graph: StoredWeights(bundle, graph) for graph in manifest.graphs}
     device = gpu.device if gpu else torch.device("cpu")
-    limits = limits.on_gpu() if gpu else limits
+    limits = limits.on_gpu(manifest.all_state) if gpu else limits
     require_memory_to_run(manifest, limits, device)
     return TorchBackend(manifest, readers, limits, device, threads or default_threads(), cuda_graphs), limits
 

@@ -16,6 +16,7 @@ from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.state import Cache
 
 MAX_BINDINGS = 128
 _Binding = tuple[Any, list[Tensor], list[Tensor]]  # ONNX Runtime's, and the buffers of its inputs and outputs
@@ -75,7 +76,7 @@ class OnnxRuntimeBackend(Backend):
         staged, outputs = self.runner.buffers(graph, inputs)
         for bind, names, tensors in (
             (binding.bind_input, signature.all_inputs, [*staged, *state]),
-            (binding.bind_output, signature.all_outputs, [*outputs, *state]),
+            (binding.bind_output, signature.all_outputs, [*outputs, *signature.caches_of(state)]),
         ):
             for name, tensor in zip(names, tensors, strict=True):
                 bind(name, "cpu", 0, int(ONNX_TYPES[tensor.dtype]), tensor.shape, tensor.data_ptr())
@@ -93,8 +94,13 @@ def session_options(threads: int) -> Any:
     return options
 
 
+def _can_be_steady(manifest: Manifest) -> bool:
+    """The last bits of a ring's or a recurrent layer's results depend on where the rounds end."""
+    return all(isinstance(state, Cache) for state in manifest.state["target"])
+
+
 def _needs_steady_attention(manifest: Manifest) -> bool:
-    return manifest.quantization in ("int8", "int4") and manifest.dtype == "float32"
+    return manifest.quantization in ("int8", "int4") and manifest.dtype == "float32" and _can_be_steady(manifest)
 
 
 def _session(bundle: Bundle, graph: str, threads: int) -> Any:
@@ -102,6 +108,8 @@ def _session(bundle: Bundle, graph: str, threads: int) -> Any:
     if graph == "target" and _needs_steady_attention(bundle.manifest):
         make_steady(rewritten := ir.from_proto(model), bundle.manifest.target)
         model = ir.to_proto(rewritten)
+    if not _can_be_steady(bundle.manifest):  # integer kernels round activations, and would make those bits matter
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
     try:
         return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -6,8 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.recurrent_store import RecurrentStore
 from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS, Limits
-from dflash_trt.models.state import Cache, LayerState, Ring
+from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring
 from dflash_trt.models.tree import Path
 
 JUNK_ROWS = SPARE_ROWS + PREFILL_ROWS  # how far past a slot's tokens rejected drafts and padding can reach
@@ -39,6 +40,7 @@ class CacheStore:
     def __init__(self, state: Cache | Ring, layers: int, limits: Limits, like: Tensor) -> None:
         shape = (layers, 2, limits.max_num_seqs, state.kv_heads, limits.rows_of(state), state.head_size)
         self.state, self.tensor = state, like.new_zeros(shape)
+        self.by_layer = [tuple(layer) for layer in self.tensor]
         starts = torch.arange(0, self.tensor.shape[:5].numel(), shape[4], device=like.device)
         self._starts = starts.view(*shape[:4], 1)
 
@@ -99,7 +101,10 @@ class RingStore(CacheStore):
         super().swap(first, second, self.tensor.shape[4])
 
 
-_STORES = {"cache": CacheStore, "ring": RingStore}
+def _new_store(state: LayerState, layers: int, limits: Limits, like: Tensor) -> CacheStore | RecurrentStore:
+    if isinstance(state, Recurrent):
+        return RecurrentStore(state, layers, limits.max_num_seqs, like.device)
+    return (RingStore if isinstance(state, Ring) else CacheStore)(state, layers, limits, like)
 
 
 class ModelState:
@@ -107,10 +112,8 @@ class ModelState:
 
     def __init__(self, states: Sequence[LayerState], limits: Limits, dtype: torch.dtype, device: torch.device) -> None:
         like = torch.empty(0, dtype=dtype, device=device)
-        self.stores = {
-            kind: _STORES[kind.kind](kind, states.count(kind), limits, like) for kind in dict.fromkeys(states)
-        }
-        layers = {kind: iter(store.tensor) for kind, store in self.stores.items()}
+        self.stores = {kind: _new_store(kind, states.count(kind), limits, like) for kind in dict.fromkeys(states)}
+        layers = {kind: iter(store.by_layer) for kind, store in self.stores.items()}
         self._tensors = [tensor for kind in states for tensor in next(layers[kind])]
         self._views: dict[tuple[int, int], list[Tensor]] = {}
 
@@ -121,10 +124,14 @@ class ModelState:
             self._views[key] = [tensor[slots] for tensor in self._tensors]
         return self._views[key]
 
-    def commit(self, slots: slice, position: Tensor, path: Path) -> None:
+    def commit(self, slots: slice, position: Tensor, path: Path, updates: Tensor | None = None) -> None:
         """Make the accepted rows of the step at position [B] final. A count of 0 changes nothing."""
         for store in self.stores.values():
-            store.commit(slots, position, path)
+            if isinstance(store, RecurrentStore):
+                assert updates is not None
+                store.commit(slots, path, updates)
+            else:
+                store.commit(slots, position, path)
 
     def can_rewind(self, held: int, length: int) -> bool:
         return all(store.can_rewind(held, length) for store in self.stores.values())

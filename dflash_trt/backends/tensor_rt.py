@@ -66,7 +66,7 @@ class TensorRtBackend(Backend):
         copy_all(staged, inputs)
         given = dict(zip(signature.all_inputs, [*staged, *state], strict=True))
         bound = {name: given[name] for name in self._inputs[graph]}
-        results = dict(zip(signature.all_outputs, [*outputs, *state], strict=True))
+        results = dict(zip(signature.all_outputs, [*outputs, *signature.caches_of(state)], strict=True))
 
         context = self._context(graph, self._profile(staged[0], bool(state)), bound)
         layout = _layout(bound)

@@ -4,14 +4,16 @@ Letters are symbolic: B slots, S rows, W the span, N rows of a head, C the rows 
 the ring for a window of 8.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.models.state import LayerState, Shape, tensor_shapes
+from dflash_trt.models.state import LayerState, Shape, update_width
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,21 @@ class Signature:
 
     @cached_property
     def state(self) -> dict[str, Port]:
-        """Every layer's tensors. Each is also an output, with `new_` before its name, bound to the same memory."""
+        """Every layer's tensors."""
         dtype = next(iter(self.inputs.values())).dtype
-        shapes = [(index, tensor_shapes(layer)) for index, layer in enumerate(self.layers)]
-        return {f"{name}_{i}": Port(dtype, ("B", *shape)) for i, own in shapes for name, shape in own.items()}
+        return {
+            f"{name}_{index}": Port(own_dtype, ("B", *shape))
+            for index, layer in enumerate(self.layers)
+            for name, (own_dtype, shape) in layer.tensors(dtype).items()
+        }
+
+    @cached_property
+    def caches(self) -> dict[str, Port]:
+        """The tensors that a step writes. Each is also an output, with `new_` before its name, in the same memory."""
+        return {name: port for name, port in self.state.items() if "_cache_" in name}
+
+    def caches_of(self, state: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor for name, tensor in zip(self.state, state, strict=True) if name in self.caches]
 
     @property
     def all_inputs(self) -> dict[str, Port]:
@@ -43,7 +56,7 @@ class Signature:
 
     @property
     def all_outputs(self) -> dict[str, Port]:
-        return self.outputs | {f"new_{name}": port for name, port in self.state.items()}
+        return self.outputs | {f"new_{name}": port for name, port in self.caches.items()}
 
 
 def signatures(manifest: Manifest) -> dict[str, Signature]:
@@ -57,10 +70,12 @@ def signatures(manifest: Manifest) -> dict[str, Signature]:
         return Signature({"hidden": Port(dtype, ("N", hidden))}, {"logits": Port(torch.float32, ("N", vocab_size))})
 
     target_state, drafter_state = manifest.state["target"], manifest.state["drafter"]
+    width = update_width(target_state)
+    updates = {"updates": Port(torch.float32, ("B", "S", width))} if width else {}
     every = {
         "target": Signature(
             {"embeddings": rows, "position": per_slot, "depth": depth, "ancestors": ancestors, "span": span},
-            {"hidden": rows, "taps": taps},
+            {"hidden": rows, "taps": taps, **updates},
             target_state,
             manifest.target,
         ),

@@ -1,16 +1,18 @@
 """The sizes that engines are built for and that the runtime keeps within."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.models.state import LayerState
+from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring, caches_among
 
-PREFILL_ROWS = 256  # a chunk of a prompt on a CPU, and the longest that is packed with others on a GPU
+PREFILL_ROWS = 256  # a chunk of a prompt on a CPU
 GPU_PREFILL_ROWS = 1024  # with fewer, a GPU waits for the weights and not for the arithmetic
+MOST_PACKED = 4  # short prompts that share a chunk on a GPU
 LARGE_BATCH = 8  # slots. Engines for more have a profile that is tuned for many rows
 DECODE_ROWS = 32  # the largest tree, and the most taps that wait for the drafter
 MIN_SPAN = 32
@@ -38,15 +40,16 @@ class Limits:
             raise DFlashError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
         return cls(length, max_num_seqs)
 
-    def on_gpu(self) -> "Limits":
+    def on_gpu(self, states: Iterable[LayerState]) -> "Limits":
+        is_hybrid = any(isinstance(state, Recurrent) for state in states)
+        rows = Recurrent.longest_step if is_hybrid else GPU_PREFILL_ROWS
         # A prefill profile for one slot, beside a round's for several, makes an engine hold its weights twice.
-        slots = min(self.max_num_seqs, GPU_PREFILL_ROWS // PREFILL_ROWS)
-        return replace(self, prefill_rows=GPU_PREFILL_ROWS, prefill_slots=slots)
+        return replace(self, prefill_rows=rows, prefill_slots=min(self.max_num_seqs, MOST_PACKED))
 
     @property
     def packed_rows(self) -> int:
         """The most rows of each slot when several are prefilled together."""
-        return min(PREFILL_ROWS, self.cache_rows - SPARE_ROWS)
+        return min(self.prefill_rows // MOST_PACKED, self.cache_rows - SPARE_ROWS)
 
     def profiles(self, has_state: bool) -> list[str]:
         """An engine's optimisation profiles, in order. A head has no state, and sees only one row of a prompt."""
@@ -58,16 +61,20 @@ class Limits:
         """A multiple of 64, which keeps every slot's address aligned as TensorRT needs."""
         return -(-self.max_model_len // 64) * 64 + SPARE_ROWS
 
-    def rows_of(self, state: LayerState) -> int:
+    def rows_of(self, state: Cache | Ring) -> int:
         return state.rows(self.cache_rows, self.prefill_rows + SPARE_ROWS)
 
     def state_sizes(self, states: Iterable[LayerState]) -> dict[str, int]:
         """The numbers behind the symbols in these states' shapes."""
-        return {state.rows_symbol: self.rows_of(state) for state in states}
+        return {state.rows_symbol: self.rows_of(state) for state in caches_among(states)}
 
-    def state_bytes(self, states: Iterable[LayerState], dtype: torch.dtype) -> int:
-        values = sum(2 * state.kv_heads * state.head_size * self.rows_of(state) for state in states)
-        return values * self.max_num_seqs * dtype.itemsize
+    def state_bytes(self, states: Sequence[LayerState], dtype: torch.dtype) -> int:
+        sizes = self.state_sizes(states)
+        return self.max_num_seqs * sum(
+            own_dtype.itemsize * math.prod(sizes[size] if isinstance(size, str) else size for size in shape)
+            for state in states
+            for own_dtype, shape in state.tensors(dtype).values()
+        )
 
     def largest(self, depth: int) -> dict[str, int]:
         """The most that each symbolic size reaches while decoding, for a drafter of that depth."""

@@ -11,7 +11,7 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.models.state import LayerState
+from dflash_trt.models.state import LayerState, update_width
 
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
 _QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.5 + 2 / 64}
@@ -52,14 +52,15 @@ def weights_bytes(manifest: Manifest) -> int:
 
 def scratch_bytes(stack: StackSettings, states: Sequence[LayerState], limits: Limits, dtype: torch.dtype) -> int:
     """An estimate of what the largest round and the largest chunk of a prompt take on a GPU."""
-    limits, rows = limits.on_gpu(), limits.max_num_seqs * DECODE_ROWS
+    limits, rows = limits.on_gpu(states), limits.max_num_seqs * DECODE_ROWS
     # Logits as the head gives them and in float32, then with penalties, and for the drafts and log-probabilities.
     logits = rows * stack.vocab_size * (dtype.itemsize + 3 * 4)
     # A layer's widest activations and the taps, for the most rows that an engine's profile admits.
     widest = 3 * stack.intermediate_size + 16 * stack.hidden_size
     activations = max(rows, limits.prefill_rows * limits.prefill_slots) * widest * dtype.itemsize
     one_layer = max(limits.state_bytes([state], dtype) for state in set(states))  # TensorRT's own attention copies it
-    return logits + activations + one_layer
+    updates = 2 * max(rows, limits.prefill_rows) * update_width(states) * 4  # as layers give them, and joined
+    return logits + activations + one_layer + updates
 
 
 def memory_plan(manifest: Manifest, limits: Limits) -> MemoryPlan:

@@ -40,7 +40,7 @@ def possible_builds(
         "version": toolchain.version,
         "sm": sm,
         "target_backend": target_backend,
-        "limits": limits.on_gpu(),
+        "limits": limits.on_gpu(manifest.all_state),
         "graph_hashes": {graph: bundle.graph_hash(graph) for graph in manifest.graphs},
     }
     return [EngineRecord(**common, kv_inject=form, embedded=embedded, files={}) for form, embedded in forms]

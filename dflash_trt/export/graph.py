@@ -19,6 +19,7 @@ from dflash_trt.bundle.graphs import ONNX_TYPES
 from dflash_trt.export.functions import function_for
 from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
+from dflash_trt.models.state import caches_among
 
 # Sizes to trace with. They differ from each other, so that no two are taken to be the same size.
 _EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67}
@@ -76,7 +77,7 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
 
 
 def _export(module: nn.Module, signature: Signature) -> ir.Model:
-    sizes = _EXAMPLE_SIZES | {layer.rows_symbol: 131 for layer in signature.layers}
+    sizes = _EXAMPLE_SIZES | {layer.rows_symbol: 131 for layer in caches_among(signature.layers)}
 
     def example(port: Port) -> torch.Tensor:
         return torch.empty(port.sized(sizes), dtype=port.dtype)
@@ -126,8 +127,14 @@ def _silu(x: Any) -> Any:
     return op.Mul(x, op.Sigmoid(x))
 
 
+def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
+    """With no branch, in a form whose exponential cannot overflow."""
+    return op.Add(op.Relu(x), op.Softplus(op.Neg(op.Abs(x))))
+
+
 _TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.linear.default: _linear,
     torch.ops.aten.rms_norm.default: _rms_norm,
     torch.ops.aten.silu.default: _silu,
+    torch.ops.aten.softplus.default: _softplus,
 }

@@ -3,7 +3,9 @@
 A step only adds rows beside what is remembered. The commit that follows it makes some of them final.
 """
 
-from typing import Annotated, Literal
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field
@@ -19,6 +21,16 @@ class _KeysAndValues(Record):
     kv_heads: HeadCount
     head_size: HeadSize
 
+    @property
+    @abstractmethod
+    def rows_symbol(self) -> str:
+        """The name of the number of rows, which stays open until the limits are known."""
+
+    def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
+        """A layer's tensors by name, for one slot of a model that computes in `dtype`."""
+        shape = (self.kv_heads, self.rows_symbol, self.head_size)
+        return {"key_cache": (dtype, shape), "value_cache": (dtype, shape)}
+
 
 class Cache(_KeysAndValues):
     """The keys and values of every position, in the row of that number."""
@@ -27,7 +39,6 @@ class Cache(_KeysAndValues):
 
     @property
     def rows_symbol(self) -> str:
-        """The name of the number of rows, which stays open until the limits are known."""
         return "C"
 
     def rows(self, cache_rows: int, step_rows: int) -> int:
@@ -71,7 +82,55 @@ class Ring(_KeysAndValues):
         return torch.where(in_step < 0, -age, in_step)
 
 
-LayerState = Annotated[Cache | Ring, Field(discriminator="kind")]
+class Recurrent(Record):
+    """A matrix for each value head, and the convolution's last inputs. Neither can be taken back.
+
+    So a step only reads them. It gives an update for each row, and the commit applies those of the accepted rows.
+    """
+
+    longest_step: ClassVar[int] = 256  # rows. A step's work grows with their cube
+
+    kind: Literal["recurrent"] = "recurrent"
+    key_heads: HeadCount
+    key_size: HeadSize
+    value_heads: HeadCount
+    value_size: HeadSize
+    tail_rows: int = Field(ge=1, le=16)
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def update_parts(self) -> list[int]:
+        """The widths of a row's keys, corrections, logarithms of decay, and inputs to the convolution."""
+        return [self.key_width, self.value_width, self.value_heads, self.channels]
+
+    def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
+        return {
+            "memory": (torch.float32, (self.value_heads, self.key_size, self.value_size)),
+            "tail": (torch.float32, (self.tail_rows, self.channels)),
+        }
+
+
+LayerState = Annotated[Cache | Ring | Recurrent, Field(discriminator="kind")]
+
+
+def caches_among(states: Iterable[LayerState]) -> list[Cache | Ring]:
+    return [state for state in states if not isinstance(state, Recurrent)]
+
+
+def update_width(states: Iterable[LayerState]) -> int:
+    """The values that a step gives for each row, over all recurrent layers."""
+    return sum(sum(state.update_parts) for state in states if isinstance(state, Recurrent))
 
 
 def attention_state(settings: StackSettings, window: int | None) -> Cache | Ring:
@@ -80,14 +139,8 @@ def attention_state(settings: StackSettings, window: int | None) -> Cache | Ring
     return Ring(kv_heads=settings.kv_heads, head_size=settings.head_size, window=window)
 
 
-def tensor_shapes(state: LayerState) -> dict[str, Shape]:
-    """A layer's tensors by name, for one slot."""
-    shape = (state.kv_heads, state.rows_symbol, state.head_size)
-    return {"key_cache": shape, "value_cache": shape}
-
-
 class Stateful(nn.Module):
-    """A module that takes its tensors, in the order of `tensor_shapes`, from the iterator that its model passes on."""
+    """A module that takes its tensors, in the order of `state.tensors`, from the iterator that its model passes on."""
 
     state: LayerState
 

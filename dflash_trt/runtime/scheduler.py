@@ -4,7 +4,6 @@ import threading
 import time
 from dataclasses import dataclass
 
-from dflash_trt.bundle.limits import PREFILL_ROWS
 from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.policy import Policy
 from dflash_trt.decode.round import PLAIN, Outcome
@@ -94,11 +93,12 @@ class Scheduler:
         # The oldest prompt and the shortest take turns. So neither a long one nor a short one waits for ever.
         self._oldest_goes_first = not self._oldest_goes_first
         starting.sort(key=lambda s: s.answer.submitted if self._oldest_goes_first else s.prompt_left)
-        budget = self.decoder.backend.limits.prefill_rows
+        limits = self.decoder.backend.limits
+        budget = limits.prefill_rows
         for sequence in starting:
             while budget > 0 and sequence.prompt_left:
                 group = self._pack_with(sequence)
-                chunks = [member.next_chunk(budget if len(group) == 1 else PREFILL_ROWS) for member in group]
+                chunks = [member.next_chunk(budget if len(group) == 1 else limits.packed_rows) for member in group]
                 budget -= len(group) * max(len(chunk.tokens) for chunk in chunks)
                 self._prefill_together(group, chunks)
 

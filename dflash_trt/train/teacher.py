@@ -138,8 +138,8 @@ class Teacher:
         span = torch.arange(-(-(int(position.max()) + rows) // 64) * 64, device=self.device)  # few shapes, for a GPU
         embeddings, position = self.embedding[tokens.to(self.device)], position.to(self.device)
         layout = chain_layout(batch, rows, self.device)
-        hidden, taps = self.model(embeddings, position, *layout, span, state.tensors(slots))
-        state.commit(slots, position, Path(count.to(self.device), rows))
+        hidden, taps, *updates = self.model(embeddings, position, *layout, span, state.tensors(slots))
+        state.commit(slots, position, Path(count.to(self.device), rows), *updates)
         return hidden, taps.bfloat16()
 
 

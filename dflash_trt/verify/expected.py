@@ -119,13 +119,13 @@ def _streaming_backend(bundle: Bundle, length: int) -> StreamingBackend:
     for graph in manifest.graphs:
         readers[graph] = StoredWeights(bundle, graph, stored_columns(sizes.get(graph) or 0))
     exact = manifest.model_copy(update={"dtype": "float32"})
-    return StreamingBackend(exact, readers, Limits(length, 1).on_gpu(), torch.device("cpu"))
+    return StreamingBackend(exact, readers, Limits(length, 1).on_gpu(()), torch.device("cpu"))
 
 
 def _target_results(models: Models, tokens: Tensor) -> dict[str, Tensor]:
     backend, embeddings = models.backend, models.tables["embedding"][tokens].float()
     inputs = (embeddings[None], torch.tensor([0]), *chain_layout(1, len(tokens), "cpu"), torch.arange(len(tokens)))
-    hidden, taps = backend.run("target", inputs, backend.new_state("target", 1).tensors(slice(1)))
+    hidden, taps, *_ = backend.run("target", inputs, backend.new_state("target", 1).tensors(slice(1)))
     return {"taps": taps[0], "hidden": hidden[0], "logits": backend.logits("head", hidden)[0]}
 
 

@@ -20,6 +20,8 @@ class TargetSettings(StackSettings):
 
     architecture: ClassVar[str]  # Transformers' class
     config_class: ClassVar[type[StackConfig]]
+    unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of a checkpoint's tensors that text does not need
+    unquantised_matrices: ClassVar[tuple[str, ...]] = ()  # how the names end of those that `--quantize` leaves alone
 
     family: str
     tied: bool
@@ -53,16 +55,17 @@ class Target(nn.Module):
         self.settings, self.taps = settings, taps
         self.rope = Rope(settings)
         self.layers = nn.ModuleList(settings.layer(index) for index in range(settings.layers))
-        self.norm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+        self.norm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
 
     def forward(
         self, embeddings: Tensor, position: Tensor, depth: Tensor, ancestors: Tensor, span: Tensor, state: list[Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """One step over a prefill chunk, a chain or a tree.
 
         embeddings [B, S, H] follow the position [B] tokens in the caches. A row stands at position + depth [B, S],
         and sees the cache and the rows that ancestors [B, S, S] marks, itself included. span is arange(W).
-        Gives the final hidden states [B, S, H] and the taps [B, S, n * H].
+        Gives the final hidden states [B, S, H] and the taps [B, S, n * H]. If there are recurrent layers,
+        their updates [B, S, U] follow, for the commit.
         """
         step = Step(position, depth, ancestors, span, self.rope(position[:, None] + depth, embeddings.dtype))
         tensors = iter(state)  # each layer takes its own
@@ -71,4 +74,5 @@ class Target(nn.Module):
             hidden = layer(hidden, step, tensors)
             outputs.append(hidden)
         outputs[-1] = self.norm(hidden)  # Transformers gives the last layer's output normed, and drafters learn that
-        return outputs[-1], torch.cat([outputs[tap] for tap in self.taps], dim=-1)
+        taps = torch.cat([outputs[tap] for tap in self.taps], dim=-1)
+        return (outputs[-1], taps, torch.cat(step.updates, dim=-1)) if step.updates else (outputs[-1], taps)
