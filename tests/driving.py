@@ -116,3 +116,12 @@ def state_of(model, slot):
 
 def same_answer(a, b):
     return (a.token_ids, a.rounds) == (b.token_ids, b.rounds)
+
+
+def assert_is_the_targets(oracle, result):
+    """`oracle` is Transformers' model, and the result has log-probabilities."""
+    logits = oracle(torch.tensor([result.prompt_ids + result.token_ids[:-1]]), use_cache=False).logits[0]
+    expected = logits[len(result.prompt_ids) - 1 :].log_softmax(-1).max(-1)
+    assert result.token_ids == expected.indices.tolist()
+    found = torch.tensor([entry.logprob for entry in result.logprobs])
+    torch.testing.assert_close(found, expected.values, atol=1e-3, rtol=0)

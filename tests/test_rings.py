@@ -13,7 +13,7 @@ from dflash_trt import build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
-from tests.driving import Cycling, Driver, record_drafts, script_drafter, state_of
+from tests.driving import Cycling, Driver, assert_is_the_targets, record_drafts, script_drafter, state_of
 from tests.pairs import authors_run, copy_pair, edit_json, recorded
 from tests.stand_ins import cuda, tensorrt
 
@@ -40,13 +40,6 @@ def oracle(pair):
 @pytest.fixture(scope="module", params=["onnxruntime", "torch"])
 def models(request, pair):
     return Models.open(Bundle.open(pair / "bundle"), request.param, max_num_seqs=3)
-
-
-def assert_is_the_targets(oracle, result):
-    logits = oracle(torch.tensor([result.prompt_ids + result.token_ids[:-1]]), use_cache=False).logits[0]
-    expected = logits[len(result.prompt_ids) - 1 :].log_softmax(-1).max(-1)
-    assert result.token_ids == expected.indices.tolist()
-    assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
 @settings(max_examples=12)

@@ -20,7 +20,7 @@ from dflash_trt.train.group import Group
 from dflash_trt.train.loop import Loop
 from dflash_trt.train.options import TrainOptions
 from tests.driving import Driver, record_drafts, target_results
-from tests.pairs import REFERENCE, authors_run, copy_pair, edit_json, recorded, snapshot, torch_models
+from tests.pairs import HYBRID, REFERENCE, authors_run, copy_pair, edit_json, recorded, snapshot, torch_models
 
 TARGET = REFERENCE / "qwen3" / "target"
 SMALL = {"max_new_tokens": 24, "block_size": 4, "layers": 2, "anchors": 16, "learning_rate": 3e-3, "epochs": 1}
@@ -268,3 +268,12 @@ def test_on_a_gpu_the_largest_step_is_tried_before_any_answering(tmp_path, promp
     with pytest.raises(DFlashError, match=r"does not fit the GPU.*--anchors"):
         training.train(options_for(tmp_path, prompts))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_drafter_for_a_hybrid_target_trains_and_drafts(tmp_path, prompts):
+    pair = copy_pair(HYBRID, tmp_path)
+    shutil.rmtree(pair / "drafter")
+    training.train(TrainOptions(str(pair / "target"), (str(prompts),), pair / "drafter", **SMALL))
+    row = recorded(HYBRID)[0]
+    result = Driver(torch_models(pair)).answer(row["prompt_ids"], limit=48)
+    assert result.token_ids == row["token_ids"] and max(result.rounds) > 1

@@ -82,6 +82,11 @@ class Checkpoint:
                 Path(clean, path.name).write_bytes(data)
             return Tokenizer(Path(clean), vocab_size, checkpoint=self.source)
 
+    def text_name(self, name: str) -> str:
+        """Where a text model's tensor is stored. A multimodal checkpoint has it one level down."""
+        is_nested = "model.language_model.embed_tokens.weight" in self.shapes
+        return name.replace("model.", "model.language_model.", 1) if is_nested else name
+
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         path = self.folder / "generation_config.json"
         values, source = (read_json_object(path), path) if path.is_file() else (self.config.values, self.config_path)

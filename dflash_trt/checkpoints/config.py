@@ -31,6 +31,7 @@ class _Labels(Foreign):
 
     architectures: list[str] = Field(default_factory=list)
     dflash_config: dict[str, Any] = Field(default_factory=dict)
+    text_config: dict[str, Any] = Field(default_factory=dict)
 
 
 class _Speculators(Foreign):
@@ -54,6 +55,15 @@ class Config:
     @property
     def labels(self) -> _Labels:
         return checked(_Labels, self.values, self.source)
+
+    @property
+    def text_values(self) -> dict[str, Any]:
+        """The config of the text model, which a multimodal checkpoint nests."""
+        if not (nested := self.labels.text_config):
+            return self.values
+        outer = {"model_type": f"{self.values.get('model_type')}_text"}
+        is_tied = self.values.get("tie_word_embeddings") or nested.get("tie_word_embeddings")
+        return outer | nested | {"tie_word_embeddings": is_tied or False}
 
     @property
     def is_drafter(self) -> bool:
@@ -88,7 +98,7 @@ def target_settings(config: Config) -> TargetSettings:
             f"Use a model of one of these types: {', '.join(FAMILIES)}."
         )
     _refuse_quantised(config)
-    parsed = checked(family.config_class, config.values, config.source)
+    parsed = checked(family.config_class, config.text_values, config.source)
     return checked(family, {"family": name, **parsed.stack_fields(), **family.fields_from(parsed)}, config.source)
 
 
@@ -172,7 +182,8 @@ def _speculators_layout(config: Config) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def _refuse_quantised(config: Config) -> None:
-    if config.values.get("quantization_config") or config.values.get("quantization"):
+    values = config.text_values | config.values
+    if values.get("quantization_config") or values.get("quantization"):
         raise DFlashError(
             f"{config.source} is already quantised (`quantization_config`). "
             "Use the unquantised checkpoint, with `export --quantize`."

@@ -40,9 +40,12 @@ class _Weights:
             raise DFlashError(f"{self.checkpoint.source}: `{stored}` is {tensor.dtype}. Use an unquantised checkpoint.")
         return tensor
 
+    def _is_unused(self, stored: str) -> bool:
+        """Old checkpoints saved the RoPE frequencies, which follow from the config."""
+        return stored.endswith(".inv_freq")
+
     def _check(self, needed: Shapes, optional: Shapes) -> None:
-        # Old checkpoints saved the RoPE frequencies, which follow from the config.
-        found = {name: shape for name, shape in self.checkpoint.shapes.items() if not name.endswith(".inv_freq")}
+        found = {name: shape for name, shape in self.checkpoint.shapes.items() if not self._is_unused(name)}
         known = optional | needed
         faults = [f"`{name}` is missing" for name in needed if name not in found]
         for name, shape in sorted(found.items()):
@@ -73,7 +76,10 @@ class TargetWeights(_Weights):
         return self.embedding() if own is None else own
 
     def _stored_name(self, name: str) -> str:
-        return self.settings.stored_name(name)
+        return self.checkpoint.text_name(self.settings.stored_name(name))
+
+    def _is_unused(self, stored: str) -> bool:
+        return super()._is_unused(stored) or stored.startswith(self.settings.unused_prefixes)
 
 
 class DrafterWeights(_Weights):

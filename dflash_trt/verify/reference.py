@@ -38,7 +38,7 @@ def transformers_results(
     checkpoint: Checkpoint, manifest: Manifest, tokens: Tensor, columns: slice
 ) -> dict[str, Tensor]:
     """The taps [S, n * H], final hidden states [S, H] and some columns of the logits for tokens [S]."""
-    model = _model_without_weights(checkpoint.config.values)
+    model = _model_without_weights(checkpoint.config.text_values)
     names = {module: f"{path}.weight" for path, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
     matrices = {name for module, name in names.items() if isinstance(module, nn.Linear)}
@@ -46,12 +46,13 @@ def transformers_results(
     def read(name: str) -> Tensor:
         """Rounded as the bundle rounds it, so that any difference is a fault and not the cost of quantising."""
         is_tied = name == head and name not in checkpoint.shapes
-        weight = checkpoint.tensor(embedding if is_tied else name)
+        weight = checkpoint.tensor(checkpoint.text_name(embedding if is_tied else name))
         if name in (embedding, head):  # the two tables are cut down to the rows that are used
             weight = weight[tokens if name == embedding else columns]
-        if manifest.quantization and name in matrices:
+        if manifest.quantization and name in matrices and not name.endswith(manifest.target.unquantised_matrices):
             return quantization.rounded(weight, manifest.quantization, manifest.torch_dtype)
-        return weight if name.endswith("norm.weight") else weight.to(manifest.torch_dtype)
+        is_rounded = name in matrices or name == embedding or name.endswith(".bias")
+        return weight.to(manifest.torch_dtype) if is_rounded else weight
 
     stream_weights(model, read)
     model.get_input_embeddings().padding_idx = None

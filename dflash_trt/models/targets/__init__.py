@@ -4,9 +4,12 @@ from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.models.targets.llama import Llama
 from dflash_trt.models.targets.qwen2 import Qwen2
 from dflash_trt.models.targets.qwen3 import Qwen3
+from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Text
 
 FAMILIES: dict[str, type[TargetSettings]] = {
     "llama": Llama,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35Text,
 }

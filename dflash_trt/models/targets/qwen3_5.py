@@ -1,0 +1,124 @@
+"""Qwen3.5, 3.6 and 3.8: mostly Gated DeltaNet layers, with gated attention between them and norms of 1 + w."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+
+from dflash_trt.models.config import FULL, RopeConfig, StackConfig
+from dflash_trt.models.layers.attention import Attention, Step
+from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.delta_net import DeltaNet
+from dflash_trt.models.layers.linear import FusedLinear
+from dflash_trt.models.layers.mlp import Mlp
+from dflash_trt.models.settings import HeadCount, HeadSize, StackSettings
+from dflash_trt.models.state import Recurrent
+from dflash_trt.models.targets.base import TargetSettings
+
+
+class MultimodalRopeConfig(RopeConfig):
+    """The sections give time, height and width their own frequencies. For text all three are the position."""
+
+    partial_rotary_factor: float = Field(0.25, gt=0, le=1)
+    mrope_section: list[int] | None = Field(None, exclude=True)
+    mrope_interleaved: bool = Field(True, exclude=True)
+
+
+class Qwen35Config(StackConfig):
+    num_key_value_heads: HeadCount = 4
+    head_dim: HeadSize = 256
+    attention_bias: bool = False
+    attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["silu", "swish"] = "silu"
+    tie_word_embeddings: bool = False
+    partial_rotary_factor: float = Field(0.25, gt=0, le=1)
+    rope_scaling: MultimodalRopeConfig | None = None
+    rope_parameters: MultimodalRopeConfig = MultimodalRopeConfig.model_validate({})
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    full_attention_interval: int = Field(4, ge=1)
+    linear_conv_kernel_dim: int = Field(4, ge=2, le=17)
+    linear_key_head_dim: HeadSize = 128
+    linear_value_head_dim: HeadSize = 128
+    linear_num_key_heads: HeadCount = 16
+    linear_num_value_heads: HeadCount = 32
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> "Qwen35Config":
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("`linear_num_key_heads` should divide `linear_num_value_heads`")
+        if (turned := int(self.head_dim * self.rotary_share())) < 2 or turned % 2:
+            raise ValueError("`partial_rotary_factor` should turn an even number of each head's values")
+        return self
+
+    def recurrent_layers(self) -> tuple[int, ...]:
+        if self.layer_types is not None:
+            return tuple(index for index, kind in enumerate(self.layer_types) if kind != FULL)
+        return tuple(index for index in range(self.num_hidden_layers) if (index + 1) % self.full_attention_interval)
+
+
+class GatedAttention(Attention):
+    """`q_proj` gives each head's query and then its gate, which scales that head's output."""
+
+    def __init__(self, settings: StackSettings) -> None:
+        super().__init__(settings, None)
+        outputs = {"q_proj": 2 * self.query_size, "k_proj": self.key_size, "v_proj": self.key_size}
+        self.qkv_proj = FusedLinear(settings.hidden_size, outputs, settings.qkv_bias)
+
+    def forward(self, x: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
+        paired, key, value = self.qkv_proj.parts(x)
+        by_head = paired.unflatten(2, (self.query_size // self.head_size, 2 * self.head_size))
+        query, gate = (part.flatten(2) for part in by_head.split([self.head_size] * 2, dim=-1))
+        queries, keys = self.queries(query, step.rotation), self.keys(key, step.rotation)
+        attended = self.write_and_attend(queries, keys, value, step.layout(self.state, None), state)
+        return self.o_proj(attended * gate.sigmoid())
+
+
+class Qwen35(TargetSettings):
+    """As released: a multimodal checkpoint, of which the text model is read."""
+
+    architecture = "Qwen3_5ForConditionalGeneration"
+    config_class = Qwen35Config
+    norm_offset = 1.0
+    unused_prefixes = ("model.visual.", "mtp.")
+    unquantised_matrices = ("in_proj_a.weight", "in_proj_b.weight")
+
+    recurrent_layers: tuple[int, ...]
+    recurrent_state: Recurrent
+
+    @classmethod
+    def fields_from(cls, config: Qwen35Config) -> dict[str, Any]:
+        return {
+            "qk_norm": True,
+            "qkv_bias": config.attention_bias,
+            "output_bias": config.attention_bias,
+            "tied": config.tie_word_embeddings,
+            "recurrent_layers": config.recurrent_layers(),
+            "recurrent_state": Recurrent(
+                key_heads=config.linear_num_key_heads,
+                key_size=config.linear_key_head_dim,
+                value_heads=config.linear_num_value_heads,
+                value_size=config.linear_value_head_dim,
+                tail_rows=config.linear_conv_kernel_dim - 1,
+            ),
+        }
+
+    def layer(self, index: int) -> nn.Module:
+        mixer = DeltaNet(self, self.recurrent_state) if index in self.recurrent_layers else GatedAttention(self)
+        return DecoderLayer(self, mixer, Mlp(self))
+
+    def stored_name(self, name: str) -> str:
+        if name.startswith("layers.") and int(name.split(".")[1]) in self.recurrent_layers:
+            name = name.replace(".self_attn.", ".linear_attn.")
+        return super().stored_name(name)
+
+    def tensorrt_llm_obstacle(self) -> str | None:
+        return "a target with recurrent layers"
+
+
+class Qwen35Text(Qwen35):
+    """The text model saved by itself."""
+
+    architecture = "Qwen3_5ForCausalLM"
