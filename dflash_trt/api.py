@@ -7,7 +7,7 @@ from dflash_trt.backends.choice import find_gpu
 from dflash_trt.bundle.engine_sets import ENGINES
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Dtype, Quantization, file_records, is_bundle
-from dflash_trt.bundle.memory import weights_bytes
+from dflash_trt.bundle.memory import Footprint
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
 from dflash_trt.progress import log
@@ -45,7 +45,7 @@ def export_bundle(
     require_replaceable(output, is_bundle(output), "a bundle")
     pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab)
     manifest = pair.manifest(dtype, quantize)
-    require_space(output, weights_bytes(manifest), "the bundle")
+    require_space(output, Footprint.of(manifest).weights_bytes, "the bundle")
 
     with staged_folder(output) as folder:
         write_files(folder, pair, manifest)

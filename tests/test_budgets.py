@@ -110,7 +110,7 @@ def test_32_slots_with_every_option_need_under_2_gb_of_temporaries(measure):
     meter = measure(32, one_round(TREE, EVERYTHING, 32))
     print(f"{(meter.allocated - meter.in_models) / 1e9:.2f} GB outside the models, peak {meter.peak / 1e9:.2f}")
     assert meter.allocated - meter.in_models < 2e9
-    assert meter.peak < memory.memory_plan(MANIFEST, Limits(4096, 32)).scratch_bytes
+    assert meter.peak < memory.Footprint.of(MANIFEST).plan(Limits(4096, 32)).scratch_bytes
 
 
 def test_a_chunk_of_a_prompt_reads_nothing_on_the_host_and_runs_few_of_the_drafters_weights(measure):
@@ -188,19 +188,19 @@ def test_presets_state_what_they_need(path):
     text = path.read_text()
     limits = Limits(*(int(re.search(rf"{flag} = (\d+)", text)[1]) for flag in ("max-model-len", "max-num-seqs")))
     for size in ("4B", "8B"):
-        manifest = qwen3_manifest(size)
-        run, build = memory.memory_plan(manifest, limits).total_bytes, memory.build_bytes(manifest)
+        footprint = memory.Footprint.of(qwen3_manifest(size))
+        run, build = footprint.plan(limits).total_bytes, footprint.build_bytes
         assert (
             f"Qwen3-{size} and its drafter: {run / 1e9:.1f} GB to run, and {build / 1e9:.0f} GB of host memory to build"
             in text
         )
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "float16", "quantize": "int4"}])
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16", "quantize": "int4"}, {"name": "dflash2"}])
 def test_the_plan_has_the_size_of_the_files(exported, options):
     manifest = Bundle.open(exported(**options)).manifest
     files = sum(file.size for name, file in manifest.files.items() if name.endswith((".weights", "tables.safetensors")))
-    assert memory.weights_bytes(manifest) == pytest.approx(files, rel=0.04)
+    assert memory.Footprint.of(manifest).weights_bytes == pytest.approx(files, rel=0.04)
 
 
 def test_too_little_memory_is_refused_before_loading_or_building(own_bundle, monkeypatch):

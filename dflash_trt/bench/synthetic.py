@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Manifest, Source
+from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
 from dflash_trt.models.layers.weighted import ReadWeight, sources
 
@@ -23,15 +23,8 @@ def qwen3_manifest(size: str, dtype: str = "bfloat16", **changes: Any) -> Manife
     shared |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960, **changes}
     target = {"num_hidden_layers": 36} | shared
     drafter = {"num_hidden_layers": 5, "num_target_layers": target["num_hidden_layers"], "mask_token_id": 1} | shared
-    fields = {
-        "dtype": dtype,
-        "target": target_settings(Config(target, "The target")),
-        "drafter": drafter_settings(Config(drafter, "The drafter")),
-        "stop_token_ids": (),
-        **dict.fromkeys(["quantization", "draft_vocab_size"]),
-        **dict.fromkeys(["target_source", "drafter_source"], Source(name="random", revision=None)),
-    }
-    return Manifest.model_validate(fields).with_declared_state()
+    settings = target_settings(Config(target, "The target")), drafter_settings(Config(drafter, "The drafter"))
+    return Manifest.planned(*settings, dtype)
 
 
 def random_weights(manifest: Manifest, graph: str, device: torch.device) -> ReadWeight:

@@ -90,6 +90,21 @@ class Manifest(Record):
             raise ValueError("`stop_token_ids` and `draft_vocab_size` should be within the vocabulary")
         return self
 
+    @classmethod
+    def planned(cls, target: TargetSettings, drafter: DrafterSettings, dtype: Any) -> "Manifest":
+        """For a pair of which only the configs are known."""
+        nowhere = Source(name="none", revision=None)
+        return cls(
+            dtype=dtype,
+            quantization=None,
+            target=target,
+            drafter=drafter,
+            target_source=nowhere,
+            drafter_source=nowhere,
+            stop_token_ids=(),
+            draft_vocab_size=drafter.head_vocab_size,
+        ).with_declared_state()
+
     @property
     def graphs(self) -> tuple[str, ...]:
         optional = {"context": self.format_version > 1, "draft_head": self.draft_vocab_size}

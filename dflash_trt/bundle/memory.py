@@ -1,9 +1,12 @@
 """How much memory a bundle needs, from its settings alone. `inspect`, the presets and every check use this."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import nn
 
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
@@ -33,45 +36,63 @@ class MemoryPlan:
         return f"{self.total_bytes / 1e9:.1f} GB ({listed})"
 
 
-def graph_bytes(manifest: Manifest) -> dict[str, int]:
-    """The size of each graph's weights."""
+@dataclass(frozen=True)
+class Footprint:
+    """Everything that decides how much memory some models take."""
 
-    def size(weight: torch.Tensor, owner: object) -> float:
-        is_quantised = isinstance(owner, Linear) and owner.may_be_quantised and weight.dim() == 2
-        each = _QUANTIZED_BYTES[manifest.quantization] if is_quantised and manifest.quantization else weight.itemsize
-        return weight.numel() * each
+    stack: StackSettings  # the largest of them
+    graphs: Sequence[nn.Module]  # without their weights
+    states: Sequence[LayerState]
+    table_values: int  # in the embedding, and whatever else a round looks up
+    dtype: torch.dtype
+    quantization: str | None
 
-    modules = {graph: manifest.module(graph) for graph in manifest.graphs}
-    return {g: int(sum(size(weight, owner) for _, weight, owner in owned_weights(m))) for g, m in modules.items()}
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Footprint":
+        target, graphs = manifest.target, [manifest.module(graph) for graph in manifest.graphs]
+        tables = [shape for _, shape in manifest.drafter.candidate_head().stored_tables().values()]
+        values = sum(map(math.prod, [(target.vocab_size, target.hidden_size), *tables]))
+        return cls(target, graphs, manifest.all_state, values, manifest.torch_dtype, manifest.quantization)
 
+    @cached_property
+    def _graph_bytes(self) -> list[int]:
+        def size(weight: torch.Tensor, owner: object) -> float:
+            is_quantised = isinstance(owner, Linear) and owner.may_be_quantised and weight.dim() == 2
+            each = _QUANTIZED_BYTES[self.quantization] if is_quantised and self.quantization else weight.itemsize
+            return weight.numel() * each
 
-def weights_bytes(manifest: Manifest) -> int:
-    embedding = manifest.target.vocab_size * manifest.target.hidden_size * manifest.torch_dtype.itemsize
-    return embedding + sum(graph_bytes(manifest).values())
+        return [int(sum(size(weight, owner) for _, weight, owner in owned_weights(graph))) for graph in self.graphs]
 
+    @property
+    def weights_bytes(self) -> int:
+        return self.table_values * self.dtype.itemsize + sum(self._graph_bytes)
 
-def scratch_bytes(stack: StackSettings, states: Sequence[LayerState], limits: Limits, dtype: torch.dtype) -> int:
-    """An estimate of what the largest round and the largest chunk of a prompt take on a GPU."""
-    limits, rows = limits.on_gpu(states), limits.max_num_seqs * DECODE_ROWS
-    # Logits as the head gives them and in float32, then with penalties, and for the drafts and log-probabilities.
-    logits = rows * stack.vocab_size * (dtype.itemsize + 3 * 4)
-    # A layer's widest activations and the taps, for the most rows that an engine's profile admits.
-    widest = 3 * stack.intermediate_size + 16 * stack.hidden_size
-    activations = max(rows, limits.prefill_rows * limits.prefill_slots) * widest * dtype.itemsize
-    one_layer = max(limits.state_bytes([state], dtype) for state in set(states))  # TensorRT's own attention copies it
-    updates = 2 * max(rows, limits.prefill_rows) * update_width(states) * 4  # as layers give them, and joined
-    return logits + activations + one_layer + updates
+    @property
+    def build_bytes(self) -> int:
+        return int(BUILDER_FACTOR * max(self._graph_bytes))
 
+    def plan(self, limits: Limits) -> MemoryPlan:
+        return MemoryPlan(self.weights_bytes, limits.state_bytes(self.states, self.dtype), self._scratch_bytes(limits))
 
-def memory_plan(manifest: Manifest, limits: Limits) -> MemoryPlan:
-    states, dtype = manifest.all_state, manifest.torch_dtype
-    scratch = scratch_bytes(manifest.target, states, limits, dtype)
-    return MemoryPlan(weights_bytes(manifest), limits.state_bytes(states, dtype), scratch)
+    def _scratch_bytes(self, limits: Limits) -> int:
+        """An estimate of what the largest round and the largest chunk of a prompt take on a GPU."""
+        stack, states, itemsize = self.stack, self.states, self.dtype.itemsize
+        limits, rows = limits.on_gpu(states), limits.max_num_seqs * DECODE_ROWS
+        # Logits as the head gives them and in float32, then with penalties, and for the drafts and log-probabilities.
+        logits = rows * stack.vocab_size * (itemsize + 3 * 4)
+        # A layer's widest activations and the taps, for the most rows that an engine's profile admits.
+        widest = 3 * stack.intermediate_size + 16 * stack.hidden_size
+        activations = max(rows, limits.prefill_rows * limits.prefill_slots) * widest * itemsize
+        one_layer = max(
+            limits.state_bytes([state], self.dtype) for state in set(states)
+        )  # TensorRT's attention copies it
+        updates = 2 * max(rows, limits.prefill_rows) * update_width(states) * 4  # as layers give them, and joined
+        return logits + activations + one_layer + updates
 
 
 def require_memory_to_run(manifest: Manifest, limits: Limits, device: torch.device) -> None:
     """Before anything is loaded. On a CPU, running out would get the process killed, with no message."""
-    plan, on_gpu = memory_plan(manifest, limits), device.type == "cuda"
+    plan, on_gpu = Footprint.of(manifest).plan(limits), device.type == "cuda"
     # A Jetson's GPU shares the host's memory, and counts the file cache there as taken.
     is_discrete = on_gpu and not torch.cuda.get_device_properties(device).is_integrated
     available = _gpu_memory(device) if is_discrete else _host_memory()
@@ -82,12 +103,8 @@ def require_memory_to_run(manifest: Manifest, limits: Limits, device: torch.devi
         )
 
 
-def build_bytes(manifest: Manifest) -> int:
-    return int(BUILDER_FACTOR * max(graph_bytes(manifest).values()))
-
-
 def require_memory_to_build(manifest: Manifest) -> None:
-    if (needed := build_bytes(manifest)) > (available := _host_memory()):
+    if (needed := Footprint.of(manifest).build_bytes) > (available := _host_memory()):
         raise DFlashError(
             f"The builder needs about {needed / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
             "GB with its swap. Add swap, export with --quantize, or run without engines, with --backend torch."

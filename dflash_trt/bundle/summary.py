@@ -1,61 +1,75 @@
 """What a bundle or a checkpoint is, and how much memory it takes, without reading any weights."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from dflash_trt.bundle.engine_sets import engine_sets
+from dflash_trt.bundle.fit import fit
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.bundle.memory import MemoryPlan, memory_plan, scratch_bytes
+from dflash_trt.bundle.manifest import Bundle, Manifest
+from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import drafter_settings, target_settings
+from dflash_trt.checkpoints.config import check_pair, drafter_settings, target_settings
 from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import without_weights
 from dflash_trt.models.state import declared_state
 from dflash_trt.models.targets.base import Target
 
 Summary = dict[str, dict[str, Any]]
+PLANNED_DTYPE = torch.bfloat16  # for checkpoints, which have not been exported yet
 
 
-def bundle_summary(source: str, length: int | None, slots: int) -> Summary:
+def describe_bundle(source: str) -> tuple[Summary, Footprint]:
     bundle = Bundle.open(source)
-    manifest, limits = bundle.manifest, Limits.resolve(bundle.manifest.target, length, slots)
-    return {
+    manifest, shown = bundle.manifest, ("flavour", "version", "sm", "kv_inject")
+    summary = {
         "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "files"}),
         "target": manifest.target.model_dump(),
         "drafter": manifest.drafter.model_dump(),
         "engines": {
-            engines.folder.name: {
-                name: getattr(engines.record, name) for name in ("flavour", "version", "sm", "kv_inject")
-            }
-            | asdict(engines.record.limits)
+            engines.folder.name: {name: getattr(engines.record, name) for name in shown} | asdict(engines.record.limits)
             for engines in engine_sets(bundle)
         },
-        "memory": _memory(manifest.dtype, memory_plan(manifest, limits), limits),
     }
+    return summary, Footprint.of(manifest)
 
 
-def checkpoint_summary(source: str, length: int | None, slots: int) -> Summary:
+def describe_pair(model: str, draft: str) -> tuple[Summary, Footprint]:
+    target, drafter = target_settings(Checkpoint(model).config), drafter_settings(Checkpoint(draft).config)
+    check_pair(target, drafter)
+    footprint = Footprint.of(Manifest.planned(target, drafter, "bfloat16"))
+    return {"target": target.model_dump(), "drafter": drafter.model_dump()}, footprint
+
+
+def describe_checkpoint(source: str) -> tuple[Summary, Footprint]:
     config = Checkpoint(source).config
-    model: Drafter | Target
     if config.is_drafter:
-        model = without_weights(lambda: Drafter(drafter_settings(config)))
-        kind, tables = "drafter", 0
-    else:
-        model = without_weights(lambda: Target(target_settings(config), ()))
-        kind, tables = "target", 2 * model.settings.vocab_size * model.settings.hidden_size
-    settings = model.settings
-    weights = 2 * (tables + sum(weight.numel() for weight in model.parameters()))
-    limits, states, dtype = Limits.resolve(settings, length, slots), declared_state(model), torch.bfloat16
-    plan = MemoryPlan(weights, limits.state_bytes(states, dtype), scratch_bytes(settings, states, limits, dtype))
-    return {
-        kind: settings.model_dump(),
-        "memory": _memory("bfloat16", plan, limits),
+        drafter = without_weights(lambda: Drafter(drafter_settings(config)), PLANNED_DTYPE)
+        footprint = Footprint(drafter.settings, [drafter], declared_state(drafter), 0, PLANNED_DTYPE, None)
+        return {"drafter": drafter.settings.model_dump()}, footprint
+    settings = target_settings(config)
+    target = without_weights(lambda: Target(settings, ()), PLANNED_DTYPE)
+    head = without_weights(lambda: Head(settings.hidden_size, settings.vocab_size), PLANNED_DTYPE)
+    embedding = settings.vocab_size * settings.hidden_size
+    footprint = Footprint(settings, [target, head], declared_state(target), embedding, PLANNED_DTYPE, None)
+    return {"target": settings.model_dump()}, footprint
+
+
+def describe_memory(footprint: Footprint, length: int | None, slots: int, gpu_bytes: int | None) -> Summary:
+    limits = Limits.resolve(footprint.stack, length, slots)
+    limits = limits.on_gpu(footprint.states) if gpu_bytes else limits
+    plan = footprint.plan(limits)
+    memory = {
+        "dtype": str(footprint.dtype).removeprefix("torch."),
+        "quantization": footprint.quantization,
+        "max_model_len": limits.max_model_len,
+        "max_num_seqs": slots,
+        **asdict(plan),
+        "total_bytes": plan.total_bytes,
+        "each_slot_bytes": footprint.plan(replace(limits, max_num_seqs=1)).caches_bytes,
+        "host_memory_to_build_bytes": footprint.build_bytes,
     }
-
-
-def _memory(dtype: str, plan: MemoryPlan, limits: Limits) -> dict[str, Any]:
-    sizes = {"max_model_len": limits.max_model_len, "max_num_seqs": limits.max_num_seqs}
-    return {"dtype": dtype, **sizes, **asdict(plan), "total_bytes": plan.total_bytes}
+    return {"memory": memory} | ({"fit": asdict(fit(footprint, limits, gpu_bytes))} if gpu_bytes else {})

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dflash_trt.cli import common
+from dflash_trt.errors import DFlashError
 
 if TYPE_CHECKING:
     from dflash_trt.backends.choice import Gpu
@@ -30,16 +32,38 @@ EXTRAS = {"serve": "fastapi", "bench": "datasets", "dynamo": "ai-dynamo"}
 
 @click.command()
 @click.argument("source", metavar="BUNDLE|DIR|ID")
+@click.option("--draft", metavar="DIR|ID", help="Count this drafter too, and check that it suits the target.")
+@click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Count the matrices as quantised so.")
+@click.option(
+    "--gpu-memory",
+    type=click.IntRange(1, 100_000),
+    metavar="GB",
+    help="Say whether it fits a card with this much memory, and if not, what would.",
+)
 @common.limit_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @common.config_option
-def inspect(source: str, max_model_len: int | None, max_num_seqs: int | None, as_json: bool) -> None:
-    """Show a bundle's or a checkpoint's settings, and the memory that it needs."""
+def inspect(
+    source: str,
+    draft: str | None,
+    quantize: str | None,
+    gpu_memory: int | None,
+    max_model_len: int | None,
+    max_num_seqs: int | None,
+    as_json: bool,
+) -> None:
+    """Show a bundle's or a checkpoint's settings, and the memory that it needs. No weights are read."""
     from dflash_trt.bundle.manifest import MANIFEST
-    from dflash_trt.bundle.summary import bundle_summary, checkpoint_summary
+    from dflash_trt.bundle.summary import describe_bundle, describe_checkpoint, describe_memory, describe_pair
 
-    summarise = bundle_summary if (Path(source).expanduser() / MANIFEST).exists() else checkpoint_summary
-    summary = summarise(source, max_model_len, max_num_seqs or 1)
+    if not (Path(source).expanduser() / MANIFEST).exists():
+        summary, footprint = describe_pair(source, draft) if draft else describe_checkpoint(source)
+    elif draft:
+        raise DFlashError(f"{source} is a bundle, which has its drafter already. Leave out --draft.")
+    else:
+        summary, footprint = describe_bundle(source)
+    footprint = replace(footprint, quantization=quantize or footprint.quantization)
+    summary |= describe_memory(footprint, max_model_len, max_num_seqs or 1, gpu_memory and gpu_memory * 10**9)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
         return
@@ -56,6 +80,8 @@ def _label(name: str) -> str:
 def _readable(name: str, value: Any) -> str:
     if name.endswith("_bytes"):
         return f"{value / 1e9:.2f} GB" if value >= 1e8 else f"{value / 1e6:.1f} MB"
+    if name == "would_fit_with":
+        return "\nor ".join(value) or "-"
     if isinstance(value, dict):
         return " ".join(f"{key}={item}" for key, item in value.items() if item is not None)
     if isinstance(value, list | tuple):

@@ -1,0 +1,66 @@
+"""Whether some models fit a card, and if not, what would."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.memory import Footprint
+
+SHORTEST_USEFUL = 1024  # tokens. A shorter context is not suggested
+
+
+@dataclass(frozen=True)
+class Fit:
+    gpu_memory_bytes: int
+    needed_bytes: int
+    fits: bool
+    longest_context: int  # with the same number of slots. It is 0 if none fits
+    would_fit_with: list[str]  # flags, each entry being enough by itself
+
+
+def fit(footprint: Footprint, limits: Limits, available: int) -> Fit:
+    limits = limits.on_gpu(footprint.states)
+    needed = footprint.plan(limits).total_bytes
+    remedies = _remedies(footprint, limits, available) if needed > available else []
+    return Fit(available, needed, needed <= available, _longest(footprint, limits, available), remedies)
+
+
+def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]:
+    remedies = _smaller_limits(footprint, limits, available)
+    for kind in ("int8", "int4"):
+        smaller = replace(footprint, quantization=kind)
+        if smaller.weights_bytes >= footprint.weights_bytes:
+            continue
+        if _fits(smaller, limits, available):
+            return [*remedies, f"--quantize {kind}"]
+        remedies += [f"--quantize {kind} {flags}" for flags in _smaller_limits(smaller, limits, available)]
+    return remedies or [f"--gpu-memory {math.ceil(footprint.plan(limits).total_bytes / 1e9)}"]
+
+
+def _smaller_limits(footprint: Footprint, limits: Limits, available: int) -> list[str]:
+    """A shorter context, fewer slots, or failing those one slot with a shorter context."""
+    length = _longest(footprint, limits, available)
+    slots = _largest(
+        limits.max_num_seqs, lambda count: _fits(footprint, replace(limits, max_num_seqs=count), available)
+    )
+    remedies = [f"--max-model-len {length}"] if length >= SHORTEST_USEFUL else []
+    remedies += [f"--max-num-seqs {slots}"] if slots else []
+    if not remedies and (alone := _longest(footprint, replace(limits, max_num_seqs=1), available)) >= SHORTEST_USEFUL:
+        return [f"--max-num-seqs 1 --max-model-len {alone}"]
+    return remedies
+
+
+def _longest(footprint: Footprint, limits: Limits, available: int) -> int:
+    most = footprint.stack.max_positions
+    return _largest(most, lambda length: _fits(footprint, replace(limits, max_model_len=length), available))
+
+
+def _fits(footprint: Footprint, limits: Limits, available: int) -> bool:
+    return footprint.plan(limits).total_bytes <= available
+
+
+def _largest(most: int, is_small_enough: Callable[[int], bool]) -> int:
+    """From 1 to `most`, or else 0."""
+    return bisect_left(range(1, most + 1), True, key=lambda size: not is_small_enough(size))
