@@ -156,6 +156,7 @@ def draw(logits: Tensor, best: Tensor, tokens: Tensor, positions: Tensor, settin
         MEMBERS=math.gcd(vocab_size, 64 if vocab_size >= 4096 else 2),
         BLOCK=min(_BLOCK, triton.next_power_of_2(vocab_size)),
         num_warps=16,
+        maxnreg=128,  # left to itself, the assembler takes 64 for sm 80 to 89, and spills
     )
 
 
