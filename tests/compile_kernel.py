@@ -13,7 +13,7 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
-from dflash_trt.kernels import launches, packed_triton, sampling_triton, trees_triton
+from dflash_trt.kernels import launches, packed_triton, routed_triton, sampling_triton, trees_triton
 from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows
 from dflash_trt.kernels.compiling import compile_for, without_scratch_parameters
 
@@ -44,10 +44,14 @@ def the_others():
     for rows, codes, groups in ((16, torch.uint8, 64), (1024, torch.uint8, 64), (16, torch.int8, 1)):
         x, scale = empty(rows, 4096, dtype=torch.bfloat16), empty(4096, groups, dtype=torch.bfloat16)
         packed_triton.product(x, empty(4096, 4096, dtype=codes), scale)
+    for rows, is_packed in ((128, False), (128, True), (8192, True)):  # at Qwen3-Coder's size
+        x, scale = empty(rows, 2048, dtype=torch.bfloat16), empty(128 * 1536, 32, dtype=torch.bfloat16)
+        stack = empty(128 * 1536, 2048, dtype=torch.uint8 if is_packed else torch.bfloat16)
+        routed_triton.product(x, empty(rows, dtype=torch.long), stack, scale if is_packed else None, 128)
 
 
 def report(kernel, arguments, grid, keywords, sm):
-    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
+    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in keywords}
     kinds = [part.dtype if torch.is_tensor(part) else part for part in arguments]
     compiled = compile_for(sm, kernel, kinds, keywords, options)
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:

@@ -17,7 +17,7 @@ from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.slots import Slots
-from dflash_trt.kernels import launches
+from dflash_trt.kernels import launches, routed
 from dflash_trt.kernels.packed import packed_product
 from dflash_trt.runtime.loading import Models
 from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
@@ -94,6 +94,25 @@ def test_packed_products(kind, inputs, groups, rows):
         torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
 
 
+@pytest.mark.parametrize("rows", [1, 21, 150])
+@pytest.mark.parametrize("kind", ["float16", "int8", "int4"])
+def test_routed_products(kind, rows, monkeypatch):
+    """One expert is never chosen, and holds NaN. Another takes most rows, which fill several tiles."""
+    torch.manual_seed(0)
+    numbers = torch.randint(-8, 8, (4 * 70, 96), dtype=torch.int8)
+    scale = (torch.rand(4 * 70, 3 if kind == "int4" else 1) / 30).half()
+    scale[70:140] = torch.nan
+    weights, nibbles = numbers * scale.repeat_interleave(96 // scale.shape[1], 1), numbers.view(torch.uint8) & 15
+    stack = {"float16": weights, "int8": numbers, "int4": nibbles[:, ::2] | nibbles[:, 1::2] << 4}[kind]
+    x, chosen = torch.randn(rows, 96).half(), torch.tensor([0, 2, 2, 2, 3])[torch.randint(5, (rows,))]
+    expected = torch.einsum("ni,noi->no", x.float(), weights.float().view(4, 70, 96)[chosen])
+    inputs = [*(part.to(DEVICE) for part in (x, chosen, stack)), None if kind == "float16" else scale.to(DEVICE), 4]
+    for use_kernel, reads_choices in ((True, True), (False, True), (False, False)):
+        monkeypatch.setattr(routed, "reads_choices", lambda _, answer=reads_choices: answer)
+        found = routed.routed_product(*inputs, use_kernel)
+        torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
+
+
 @pytest.mark.parametrize("sm", [80, 87, 89, 90, 120])
 def test_every_kernel_compiles_without_spills(sm, pytestconfig):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
@@ -101,7 +120,7 @@ def test_every_kernel_compiles_without_spills(sm, pytestconfig):
     command = [sys.executable, "-m", "tests.compile_kernel", str(sm)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     compiled = list(map(json.loads, done.stdout.splitlines()))
-    assert len(compiled) == 17, done.stderr
+    assert len(compiled) == 20, done.stderr
     assert [kernel for kernel in compiled if kernel["spilled"] or kernel["parameters"] != kernel["arguments"]] == []
     attending = [kernel for kernel in compiled if kernel["kernel"] == "attend_kernel"]
     assert all(kernel["shared"] <= 48 << 10 for kernel in attending)

@@ -6,6 +6,34 @@ import triton.language as tl
 from torch import Tensor
 
 
+@triton.jit
+def expanded_tile(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    output: tl.tensor,
+    is_output: tl.tensor,
+    first: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    INT4: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """[COLUMNS, STEP] in float32: the weights of output [COLUMNS, 1], from input `first` on."""
+    if INT4:
+        byte = first // 2 + tl.arange(0, STEP // 2)[None, :]
+        pairs = tl.load(codes + output * (INPUTS // 2) + byte, is_output & (byte < INPUTS // 2), other=0)
+        pairs = pairs.to(tl.int8, bitcast=True)
+        weights = tl.interleave((pairs << 4) >> 4, pairs >> 4).to(tl.float32)
+    else:
+        column = first + tl.arange(0, STEP)[None, :]
+        weights = tl.load(codes + output * INPUTS + column, is_output & (column < INPUTS), other=0.0).to(tl.float32)
+    SHARED: tl.constexpr = STEP if GROUPS == 1 else min(STEP, INPUTS // GROUPS)  # inputs with one scale
+    group = (first + tl.arange(0, STEP // SHARED)[None, :] * SHARED) // (INPUTS // GROUPS)
+    scale = tl.load(scales + output * GROUPS + group, is_output & (group < GROUPS), other=0.0)
+    return (weights.reshape(COLUMNS, STEP // SHARED, SHARED) * scale.to(tl.float32)[:, :, None]).reshape(COLUMNS, STEP)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def product_kernel(
     x: tl.tensor,
@@ -26,20 +54,9 @@ def product_kernel(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, STEP):
         column = first + tl.arange(0, STEP)[None, :]
-        if INT4:
-            byte = first // 2 + tl.arange(0, STEP // 2)[None, :]
-            pairs = tl.load(codes + output * (INPUTS // 2) + byte, (output < outputs) & (byte < INPUTS // 2), other=0)
-            pairs = pairs.to(tl.int8, bitcast=True)
-            weights = tl.interleave((pairs << 4) >> 4, pairs >> 4).to(tl.float32)
-        else:
-            inside = (output < outputs) & (column < INPUTS)
-            weights = tl.load(codes + output * INPUTS + column, inside, other=0.0).to(tl.float32)
-        SHARED: tl.constexpr = STEP if GROUPS == 1 else min(STEP, INPUTS // GROUPS)  # inputs with one scale
-        group = (first + tl.arange(0, STEP // SHARED)[None, :] * SHARED) // (INPUTS // GROUPS)
-        scale = tl.load(scales + output * GROUPS + group, (output < outputs) & (group < GROUPS), other=0.0)
-        weights = weights.reshape(COLUMNS, STEP // SHARED, SHARED) * scale.to(tl.float32)[:, :, None]
+        weights = expanded_tile(codes, scales, output, output < outputs, first, INPUTS, GROUPS, INT4, COLUMNS, STEP)
         part = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), other=0.0)
-        total = tl.dot(part, tl.trans(weights.reshape(COLUMNS, STEP).to(part.dtype)), total, input_precision="ieee")
+        total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
     inside = (row < rows) & (tl.trans(output) < outputs)
     tl.store(result + row * outputs + tl.trans(output), total.to(result.dtype.element_ty), inside)
 
