@@ -78,7 +78,11 @@ def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
 def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengths: tuple[int, ...]) -> Costs:
     """Time real rounds over idle slots, which do all the work and emit nothing."""
 
+    rng, vocab_size = torch.Generator().manual_seed(0), decoder.backend.manifest.target.vocab_size
+
     def seconds(plan: Plan, batch: int, length: int) -> float:
+        # Equal tokens would all choose the same experts, and make rows look cheaper than they are.
+        decoder.slots.anchor.copy_(torch.randint(vocab_size, (decoder.slot_count,), generator=rng))
         decoder.slots.length.fill_(length)  # our kernel and TensorRT-LLM go by this, not by the span
         started = time.perf_counter()
         decoder.launch(plan, Needs(), batch, length)
