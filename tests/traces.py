@@ -16,7 +16,7 @@ def keep_traces(folder):
     files = sorted(path for part in parts for path in (ROOT / "dflash_trt" / part).rglob("*.py"))
     files = [path for path in files if not path.stem.endswith("_triton")]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    libraries = [version(name) for name in ("torch", "onnx", "onnx-ir", "onnxscript")]
+    libraries = [version(name) for name in ("torch", "onnx-ir", "onnxscript")]
 
     def traced(module, signature):
         facts = (getattr(module, name, None) for name in ("settings", "taps"))
