@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "data" / "reference"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
 HYBRID = "qwen3_5"
+WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe")
 
 
 def recorded(name):

@@ -116,6 +116,15 @@ def test_a_turn_that_rewrites_the_last_answer_starts_from_a_saved_point(models, 
     assert_is_the_targets(oracle, result)
 
 
+def test_the_second_turn_of_a_long_chat_runs_little_of_its_prompt_again(tmp_path):
+    pair = copy_pair(HYBRID, tmp_path)
+    edit_json(pair / "target", text_config={"max_position_embeddings": 4096})
+    driver, first = Driver(torch_models(pair, length=2200)), (TEXT * 7)[:2000]
+    driver.answer(first, limit=8)
+    second = first[:-4] + TEXT[:100]  # a template has dropped the opening of the thinking, and the answer with it
+    assert len(second) - driver.answer(second, limit=1).cached_tokens <= 0.15 * len(second)
+
+
 def test_a_seed_gives_the_same_text_with_any_plan(models):
     prompt, options = recorded(HYBRID)[0]["prompt_ids"], {"temperature": 0.8, "top_p": 0.9, "seed": 3}
     plain, mixed = (Driver(models, policy=Cycling(plans)).answer(prompt, **options) for plans in ([PLAIN], PLANS))

@@ -112,6 +112,16 @@ def unverified(monkeypatch):
 
 
 @interpreted
+def test_the_plugin_beside_recurrent_layers_and_experts(own_bundle, monkeypatch, unverified):
+    tensorrt.install(monkeypatch, "10.14.1")
+    folder, row = own_bundle("qwen3_5_moe"), recorded("qwen3_5_moe")[0]
+    build_engines(folder, kv_inject="plugin", **SMALL)
+    count = 1 + sum(row["rounds"][:3])
+    result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
+    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:3])
+
+
+@interpreted
 @pytest.mark.parametrize(
     ("name", "version"), list(zip(PAIRS, ["10.14.1", "10.3.0", "11.1.0", "10.15.1"], strict=False))
 )

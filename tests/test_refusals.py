@@ -55,7 +55,7 @@ def refused(pair, message, model="target", draft="drafter", output="out", **opti
         ("drafter", {"hidden_size": 128}, "not trained for this target.*hidden size"),
         ("drafter", {"num_target_layers": 36}, "not trained for this target"),
         ("drafter", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
-        ("target", {"model_type": "qwen3_moe"}, "qwen3_moe.*not supported"),
+        ("target", {"model_type": "mixtral"}, "mixtral.*not supported"),
         ("target", {"architectures": ["Qwen3ForSequenceClassification"]}, "not supported"),
         ("target", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ("target", {"layer_types": ["linear_attention"] * 4}, "layer_types"),

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend, copy_all
+from dflash_trt.backends.fused_experts import fuse_experts
 from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
@@ -95,8 +96,8 @@ def session_options(threads: int) -> Any:
 
 
 def _can_be_steady(manifest: Manifest) -> bool:
-    """The last bits of a ring's or a recurrent layer's results depend on where the rounds end."""
-    return all(isinstance(state, Cache) for state in manifest.state["target"])
+    """The last bits that rings, recurrent layers and experts give depend on where the rounds end."""
+    return not manifest.target.experts and all(isinstance(state, Cache) for state in manifest.state["target"])
 
 
 def _needs_steady_attention(manifest: Manifest) -> bool:
@@ -107,6 +108,11 @@ def _session(bundle: Bundle, graph: str, threads: int) -> Any:
     model, path, options = read_graph(bundle, graph), bundle.path(f"{graph}.onnx"), session_options(threads)
     if graph == "target" and _needs_steady_attention(bundle.manifest):
         make_steady(rewritten := ir.from_proto(model), bundle.manifest.target)
+        model = ir.to_proto(rewritten)
+    if graph == "target" and bundle.manifest.target.experts:
+        fuse_experts(
+            rewritten := ir.from_proto(model), bundle.manifest.target.hidden_size, bundle.manifest.quantization
+        )
         model = ir.to_proto(rewritten)
     if not _can_be_steady(bundle.manifest):  # integer kernels round activations, and would make those bits matter
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.backends.trials import attention_trial, product_trial
+from dflash_trt.backends.trials import attention_trial, experts_trial, product_trial
 from dflash_trt.bundle import quantization
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.progress import log
@@ -39,6 +40,7 @@ class TorchBackend(Backend):
         graphs = [graph for graph in readers if graph != "context"]
         self.modules = {graph: self._load(manifest.module(graph), readers[graph]) for graph in graphs}
         self._choose_attention()
+        self._choose_experts()
         if device.type == "cuda" and "target" in self.modules:
             self.compile()
 
@@ -75,6 +77,14 @@ class TorchBackend(Backend):
                     layer.use_kernel = self.verdicts[name].use_kernel
                     layers.append(layer)
         self.runner.reads_span = not all(layer.use_kernel for layer in layers)
+
+    def _choose_experts(self) -> None:
+        for model in self.modules.values():
+            for path, matrix in model.named_modules():
+                if isinstance(matrix, StackedLinear):
+                    if (name := f"experts' {path.rpartition('.')[2]}") not in self.verdicts:
+                        self.verdicts[name] = experts_trial(matrix, self.dtype, self.device)
+                    matrix.use_kernel = self.verdicts[name].use_kernel
 
     def compile(self, **options: Any) -> None:
         """Fuse the small operations of the target's layers. All layers share the compiled code."""

@@ -9,6 +9,7 @@ from dflash_trt.bundle import quantization
 from dflash_trt.kernels.packed import packed_product
 from dflash_trt.kernels.trials import Verdict, Work, try_kernel
 from dflash_trt.models.layers.attention import Attention, Step
+from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.tree import chain_layout
 
 CONTEXT = 4096
@@ -60,3 +61,20 @@ def product_trial(kind: str, width: int, dtype: torch.dtype, device: torch.devic
 
 def _product(x: Tensor, codes: Tensor, scale: Tensor, use_kernel: bool) -> list[Tensor]:
     return [packed_product(x, codes, scale, use_kernel)]
+
+
+def experts_trial(matrix: StackedLinear, dtype: torch.dtype, device: torch.device) -> Verdict:
+    """The rows of a round and of a prompt, each with a random one of the matrix's own experts."""
+
+    def case(rows: int) -> Work:
+        rng = torch.Generator().manual_seed(0)
+        x = torch.randn(rows, matrix.in_features, generator=rng).to(device, dtype)
+        chosen = torch.randint(matrix.experts, (rows,), generator=rng).to(device)
+
+        def work(use_kernel: bool) -> list[Tensor]:
+            matrix.use_kernel = use_kernel
+            return [matrix.routed(x, chosen)]
+
+        return work
+
+    return try_kernel("experts", device, lambda: [case(matrix.experts), case(20 * matrix.experts)])

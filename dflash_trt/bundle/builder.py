@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 OPSET = 24
-DOMAIN, KV_INJECT = "dflash", "KvInject"
+DOMAIN, KV_INJECT, EXPERTS = "dflash", "KvInject", "Experts"
 INT64, FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
 
 

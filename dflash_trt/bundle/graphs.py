@@ -27,9 +27,9 @@ _TORCH_TYPES = {int(onnx_type): dtype for dtype, onnx_type in ONNX_TYPES.items()
 CODES, SCALE = ".codes", ".scale"
 
 
-def is_matrix(name: str, rank: int) -> bool:
-    """Such a weight is stored as [inputs, outputs], the transpose of torch's layout."""
-    return rank == 2 and name.endswith(".weight")
+def is_transposed(name: str) -> bool:
+    """A matrix is stored as [inputs, outputs], the transpose of torch's layout. A stack of experts is not."""
+    return name.endswith(".weight") and ".experts." not in name
 
 
 def read_graph(bundle: Bundle, graph: str) -> onnx.ModelProto:
@@ -68,13 +68,16 @@ class StoredWeights:
         if quantised := self.quantised(name):
             return quantization.dequantize(*quantised).T
         tensor = self._read(name)
-        return tensor.T[self._outputs] if is_matrix(name, tensor.dim()) else tensor
+        return tensor.T[self._outputs] if tensor.dim() == 2 and is_transposed(name) else tensor
 
     def quantised(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """The codes and scales of a matrix, if it is stored so."""
+        """The codes [inputs, outputs] and scales of a matrix, if it is stored so."""
         if self._stored_name(name + CODES) not in self._tensors:
             return None
-        return self._read(name + CODES)[..., self._outputs], self._read(name + SCALE)[..., self._outputs]
+        codes, scale = self._read(name + CODES), self._read(name + SCALE)
+        if not is_transposed(name):
+            return codes.t(), scale.t()
+        return codes[..., self._outputs], scale[..., self._outputs]
 
     def _stored_name(self, name: str) -> str:
         return format_1.weight_name(name) if self._is_format_1 else name

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.joined import JoinedTensors
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
@@ -19,6 +20,7 @@ class _Weights:
     def __init__(self, checkpoint: Checkpoint, model: nn.Module, needed: Shapes, optional: Shapes) -> None:
         """`needed` and `optional` are tensors beyond the model's own."""
         self.checkpoint, self.sources = checkpoint, sources(model)
+        self._tensors = JoinedTensors(checkpoint)
         for source in self.sources.values():
             needed = needed | source.parts
         self._check(*({self._stored_name(name): shape for name, shape in part.items()} for part in (needed, optional)))
@@ -35,7 +37,7 @@ class _Weights:
         return name
 
     def _read(self, name: str) -> Tensor:
-        tensor = self.checkpoint.tensor(stored := self._stored_name(name))
+        tensor = self._tensors.tensor(stored := self._stored_name(name))
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise DFlashError(f"{self.checkpoint.source}: `{stored}` is {tensor.dtype}. Use an unquantised checkpoint.")
         return tensor
@@ -45,7 +47,7 @@ class _Weights:
         return stored.endswith(".inv_freq")
 
     def _check(self, needed: Shapes, optional: Shapes) -> None:
-        found = {name: shape for name, shape in self.checkpoint.shapes.items() if not self._is_unused(name)}
+        found = {name: shape for name, shape in self._tensors.shapes.items() if not self._is_unused(name)}
         known = optional | needed
         faults = [f"`{name}` is missing" for name in needed if name not in found]
         for name, shape in sorted(found.items()):

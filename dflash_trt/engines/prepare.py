@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
-from dflash_trt.bundle.builder import DOMAIN, FLOAT, Builder
+from dflash_trt.bundle.builder import DOMAIN, EXPERTS, FLOAT, Builder
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
@@ -52,7 +52,10 @@ def allow_unfused_attention(model: ir.Model) -> bool:
 
 def _use_plugins(model: ir.Model, manifest: Manifest, embedded: bool) -> None:
     """Replace each of our nodes with a plugin for each of its kernels."""
-    model.functions.clear()  # with the body there, a release before 10.7 would take it without a word
+    # With its body there, a release before 10.7 would take our attention for a function without a word.
+    for identifier in [key for key, function in model.functions.items() if function.name != EXPERTS]:
+        del model.functions[identifier]
+    InlinePass()(model)  # the experts, which have no plugin
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     # TensorRT takes a node for a plugin only if it has the first two of these.
     common: dict[str, object] = {

@@ -13,7 +13,7 @@ from onnxscript import opset23 as op
 from onnxscript import optimizer
 from torch import nn
 
-from dflash_trt.bundle.builder import DOMAIN, OPSET
+from dflash_trt.bundle.builder import DOMAIN, EXPERTS, OPSET
 from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.graphs import ONNX_TYPES
 from dflash_trt.export.functions import function_for
@@ -54,11 +54,11 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
         weight.const_value = weight.shape = None  # so that the optimiser neither reads it nor reasons about its layout
         graph.inputs.append(weight)
     calls = [node for node in graph if node.domain == DOMAIN]
-    for function in map(function_for, calls[:1]):
+    for function in map(function_for, {call.op_type: call for call in calls}.values()):
         model.functions[function.identifier()] = function
     while len(graph.outputs) > len(signature.outputs):
         graph.outputs.pop()
-    graph.outputs.extend(cache for call in calls for cache in call.outputs[:2])
+    graph.outputs.extend(cache for call in calls if call.op_type != EXPERTS for cache in call.outputs[:2])
     optimizer.fold_constants(model)
     for tidy in (passes.IdentityEliminationPass, passes.CommonSubexpressionEliminationPass):
         tidy()(model)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.bundle import quantization
-from dflash_trt.bundle.graphs import CODES, ONNX_TYPES, SCALE
+from dflash_trt.bundle.graphs import CODES, ONNX_TYPES, SCALE, is_transposed
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
@@ -29,21 +29,26 @@ class WeightsFile:
         """Store a weight. Gives the value that stands for it in the graph, and the nodes that make that value."""
         weight = self._read(name)
         self._advance(weight.numel())
-        if not isinstance(owner, Linear) or weight.dim() == 1:
+        is_matrix = isinstance(owner, Linear) and weight.dim() == 2
+        kind = self._quantize if is_matrix and owner.may_be_quantised else None
+        if not kind and not (is_matrix and is_transposed(name)):
             return self._write(name, converted(name, weight, dtype)), []
-        if not (self._quantize and owner.may_be_quantised):
+        if not kind:
             matrix = torch.empty(weight.shape[::-1], dtype=dtype)
             for part, rows in zip(matrix.split(OUTPUTS_AT_ONCE, 1), weight.split(OUTPUTS_AT_ONCE), strict=True):
                 part.copy_(converted(name, rows, dtype).T)
             return self._write(name, matrix), []
         parts = [
-            quantization.quantize(converted(name, rows, torch.float32).T, self._quantize, dtype)
+            quantization.quantize(converted(name, rows, torch.float32).T, kind, dtype)
             for rows in weight.split(OUTPUTS_AT_ONCE)
         ]
         codes, scale = (torch.cat(pieces, dim=-1) for pieces in zip(*parts, strict=True))
-        size = quantization.block_size(self._quantize, len(codes))
-        layout = {"axis": 0, "block_size": size} if size else {"axis": 1}
-        inputs = [self._write(name + CODES, codes, int4=self._quantize == "int4"), self._write(name + SCALE, scale)]
+        size = quantization.block_size(kind, len(codes))
+        inputs_axis = 0 if is_transposed(name) else 1
+        if inputs_axis:
+            codes, scale = codes.t(), scale.t()
+        layout = {"axis": inputs_axis, "block_size": size} if size else {"axis": 1 - inputs_axis}
+        inputs = [self._write(name + CODES, codes, int4=kind == "int4"), self._write(name + SCALE, scale)]
         node = ir.node("DequantizeLinear", inputs, layout)
         return node.outputs[0], [node]
 

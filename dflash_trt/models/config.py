@@ -175,3 +175,23 @@ class QwenConfig(StackConfig):
 
     def target_windows(self) -> tuple[int | None, ...]:
         return self.windows() if any(self.windows()) else ()
+
+
+class ExpertsConfig(Foreign):
+    """What the Qwen mixtures of experts have in common."""
+
+    num_experts: int = Field(ge=1, le=4096, validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_local_experts: Any = None  # a config may have both spellings
+    num_experts_per_tok: int = Field(8, ge=1)
+    moe_intermediate_size: settings.Width
+
+    @model_validator(mode="after")
+    def _has_enough_experts(self) -> "ExpertsConfig":
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"`num_experts_per_tok` should be at most the {self.num_experts} experts")
+        return self
+
+    def expert_sizes(self) -> settings.ExpertSizes:
+        return settings.ExpertSizes(
+            count=self.num_experts, chosen=self.num_experts_per_tok, width=self.moe_intermediate_size
+        )

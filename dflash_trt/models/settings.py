@@ -19,6 +19,12 @@ Positions = Annotated[int, Field(ge=1, le=MAX_POSITIONS)]
 Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
+class ExpertSizes(Record):
+    count: int = Field(ge=1, le=4096)  # in each layer
+    chosen: int = Field(ge=1, le=4096)  # by each token
+    width: Width  # of one expert's inner layer
+
+
 class StackSettings(Record):
     norm_offset: ClassVar[float] = 0.0  # what a norm adds to its stored weight
 

@@ -51,9 +51,10 @@ def stored_columns(vocab_size: int) -> slice:
     return slice(None, None, max(1, vocab_size // 256))
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    """That of the worst row."""
-    return float(((found.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
+def relative_error(found: Tensor, expected: Tensor, typical: bool = False) -> float:
+    """That of the worst row, or of the median one."""
+    errors = (found.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
+    return float(errors.median() if typical else errors.max())
 
 
 def draft_after(decoder: Decoder, taps: Tensor, anchor: int, batch: int, span: Tensor) -> tuple[Tensor, Tensor]:

@@ -43,6 +43,8 @@ class GraphChecks:
         self._tokens, manifest = expected["tokens"].to(backend.device), backend.manifest
         rounds_activations = manifest.quantization in ("int8", "int4") and backend.name == "onnxruntime"
         self._tolerance = INTEGER_KERNEL_TOLERANCE if rounds_activations else TOLERANCES[manifest.dtype]
+        # Rounding can send a row to another expert than in float32, which changes that row by far more.
+        self._may_reroute = bool(manifest.target.experts) and manifest.dtype != "float32"
         self.logit_error = 0.0  # the largest seen so far
         self._length = min(len(self._tokens), max(models.limits.max_model_len, CONTEXT + STEP_ROWS))
         self._plans = candidate_plans(manifest.drafter.depth, largest_tree(decoder))
@@ -142,7 +144,7 @@ class GraphChecks:
             if name.endswith("logits"):
                 found = found[..., stored_columns(found.shape[-1])]
             expected = self._expected[name][rows]
-            if (error := relative_error(found, expected)) > limit:
+            if (error := relative_error(found, expected, typical=graph == "target" and self._may_reroute)) > limit:
                 return Finding(graph, check, "fault", f"{name} off by {error:.2g} with {shape}; the limit is {limit:g}")
             if name == "logits":
                 self.logit_error = max(self.logit_error, float((found.cpu() - expected).abs().max()))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.joined import JoinedTensors
 
 LARGE_WEIGHT = 1 << 20  # elements
 
@@ -22,6 +23,8 @@ def stream_weights(model: nn.Module, read: Callable[[str], Tensor]) -> None:
 def _stream_weight(model: nn.Module, name: str, placeholder: nn.Parameter, read: Callable[[str], Tensor]) -> None:
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
+    # Our experts use their matrices without calling them.
+    user = model.get_submodule(path.rpartition(".")[0]) if ".experts." in path else module
 
     def load(*_: object) -> None:
         setattr(module, leaf, nn.Parameter(read(name).float(), requires_grad=False))
@@ -29,8 +32,8 @@ def _stream_weight(model: nn.Module, name: str, placeholder: nn.Parameter, read:
     if placeholder.numel() < LARGE_WEIGHT:
         load()
     else:
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(lambda *_: setattr(module, leaf, placeholder))
+        user.register_forward_pre_hook(load)
+        user.register_forward_hook(lambda *_: setattr(module, leaf, placeholder))
 
 
 @torch.no_grad()
@@ -41,18 +44,20 @@ def transformers_results(
     model = _model_without_weights(checkpoint.config.text_values)
     names = {module: f"{path}.weight" for path, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
-    matrices = {name for module, name in names.items() if isinstance(module, nn.Linear)}
+    stored, dtype = JoinedTensors(checkpoint), manifest.torch_dtype
 
     def read(name: str) -> Tensor:
         """Rounded as the bundle rounds it, so that any difference is a fault and not the cost of quantising."""
-        is_tied = name == head and name not in checkpoint.shapes
-        weight = checkpoint.tensor(checkpoint.text_name(embedding if is_tied else name))
+        is_tied = name == head and name not in stored.shapes
+        weight = stored.tensor(checkpoint.text_name(embedding if is_tied else name))
         if name in (embedding, head):  # the two tables are cut down to the rows that are used
             weight = weight[tokens if name == embedding else columns]
-        if manifest.quantization and name in matrices and not name.endswith(manifest.target.unquantised_matrices):
-            return quantization.rounded(weight, manifest.quantization, manifest.torch_dtype)
-        is_rounded = name in matrices or name == embedding or name.endswith(".bias")
-        return weight.to(manifest.torch_dtype) if is_rounded else weight
+        is_matrix = weight.dim() == 2 or ".experts." in name
+        if name.endswith(manifest.target.exact_matrices) or not (is_matrix or name.endswith(".bias")):
+            return weight
+        if manifest.quantization and is_matrix and name != embedding:
+            return quantization.rounded(weight.flatten(0, -2), manifest.quantization, dtype).reshape(weight.shape)
+        return weight.to(dtype)
 
     stream_weights(model, read)
     model.get_input_embeddings().padding_idx = None

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_trt.models.layers.attention import Step
-from dflash_trt.models.layers.linear import FusedLinear, Linear
+from dflash_trt.models.layers.linear import ExactLinear, FusedLinear, Linear
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.weighted import Source, Weighted
 from dflash_trt.models.settings import StackSettings
@@ -100,8 +100,7 @@ class DeltaNet(Stateful, Weighted):
         super().__init__()
         self.state, hidden, heads = state, settings.hidden_size, state.value_heads
         self.in_proj = FusedLinear(hidden, {"in_proj_qkv": state.channels, "in_proj_z": state.value_width})
-        self.gates_proj = FusedLinear(hidden, {"in_proj_a": heads, "in_proj_b": heads})
-        self.gates_proj.may_be_quantised = False  # it is tiny, and an error in a decay compounds
+        self.in_proj_a, self.in_proj_b = ExactLinear(hidden, heads), ExactLinear(hidden, heads)
         self.conv1d = Convolution(state)
         self.A_log, self.dt_bias = nn.Parameter(torch.empty(heads)), nn.Parameter(torch.empty(heads))
         self.norm = RMSNorm(state.value_size, settings.norm_epsilon)
@@ -111,8 +110,8 @@ class DeltaNet(Stateful, Weighted):
         state, memory, tail = self.state, next(tensors), next(tensors)
         lineage = step.shared(state, lambda: Lineage(step.depth, step.ancestors, state.tail_rows))
         inputs, gate = (part.float() for part in self.in_proj.parts(x))
-        decay, strength = (part.float() for part in self.gates_proj.parts(x))
-        log_decay = -self.A_log.exp() * F.softplus(decay + self.dt_bias)
+        strength = self.in_proj_b(x).sigmoid()
+        log_decay = -self.A_log.exp() * F.softplus(self.in_proj_a(x) + self.dt_bias)
 
         mixed = self.conv1d(inputs, tail, lineage)
         query, key, value = mixed.split([state.key_width, state.key_width, state.value_width], dim=-1)
@@ -123,7 +122,7 @@ class DeltaNet(Stateful, Weighted):
             self._for_value_heads(key),
             value,
             log_decay.mT,
-            strength.sigmoid().mT,
+            strength.mT,
             memory,
             lineage,
         )

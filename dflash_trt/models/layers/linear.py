@@ -1,5 +1,6 @@
 """Matrices: single, fused, and the output head."""
 
+import torch
 from torch import Tensor, nn
 
 from dflash_trt.kernels.packed import packed_product
@@ -29,6 +30,18 @@ class Linear(nn.Linear, Weighted):
         """The weight is left empty, since a checkpoint or the trainer always fills it."""
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+
+class ExactLinear(Linear):
+    """A small matrix whose errors would matter most, such as a router's. It is never rounded, and gives float32."""
+
+    may_be_quantised = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
+
+    def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
 
 
 class FusedLinear(Linear):

@@ -8,9 +8,9 @@ from dflash_trt.models.settings import StackSettings
 
 
 class Mlp(nn.Module):
-    def __init__(self, settings: StackSettings) -> None:
+    def __init__(self, settings: StackSettings, width: int | None = None) -> None:
         super().__init__()
-        hidden, inner, bias = settings.hidden_size, settings.intermediate_size, settings.mlp_bias
+        hidden, inner, bias = settings.hidden_size, width or settings.intermediate_size, settings.mlp_bias
         self.gate_up_proj = FusedLinear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
         self.down_proj = Linear(inner, hidden, bias)
 

@@ -5,11 +5,16 @@ from dflash_trt.models.targets.llama import Llama
 from dflash_trt.models.targets.qwen2 import Qwen2
 from dflash_trt.models.targets.qwen3 import Qwen3
 from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Text
+from dflash_trt.models.targets.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
+from dflash_trt.models.targets.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[TargetSettings]] = {
     "llama": Llama,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
     "qwen3_5": Qwen35,
     "qwen3_5_text": Qwen35Text,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35MoeText,
 }

@@ -12,7 +12,7 @@ from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rope
-from dflash_trt.models.settings import Positions, StackSettings
+from dflash_trt.models.settings import ExpertSizes, Positions, StackSettings
 
 
 class TargetSettings(StackSettings):
@@ -21,11 +21,12 @@ class TargetSettings(StackSettings):
     architecture: ClassVar[str]  # Transformers' class
     config_class: ClassVar[type[StackConfig]]
     unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of a checkpoint's tensors that text does not need
-    unquantised_matrices: ClassVar[tuple[str, ...]] = ()  # how the names end of those that `--quantize` leaves alone
+    exact_matrices: ClassVar[tuple[str, ...]] = ()  # how the stored names of its `ExactLinear` weights end
 
     family: str
     tied: bool
     windows: tuple[Positions | None, ...] = ()  # how many positions each layer sees; empty if all see all
+    experts: ExpertSizes | None = None
 
     @classmethod
     @abstractmethod

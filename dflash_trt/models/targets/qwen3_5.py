@@ -1,7 +1,7 @@
 """Qwen3.5, 3.6 and 3.8: mostly Gated DeltaNet layers, with gated attention between them and norms of 1 + w."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from torch import Tensor, nn
@@ -80,10 +80,10 @@ class Qwen35(TargetSettings):
     """As released: a multimodal checkpoint, of which the text model is read."""
 
     architecture = "Qwen3_5ForConditionalGeneration"
-    config_class = Qwen35Config
+    config_class: ClassVar[type[StackConfig]] = Qwen35Config
     norm_offset = 1.0
     unused_prefixes = ("model.visual.", "mtp.")
-    unquantised_matrices = ("in_proj_a.weight", "in_proj_b.weight")
+    exact_matrices: ClassVar[tuple[str, ...]] = ("in_proj_a.weight", "in_proj_b.weight")
 
     recurrent_layers: tuple[int, ...]
     recurrent_state: Recurrent
@@ -107,7 +107,10 @@ class Qwen35(TargetSettings):
 
     def layer(self, index: int) -> nn.Module:
         mixer = DeltaNet(self, self.recurrent_state) if index in self.recurrent_layers else GatedAttention(self)
-        return DecoderLayer(self, mixer, Mlp(self))
+        return DecoderLayer(self, mixer, self.feed_forward())
+
+    def feed_forward(self) -> nn.Module:
+        return Mlp(self)
 
     def stored_name(self, name: str) -> str:
         if name.startswith("layers.") and int(name.split(".")[1]) in self.recurrent_layers:

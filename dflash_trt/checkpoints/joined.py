@@ -1,0 +1,45 @@
+"""A checkpoint's tensors with each layer's experts joined, whether it stores them so or one by one."""
+
+import re
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.errors import DFlashError
+
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
+_JOINED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class JoinedTensors:
+    """A layer's `experts.gate_up_proj` is [E, 2 * I, H], with the gate first, and its `experts.down_proj` [E, H, I]."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self.shapes = checkpoint, dict(checkpoint.shapes)
+        self._parts: dict[str, list[str]] = {}
+        found = defaultdict(list)
+        for name in checkpoint.shapes:
+            if match := _ONE_EXPERT.fullmatch(name):
+                found[match[1]].append(name)
+        for layer, names in found.items():
+            for joined, matrices in _JOINED.items():
+                self._join(layer, joined, matrices, experts=-(-len(names) // 3))
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._parts:
+            return self._checkpoint.tensor(name)
+        return torch.cat([self._checkpoint.tensor(part) for part in self._parts[name]]).view(self.shapes[name])
+
+    def _join(self, layer: str, joined: str, matrices: tuple[str, ...], experts: int) -> None:
+        parts = [f"{layer}.{expert}.{matrix}.weight" for expert in range(experts) for matrix in matrices]
+        shape = self.shapes.get(parts[0], ())
+        for part in parts:
+            if len(shape) != 2 or self.shapes.pop(part, None) != shape:
+                raise DFlashError(
+                    f"{self._checkpoint.source}: `{part}` is missing, or has another shape than the other experts. "
+                    "Download the checkpoint again."
+                )
+        self._parts[f"{layer}.{joined}"] = parts
+        self.shapes[f"{layer}.{joined}"] = (experts, len(matrices) * shape[0], shape[1])

@@ -1,0 +1,58 @@
+"""The Qwen3.5 and 3.6 hybrids with experts, such as 35B-A3B. Every token also goes through one shared expert."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from dflash_trt.models.config import ExpertsConfig
+from dflash_trt.models.layers.experts import RoutedMlp
+from dflash_trt.models.layers.linear import ExactLinear
+from dflash_trt.models.layers.mlp import Mlp
+from dflash_trt.models.settings import ExpertSizes, HeadCount, Width
+from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Config
+
+
+class Qwen35MoeConfig(ExpertsConfig, Qwen35Config):
+    ignored = ("norm_topk_prob",)
+
+    intermediate_size: Width = 1  # it has no dense block
+    num_key_value_heads: HeadCount = 2
+    shared_expert_intermediate_size: Width = 512
+
+
+class WithSharedExpert(RoutedMlp):
+    def __init__(self, settings: "Qwen35Moe") -> None:
+        super().__init__(settings.hidden_size, settings.experts)
+        self.shared_expert = Mlp(settings, settings.shared_width)
+        self.shared_expert_gate = ExactLinear(settings.hidden_size, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + self.shared_expert_gate(x).sigmoid().to(x.dtype) * self.shared_expert(x)
+
+
+class Qwen35Moe(Qwen35):
+    architecture = "Qwen3_5MoeForConditionalGeneration"
+    config_class = Qwen35MoeConfig
+    exact_matrices = (*Qwen35.exact_matrices, "mlp.gate.weight", "shared_expert_gate.weight")
+
+    experts: ExpertSizes
+    shared_width: Width
+
+    @classmethod
+    def fields_from(cls, config: Any) -> dict[str, Any]:
+        experts, shared = config.expert_sizes(), config.shared_expert_intermediate_size
+        one_token = experts.chosen * experts.width + shared  # which sizes the scratch space, and a new drafter
+        return super().fields_from(config) | {
+            "experts": experts,
+            "shared_width": shared,
+            "intermediate_size": one_token,
+        }
+
+    def feed_forward(self) -> nn.Module:
+        return WithSharedExpert(self)
+
+
+class Qwen35MoeText(Qwen35Moe):
+    """The text model saved by itself."""
+
+    architecture = "Qwen3_5MoeForCausalLM"

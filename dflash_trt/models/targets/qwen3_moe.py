@@ -1,0 +1,57 @@
+"""Qwen3 with a mixture of experts in place of its feed-forward blocks, as in Qwen3-Coder-30B-A3B."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+from torch import nn
+
+from dflash_trt.models.config import ExpertsConfig, StackConfig
+from dflash_trt.models.layers.attention import SelfAttention
+from dflash_trt.models.layers.decoder import DecoderLayer
+from dflash_trt.models.layers.experts import RoutedMlp
+from dflash_trt.models.settings import ExpertSizes, HeadCount
+from dflash_trt.models.targets.base import TargetSettings
+
+
+class Qwen3MoeConfig(ExpertsConfig, StackConfig):
+    ignored = ("max_window_layers", "sliding_window", "shared_expert_intermediate_size", "use_qk_norm")
+
+    num_key_value_heads: HeadCount = 4
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+    use_sliding_window: Literal[False] = False
+    norm_topk_prob: Literal[True]  # otherwise the mixing weights would not add up to 1
+    decoder_sparse_step: int = Field(1, ge=1)
+    mlp_only_layers: list[int] = Field(default_factory=list)
+
+    def dense_layers(self) -> tuple[int, ...]:
+        layers = range(self.num_hidden_layers)
+        return tuple(i for i in layers if i in self.mlp_only_layers or (i + 1) % self.decoder_sparse_step)
+
+
+class Qwen3Moe(TargetSettings):
+    architecture = "Qwen3MoeForCausalLM"
+    config_class = Qwen3MoeConfig
+    exact_matrices = ("mlp.gate.weight",)
+
+    experts: ExpertSizes
+    dense_layers: tuple[int, ...]
+
+    @classmethod
+    def fields_from(cls, config: Qwen3MoeConfig) -> dict[str, Any]:
+        return {
+            "qk_norm": True,
+            "qkv_bias": config.attention_bias,
+            "output_bias": config.attention_bias,
+            "tied": config.tie_word_embeddings,
+            "experts": config.expert_sizes(),
+            "dense_layers": config.dense_layers(),
+        }
+
+    def layer(self, index: int) -> nn.Module:
+        if index in self.dense_layers:
+            return super().layer(index)
+        return DecoderLayer(self, SelfAttention(self, None), RoutedMlp(self.hidden_size, self.experts))
+
+    def tensorrt_llm_obstacle(self) -> str | None:
+        return "a mixture of experts"
