@@ -43,8 +43,8 @@ def export_bundle(
     _require_choice("quantize", quantize or "int8", get_args(Quantization))
     output = Path(output).expanduser()
     require_replaceable(output, is_bundle(output), "a bundle")
-    pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab)
-    manifest = pair.manifest(dtype, quantize)
+    pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab, quantize)
+    manifest = pair.manifest(dtype)
     require_space(output, Footprint.of(manifest).weights_bytes, "the bundle")
 
     with staged_folder(output) as folder:

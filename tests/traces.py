@@ -1,6 +1,7 @@
 """Tracing a model takes seconds, and many tests export the same one. So traces are kept in pytest's cache."""
 
 import hashlib
+import re
 from importlib.metadata import version
 
 from dflash_trt.export import graph
@@ -19,8 +20,9 @@ def keep_traces(folder):
     libraries = [version(name) for name in ("torch", "onnx-ir", "onnxscript")]
 
     def traced(module, signature):
-        facts = (getattr(module, name, None) for name in ("settings", "taps"))
-        path = folder / fingerprint(code, libraries, repr(module), *map(repr, facts), repr(signature))
+        facts = repr([getattr(module, name, None) for name in ("settings", "taps")])
+        facts = re.sub(r"int4_group=\w+", "", facts)  # how weights are stored is no part of a trace
+        path = folder / fingerprint(code, libraries, repr(module), facts, repr(signature))
         if not path.exists():
             with staged_file(path) as temporary:
                 temporary.write_bytes(trace_anew(module, signature))

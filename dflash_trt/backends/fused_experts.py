@@ -7,7 +7,6 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from dflash_trt.bundle.builder import EXPERTS, FLOAT, Builder
 from dflash_trt.bundle.nodes import expert_sizes
-from dflash_trt.bundle.quantization import block_size
 
 _MICROSOFT = "com.microsoft"
 _UINT8 = ir.DataType.UINT8
@@ -25,8 +24,9 @@ def fuse_experts(model: ir.Model, hidden_size: int, quantization: str | None) ->
         # A fusion of 1 means that gate and up rows alternate. The alpha and beta make its activation SiLU(gate) * up.
         settings: dict[str, Any] = {"k": sizes.chosen, "normalize_routing_weights": 1, "swiglu_fusion": 1}
         settings |= {"activation_type": "swiglu", "activation_alpha": 1.0, "activation_beta": 0.0}
-        if quantization in ("int8", "int4"):
-            block = min(block_size(quantization, inputs) or 0 for inputs in (hidden_size, sizes.width))
+        dequantisers = [stack.producer() for stack, _ in stacks]
+        if quantization in ("int8", "int4") and all(dequantisers):
+            block = min(maker.attributes.get_int("block_size", 0) for maker in dequantisers if maker)
             first, second = (_codes_and_scales(g, model.graph, *stack, block) for stack in stacks)
             settings |= {"expert_weight_bits": 4, "block_size": block} if block else {"expert_weight_bits": 8}
         else:

@@ -65,6 +65,8 @@ class Manifest(Record):
     stop_token_ids: tuple[int, ...]
     draft_vocab_size: int | None  # set if the drafter has a head of its own
     state: dict[str, tuple[LayerState, ...]] = Field(default_factory=dict)  # for each graph that has any, by layer
+    # For each graph, the matrices that `quantization` does not apply to, because the checkpoint left them out.
+    plain_matrices: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     files: dict[str, FileRecord] = Field(default_factory=dict)
 
     @field_validator("target", "drafter", mode="before")
@@ -131,6 +133,8 @@ class Manifest(Record):
         # The list decides, since format 1 has a full cache where a layer would now declare a ring.
         for layer, state in zip(stateful_modules(module), self.state.get(graph, ()), strict=False):
             layer.state = state
+        for name in self.plain_matrices.get(graph, ()):
+            module.get_submodule(name).may_be_quantised = False  # type: ignore[assignment]
         return module
 
     def with_declared_state(self) -> "Manifest":

@@ -15,6 +15,7 @@ from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, update_width
+from dflash_trt.models.targets.base import Target
 
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
 _QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.5 + 2 / 64}
@@ -56,12 +57,18 @@ class Footprint:
 
     @cached_property
     def _graph_bytes(self) -> list[int]:
-        def size(weight: torch.Tensor, owner: object) -> float:
-            is_quantised = isinstance(owner, Linear) and owner.may_be_quantised and weight.dim() == 2
-            each = _QUANTIZED_BYTES[self.quantization] if is_quantised and self.quantization else weight.itemsize
-            return weight.numel() * each
+        return [self._bytes_of(graph) for graph in self.graphs]
 
-        return [int(sum(size(weight, owner) for _, weight, owner in owned_weights(graph))) for graph in self.graphs]
+    def _bytes_of(self, graph: nn.Module) -> int:
+        own_group = graph.settings.int4_group if isinstance(graph, Target) else None
+        quantised = (
+            0.5 + self.dtype.itemsize / own_group if own_group else _QUANTIZED_BYTES.get(self.quantization or "")
+        )
+        total = 0.0
+        for _, weight, owner in owned_weights(graph):
+            is_matrix = isinstance(owner, Linear) and owner.may_be_quantised and weight.dim() == 2
+            total += weight.numel() * (quantised if is_matrix and quantised else weight.itemsize)
+        return int(total)
 
     @property
     def weights_bytes(self) -> int:

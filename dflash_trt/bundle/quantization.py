@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dflash_trt.errors import DFlashError
 
+SMALLEST_SCALE = 1e-7  # TensorRT takes only positive ones
 _LARGEST = {"int8": 127.0, "fp8": 448.0}
 
 
@@ -23,9 +24,8 @@ def quantize(matrix: Tensor, kind: str, dtype: torch.dtype) -> tuple[Tensor, Ten
     """Codes [inputs, outputs] and scales, [outputs] or [blocks, outputs], in `dtype`."""
     size = block_size(kind, len(matrix))
     blocks = matrix.float().unflatten(0, (-1, size or len(matrix)))
-    # TensorRT takes only positive scales.
     scale = _int4_scale(blocks) if size else blocks.abs().amax(1, keepdim=True) / _LARGEST[kind]
-    scale = scale.clamp(min=1e-7).to(dtype)
+    scale = scale.clamp(min=SMALLEST_SCALE).to(dtype)
     scaled = (blocks / scale).flatten(0, 1)
     if kind == "fp8":
         return scaled.clamp_(-448, 448).to(torch.float8_e4m3fn), scale[0, 0]

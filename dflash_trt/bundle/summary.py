@@ -26,7 +26,7 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
     bundle = Bundle.open(source)
     manifest, shown = bundle.manifest, ("flavour", "version", "sm", "kv_inject")
     summary = {
-        "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "files"}),
+        "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "plain_matrices", "files"}),
         "target": manifest.target.model_dump(),
         "drafter": manifest.drafter.model_dump(),
         "engines": {

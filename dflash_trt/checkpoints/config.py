@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from dflash_trt.checkpoints.quantization_config import int4_group, stated_quantization
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.config import not_understood
 from dflash_trt.models.drafters import KINDS
@@ -97,14 +98,19 @@ def target_settings(config: Config) -> TargetSettings:
             f"{config.source}: targets of type {name!r:.40} ({', '.join(architectures):.80}) are not supported. "
             f"Use a model of one of these types: {', '.join(FAMILIES)}."
         )
-    _refuse_quantised(config)
+    group = int4_group(config.text_values | without_nulls(config.values), config.source)
     parsed = checked(family.config_class, config.text_values, config.source)
-    return checked(family, {"family": name, **parsed.stack_fields(), **family.fields_from(parsed)}, config.source)
+    fields = {"family": name, "int4_group": group, **parsed.stack_fields(), **family.fields_from(parsed)}
+    return checked(family, fields, config.source)
 
 
 def drafter_settings(config: Config) -> DrafterSettings:
     kind = _drafter_kind(config)
-    _refuse_quantised(config)
+    if stated_quantization(config.values):
+        raise DFlashError(
+            f"{config.source} is already quantised (`quantization_config`). "
+            "Use the unquantised drafter, with `export --quantize`."
+        )
     is_speculators = config.values.get("speculators_model_type") is not None
     values, layout_fields = _speculators_layout(config) if is_speculators else (_authors_layout(config), {})
     config_class = KINDS[kind].config_class
@@ -179,12 +185,3 @@ def _speculators_layout(config: Config) -> tuple[dict[str, Any], dict[str, Any]]
     if "layer_types" in layers:  # a sliding layer slides here even without this switch
         values["use_sliding_window"] = True
     return values, {"head_vocab_size": layout.draft_vocab_size}
-
-
-def _refuse_quantised(config: Config) -> None:
-    values = config.text_values | config.values
-    if values.get("quantization_config") or values.get("quantization"):
-        raise DFlashError(
-            f"{config.source} is already quantised (`quantization_config`). "
-            "Use the unquantised checkpoint, with `export --quantize`."
-        )

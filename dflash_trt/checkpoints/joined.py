@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.packed import PackedTensors, Quantised
 from dflash_trt.errors import DFlashError
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
@@ -17,10 +19,11 @@ class JoinedTensors:
     """A layer's `experts.gate_up_proj` is [E, 2 * I, H], with the gate first, and its `experts.down_proj` [E, H, I]."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self.shapes = checkpoint, dict(checkpoint.shapes)
+        self._source, self._stored = checkpoint.source, PackedTensors(checkpoint)
+        self.shapes = dict(self._stored.shapes)
         self._parts: dict[str, list[str]] = {}
         found = defaultdict(list)
-        for name in checkpoint.shapes:
+        for name in self.shapes:
             if match := _ONE_EXPERT.fullmatch(name):
                 found[match[1]].append(name)
         for layer, names in found.items():
@@ -28,9 +31,17 @@ class JoinedTensors:
                 self._join(layer, joined, matrices, experts=-(-len(names) // 3))
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self._parts:
-            return self._checkpoint.tensor(name)
-        return torch.cat([self._checkpoint.tensor(part) for part in self._parts[name]]).view(self.shapes[name])
+        return self._together(name, [self._stored.tensor(part) for part in self._parts.get(name, [name])])
+
+    def is_packed(self, name: str) -> bool:
+        return self._stored.packed.issuperset(self._parts.get(name, [name]))
+
+    def quantised(self, name: str) -> Quantised:
+        codes, scales = zip(*map(self._stored.quantised, self._parts.get(name, [name])), strict=True)
+        return self._together(name, codes), self._together(name, scales)
+
+    def _together(self, name: str, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts)).unflatten(0, self.shapes[name][:2]) if name in self._parts else parts[0]
 
     def _join(self, layer: str, joined: str, matrices: tuple[str, ...], experts: int) -> None:
         parts = [f"{layer}.{expert}.{matrix}.weight" for expert in range(experts) for matrix in matrices]
@@ -38,7 +49,7 @@ class JoinedTensors:
         for part in parts:
             if len(shape) != 2 or self.shapes.pop(part, None) != shape:
                 raise DFlashError(
-                    f"{self._checkpoint.source}: `{part}` is missing, or has another shape than the other experts. "
+                    f"{self._source}: `{part}` is missing, or has another shape than the other experts. "
                     "Download the checkpoint again."
                 )
         self._parts[f"{layer}.{joined}"] = parts

@@ -70,6 +70,26 @@ class TargetWeights(_Weights):
         needed: Shapes = {EMBEDDING: table} if settings.tied else {EMBEDDING: table, HEAD: table}
         super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table})
 
+    def is_packed(self, name: str) -> bool:
+        """Whether the checkpoint has that weight quantised already."""
+        parts = {stored: self._tensors.is_packed(stored) for stored in map(self._stored_name, self.sources[name].parts)}
+        if len(set(parts.values())) > 1:
+            raise DFlashError(
+                f"{self.checkpoint.source} has quantised only some of {', '.join(parts)}, which are computed as one "
+                "matrix. Use the unquantised checkpoint, with `export --quantize`."
+            )
+        return any(parts.values())
+
+    def quantised(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """The checkpoint's own codes [inputs, outputs] and scales [groups, outputs], if it has them."""
+        if not self.is_packed(name):
+            return None
+        source = self.sources[name]
+        codes, scales = zip(*(self._tensors.quantised(self._stored_name(part)) for part in source.parts), strict=True)
+        groups = max(scale.shape[-1] for scale in scales)  # the parts may have groups of different sizes
+        finest = [scale.repeat_interleave(groups // scale.shape[-1], dim=-1) for scale in scales]
+        return source.combine(*codes).T, source.combine(*finest).T
+
     def embedding(self) -> Tensor:
         return self._read(EMBEDDING)
 

@@ -30,7 +30,7 @@ def write_graph(path: Path, module: nn.Module, signature: Signature, weights: We
     placeholders = {value.name: value for value in model.graph.inputs}
     first_node = model.graph[0]
     for name, weight, owner in owned_weights(module):
-        stored, nodes = weights.add(name, weight.dtype, owner)
+        stored, nodes = weights.add(name, weight, owner)
         model.graph.insert_before(first_node, nodes)
         ir.convenience.replace_all_uses_with(placeholders[name], stored)
         model.graph.inputs.remove(placeholders[name])

@@ -12,6 +12,7 @@ from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import check_pair, drafter_settings, target_settings
 from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, TargetWeights
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
 
 SHORTLIST_SIZE = 12288
@@ -28,10 +29,17 @@ class Pair:
         draft_revision: str | None = None,
         block_size: int | None = None,
         draft_vocab: int | None = None,
+        quantize: str | None = None,
     ) -> None:
         self.model, self.draft = Checkpoint(model, revision), Checkpoint(draft, draft_revision)
         self.target, trained = target_settings(self.model.config), drafter_settings(self.draft.config)
         check_pair(self.target, trained)
+        if self.target.int4_group and quantize not in (None, "int4"):
+            raise DFlashError(
+                f"{self.model.source} has 4-bit weights already. Leave out --quantize, "
+                "or give int4 to quantise the head and the drafter too."
+            )
+        self._quantize: Any = quantize
         if block_size is not None and not 2 <= block_size <= trained.block_size:
             raise DFlashError(
                 f"--block-size is {block_size}. Give 2 to {trained.block_size}, the size this drafter was trained with."
@@ -61,11 +69,12 @@ class Pair:
         own = self.drafter_weights.own(HEAD)
         return None if own is None or _same(own, self.target_weights.head()) else torch.arange(everything)
 
-    def manifest(self, dtype: Any, quantization: Any = None) -> Manifest:
+    def manifest(self, dtype: Any) -> Manifest:
         """The manifest of this pair's bundle, with no files yet."""
-        return Manifest(
+        came_quantised = self.target.int4_group is not None
+        manifest = Manifest(
             dtype=dtype,
-            quantization=quantization,
+            quantization="int4" if came_quantised else self._quantize,
             target=self.target,
             drafter=self.drafter,
             target_source=_source(self.model),
@@ -73,6 +82,14 @@ class Pair:
             stop_token_ids=self.stop_token_ids,
             draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
         ).with_declared_state()
+        if came_quantised and not self._quantize:
+            plain = {graph: self._plain_matrices(manifest, graph) for graph in manifest.graphs}
+            return manifest.model_copy(update={"plain_matrices": plain})
+        return manifest
+
+    def _plain_matrices(self, manifest: Manifest, graph: str) -> tuple[str, ...]:
+        names = [name for name, module in manifest.module(graph).named_modules() if isinstance(module, Linear)]
+        return tuple(name for name in names if graph != "target" or not self.target_weights.is_packed(f"{name}.weight"))
 
     def readers(self) -> dict[str, ReadWeight]:
         """For each graph, the source of its weights."""

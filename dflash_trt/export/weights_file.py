@@ -25,30 +25,37 @@ class WeightsFile:
         self._file, self._read, self._quantize, self._advance = file, read, quantize, advance
         self.initializers: list[ir.Value] = []
 
-    def add(self, name: str, dtype: torch.dtype, owner: nn.Module) -> tuple[ir.Value, list[ir.Node]]:
-        """Store a weight. Gives the value that stands for it in the graph, and the nodes that make that value."""
-        weight = self._read(name)
+    def add(self, name: str, weight: Tensor, owner: nn.Module) -> tuple[ir.Value, list[ir.Node]]:
+        """Store the weight behind a placeholder. Gives its value in the graph, and the nodes that make that value."""
         self._advance(weight.numel())
         is_matrix = isinstance(owner, Linear) and weight.dim() == 2
-        kind = self._quantize if is_matrix and owner.may_be_quantised else None
-        if not kind and not (is_matrix and is_transposed(name)):
-            return self._write(name, converted(name, weight, dtype)), []
-        if not kind:
-            matrix = torch.empty(weight.shape[::-1], dtype=dtype)
-            for part, rows in zip(matrix.split(OUTPUTS_AT_ONCE, 1), weight.split(OUTPUTS_AT_ONCE), strict=True):
-                part.copy_(converted(name, rows, dtype).T)
-            return self._write(name, matrix), []
+        if self._quantize and is_matrix and owner.may_be_quantised:
+            return self._add_quantised(name, *self._codes_and_scales(name, self._quantize, weight.dtype))
+        values = self._read(name)
+        if not (is_matrix and is_transposed(name)):
+            return self._write(name, converted(name, values, weight.dtype)), []
+        matrix = torch.empty(values.shape[::-1], dtype=weight.dtype)
+        for part, rows in zip(matrix.split(OUTPUTS_AT_ONCE, 1), values.split(OUTPUTS_AT_ONCE), strict=True):
+            part.copy_(converted(name, rows, weight.dtype).T)
+        return self._write(name, matrix), []
+
+    def _codes_and_scales(self, name: str, kind: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Those of the checkpoint if it has any, so that no weight is rounded twice."""
+        if hasattr(self._read, "quantised") and (own := self._read.quantised(name)):
+            return own[0], converted(name, own[1].float().clamp(min=quantization.SMALLEST_SCALE), dtype)
         parts = [
             quantization.quantize(converted(name, rows, torch.float32).T, kind, dtype)
-            for rows in weight.split(OUTPUTS_AT_ONCE)
+            for rows in self._read(name).split(OUTPUTS_AT_ONCE)
         ]
         codes, scale = (torch.cat(pieces, dim=-1) for pieces in zip(*parts, strict=True))
-        size = quantization.block_size(kind, len(codes))
-        inputs_axis = 0 if is_transposed(name) else 1
+        return codes, scale
+
+    def _add_quantised(self, name: str, codes: Tensor, scale: Tensor) -> tuple[ir.Value, list[ir.Node]]:
+        is_int4, inputs_axis = self._quantize == "int4", 0 if is_transposed(name) else 1
+        layout = {"axis": inputs_axis, "block_size": len(codes) // len(scale)} if is_int4 else {"axis": 1 - inputs_axis}
         if inputs_axis:
             codes, scale = codes.t(), scale.t()
-        layout = {"axis": inputs_axis, "block_size": size} if size else {"axis": 1 - inputs_axis}
-        inputs = [self._write(name + CODES, codes, int4=kind == "int4"), self._write(name + SCALE, scale)]
+        inputs = [self._write(name + CODES, codes, int4=is_int4), self._write(name + SCALE, scale)]
         node = ir.node("DequantizeLinear", inputs, layout)
         return node.outputs[0], [node]
 

@@ -10,6 +10,7 @@ from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.joined import JoinedTensors
+from dflash_trt.checkpoints.packed import expanded
 
 LARGE_WEIGHT = 1 << 20  # elements
 
@@ -49,13 +50,18 @@ def transformers_results(
     def read(name: str) -> Tensor:
         """Rounded as the bundle rounds it, so that any difference is a fault and not the cost of quantising."""
         is_tied = name == head and name not in stored.shapes
-        weight = stored.tensor(checkpoint.text_name(embedding if is_tied else name))
+        stored_name = checkpoint.text_name(embedding if is_tied else name)
+        is_exact = name.endswith(manifest.target.exact_matrices)
+        if stored.is_packed(stored_name) and not is_exact and name not in (embedding, head):
+            codes, scale = stored.quantised(stored_name)
+            return expanded(codes, scale.to(dtype))
+        weight = stored.tensor(stored_name)
         if name in (embedding, head):  # the two tables are cut down to the rows that are used
             weight = weight[tokens if name == embedding else columns]
         is_matrix = weight.dim() == 2 or ".experts." in name
-        if name.endswith(manifest.target.exact_matrices) or not (is_matrix or name.endswith(".bias")):
+        if is_exact or not (is_matrix or name.endswith(".bias")):
             return weight
-        if manifest.quantization and is_matrix and name != embedding:
+        if manifest.quantization and not manifest.plain_matrices and is_matrix and name != embedding:
             return quantization.rounded(weight.flatten(0, -2), manifest.quantization, dtype).reshape(weight.shape)
         return weight.to(dtype)
 
@@ -70,7 +76,8 @@ def transformers_results(
 def _model_without_weights(values: dict[str, Any]) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    values = {name: value for name, value in values.items() if name not in ("auto_map", "dtype", "torch_dtype")}
+    about_loading = ("auto_map", "dtype", "torch_dtype", "quantization_config")
+    values = {name: value for name, value in values.items() if name not in about_loading}
     if rope := values.get("rope_parameters"):
         # Transformers 4 knows only the older spelling, and 5 loses the base if a model card's scaling was added.
         values["rope_theta"] = values.get("rope_theta") or rope.get("rope_theta", 10000.0)

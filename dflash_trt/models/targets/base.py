@@ -1,7 +1,7 @@
 """What a target family provides, and the module that every family's layers are stacked into."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,9 @@ class TargetSettings(StackSettings):
     tied: bool
     windows: tuple[Positions | None, ...] = ()  # how many positions each layer sees; empty if all see all
     experts: ExpertSizes | None = None
+    int4_group: Literal[16, 32, 64, 128] | None = (
+        None  # how many inputs share a scale, if the checkpoint came quantised
+    )
 
     @classmethod
     @abstractmethod
