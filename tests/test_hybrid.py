@@ -137,6 +137,12 @@ def test_verify_finds_no_fault(exported, run, dtype, quantize):
     assert "stored results are from Transformers" in run("verify", folder).output
 
 
+def test_verify_in_half_precision_finds_a_commit_that_loses_the_memory(exported, run, monkeypatch):
+    folder = exported(HYBRID, "float16", quantize=None)
+    monkeypatch.setattr(RecurrentStore, "_write_memory", lambda *_: None)
+    assert "taps off by" in run("verify", folder, status=1).output
+
+
 def test_quantised_text_is_the_same_with_and_without_drafts(exported):
     folder, texts = exported(HYBRID, "float32", quantize="int4"), []
     for speculation in ("off", "tree"):

@@ -13,6 +13,7 @@ from dflash_trt.decode.policy import candidate_plans
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.scoring import prefill_anew
 from dflash_trt.decode.trees import chain_of
+from dflash_trt.models.state import update_width
 from dflash_trt.models.tree import Tree
 from dflash_trt.runtime.loading import Models, largest_tree
 from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
@@ -43,8 +44,10 @@ class GraphChecks:
         self._tokens, manifest = expected["tokens"].to(backend.device), backend.manifest
         rounds_activations = manifest.quantization in ("int8", "int4") and backend.name == "onnxruntime"
         self._tolerance = INTEGER_KERNEL_TOLERANCE if rounds_activations else TOLERANCES[manifest.dtype]
-        # Rounding can send a row to another expert than in float32, which changes that row by far more.
-        self._may_reroute = bool(manifest.target.experts) and manifest.dtype != "float32"
+        # Rounding can send a row to another expert, and a recurrent layer's norm can magnify it in a row whose
+        # output nearly cancels. Such rows are off by ten times as much as the rest, in Transformers too.
+        is_sensitive = bool(manifest.target.experts or update_width(manifest.all_state))
+        self._has_outliers = is_sensitive and manifest.dtype != "float32"
         self.logit_error = 0.0  # the largest seen so far
         self._length = min(len(self._tokens), max(models.limits.max_model_len, CONTEXT + STEP_ROWS))
         self._plans = candidate_plans(manifest.drafter.depth, largest_tree(decoder))
@@ -144,7 +147,7 @@ class GraphChecks:
             if name.endswith("logits"):
                 found = found[..., stored_columns(found.shape[-1])]
             expected = self._expected[name][rows]
-            if (error := relative_error(found, expected, typical=graph == "target" and self._may_reroute)) > limit:
+            if (error := relative_error(found, expected, typical=graph == "target" and self._has_outliers)) > limit:
                 return Finding(graph, check, "fault", f"{name} off by {error:.2g} with {shape}; the limit is {limit:g}")
             if name == "logits":
                 self.logit_error = max(self.logit_error, float((found.cpu() - expected).abs().max()))
