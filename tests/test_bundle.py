@@ -13,7 +13,7 @@ from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.backends import onnx_runtime
 from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.bundle.summary import bundle_summary
+from dflash_trt.bundle.summary import describe_bundle, describe_memory
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export import graph, writer
 from dflash_trt.runtime.loading import Models
@@ -211,7 +211,7 @@ def test_any_manifest_runs_right_or_is_refused(exported, scratch_bundle, data):
     manifest = data.draw(mutated(json.loads((exported() / "manifest.json").read_text())))
     (scratch_bundle / "manifest.json").write_text(json.dumps(manifest))
     try:
-        bundle_summary(scratch_bundle, None, 1)
+        describe_memory(describe_bundle(scratch_bundle)[1], None, 1, None)
         result = Driver(Models.open(Bundle.open(scratch_bundle), "torch")).answer(ROW["prompt_ids"], limit=16)
     except DFlashError:
         return
