@@ -14,6 +14,7 @@ from dflash_trt.runtime.loading import Models
 from dflash_trt.verify import reference
 from tests.driving import Driver, assert_is_the_targets, target_results
 from tests.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, rehash, torch_models
+from tests.serving import serving
 from tests.stand_ins import cuda
 
 NAME = "qwen3_moe"
@@ -110,3 +111,15 @@ def test_they_build_with_tensorrt_rtx(own_bundle):
     pytest.importorskip("tensorrt_rtx")
     folder = own_bundle(NAME, dtype="float16", quantize="int4")
     assert (build_engines(folder, sm=89, max_num_seqs=2) / "target.engine").exists()
+
+
+def test_a_hybrid_with_experts_is_served_and_benchmarked(exported, run):
+    name = "qwen3_5_moe"
+    folder, row = exported(name), recorded(name)[1]
+    expected = run("generate", folder, row["prompt"], "--max-new-tokens", 12, "--speculation", "off").stdout
+    with serving(folder, "--max-num-seqs", "2", "--speculation", "tree") as server:
+        messages = [{"role": "user", "content": row["prompt"]}]
+        reply = server.client.chat.completions.create(model="tiny", messages=messages, max_tokens=12, temperature=0)
+    assert reply.choices[0].message.content.strip() == expected.strip() != ""
+    flags = ("--max-new-tokens", 12, "--speculation", "chain", "--baselines", "transformers")
+    assert "Transformers" in run("bench", folder, "--prompts", REFERENCE / name / "expected.jsonl", *flags).stdout
