@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.packed import expand
 
 Quantised = tuple[Tensor, Tensor]  # codes [..., outputs, inputs] from -8 to 7, and scales [..., outputs, groups]
 _PACKED, _SCALE, _SHAPE = "_packed", "_scale", "_shape"
@@ -26,7 +27,10 @@ class PackedTensors:
             self.shapes[name] = (words[0], words[1] * _CODES_IN_A_WORD)
 
     def tensor(self, name: str) -> Tensor:
-        return expanded(*self.quantised(name)) if name in self.packed else self._checkpoint.tensor(name)
+        if name not in self.packed:
+            return self._checkpoint.tensor(name)
+        codes, scale = self.quantised(name)
+        return expand(codes, scale.float())
 
     def quantised(self, name: str) -> Quantised:
         words, scale = self._checkpoint.tensor(name + _PACKED), self._checkpoint.tensor(name + _SCALE)
@@ -37,11 +41,6 @@ class PackedTensors:
             )
         pairs = words.view(torch.uint8)  # each holds two codes plus 8, the first in its low half
         return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1).view(torch.int8) - 8, scale
-
-
-def expanded(codes: Tensor, scale: Tensor) -> Tensor:
-    """In float32."""
-    return codes.float().unflatten(-1, (scale.shape[-1], -1)).mul_(scale[..., None]).flatten(-2)
 
 
 def _scales_suit(words: tuple[int, ...], scales: tuple[int, ...]) -> bool:

@@ -10,7 +10,7 @@ from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.joined import JoinedTensors
-from dflash_trt.checkpoints.packed import expanded
+from dflash_trt.kernels.packed import expand
 
 LARGE_WEIGHT = 1 << 20  # elements
 
@@ -54,7 +54,7 @@ def transformers_results(
         is_exact = name.endswith(manifest.target.exact_matrices)
         if stored.is_packed(stored_name) and not is_exact and name not in (embedding, head):
             codes, scale = stored.quantised(stored_name)
-            return expanded(codes, scale.to(dtype))
+            return expand(codes.flatten(0, -2), scale.to(dtype).float().flatten(0, -2)).view(codes.shape)
         weight = stored.tensor(stored_name)
         if name in (embedding, head):  # the two tables are cut down to the rows that are used
             weight = weight[tokens if name == embedding else columns]
