@@ -22,7 +22,7 @@ class Fit:
 
 
 def fit(footprint: Footprint, limits: Limits, available: int) -> Fit:
-    limits = limits.on_gpu(footprint.states)
+    """`limits` are a GPU's, from `Limits.on_gpu`."""
     needed = footprint.plan(limits).total_bytes
     remedies = _remedies(footprint, limits, available) if needed > available else []
     return Fit(available, needed, needed <= available, _longest(footprint, limits, available), remedies)
