@@ -125,3 +125,16 @@ def assert_is_the_targets(oracle, result):
     assert result.token_ids == expected.indices.tolist()
     found = torch.tensor([entry.logprob for entry in result.logprobs])
     torch.testing.assert_close(found, expected.values, atol=1e-3, rtol=0)
+
+
+def assert_the_next_turn_continues(models, oracle, prompt, more, end):
+    """An answer ends inside a block, by its "limit" or a "stop token". The next prompt adds `more` to it."""
+    answer = Driver(models).answer(prompt).token_ids
+    size = next(count for count in (3, 4, 5, 6, 7) if answer[count - 1] not in answer[: count - 1])
+    driver = Driver(models)
+    script_drafter(driver.decoder.drafter, prompt + answer, right=7)
+    first = driver.answer(prompt, **({"limit": size} if end == "limit" else {"stop_ids": [answer[size - 1]]}))
+    assert first.rounds == [size - 1]
+    second = driver.answer(prompt + first.token_ids + more, logprobs=0)
+    assert second.cached_tokens == len(prompt) + size - 1
+    assert_is_the_targets(oracle, second)

@@ -22,7 +22,13 @@ from dflash_trt.models.state import Recurrent
 from dflash_trt.models.tree import Path
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.teacher import Teacher
-from tests.driving import Cycling, Driver, assert_is_the_targets, script_drafter, state_of
+from tests.driving import (
+    Cycling,
+    Driver,
+    assert_is_the_targets,
+    assert_the_next_turn_continues,
+    state_of,
+)
 from tests.pairs import HYBRID, REFERENCE, copy_pair, edit_json, edit_tensors, recorded, torch_models
 from tests.stand_ins import tensorrt, trtllm
 
@@ -96,16 +102,7 @@ def test_any_mix_of_prompts_rounds_and_reuse_gives_transformers_logits(models, o
 
 @pytest.mark.parametrize("end", ["stop token", "limit"])
 def test_the_next_turn_continues_from_the_last_token_of_the_answer(models, oracle, end):
-    prompt = recorded(HYBRID)[1]["prompt_ids"]
-    answer = Driver(models).answer(prompt).token_ids
-    size = next(count for count in (3, 4, 5, 6, 7) if answer[count - 1] not in answer[: count - 1])
-    driver = Driver(models)
-    script_drafter(driver.decoder.drafter, prompt + answer, right=7)
-    first = driver.answer(prompt, **({"limit": size} if end == "limit" else {"stop_ids": [answer[size - 1]]}))
-    assert first.rounds == [size - 1]
-    second = driver.answer(prompt + first.token_ids + TEXT[:9], logprobs=0)
-    assert second.cached_tokens == len(prompt) + size - 1
-    assert_is_the_targets(oracle, second)
+    assert_the_next_turn_continues(models, oracle, recorded(HYBRID)[1]["prompt_ids"], TEXT[:9], end)
 
 
 def test_a_turn_that_rewrites_the_last_answer_starts_from_a_saved_point(models, oracle):

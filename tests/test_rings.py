@@ -13,7 +13,14 @@ from dflash_trt import build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
-from tests.driving import Cycling, Driver, assert_is_the_targets, record_drafts, script_drafter, state_of
+from tests.driving import (
+    Cycling,
+    Driver,
+    assert_is_the_targets,
+    assert_the_next_turn_continues,
+    record_drafts,
+    state_of,
+)
 from tests.pairs import authors_run, copy_pair, edit_json, recorded
 from tests.stand_ins import cuda, tensorrt
 
@@ -64,16 +71,7 @@ def test_the_drafters_ring_gives_the_authors_rounds(models, pair):
 @pytest.mark.parametrize("end", ["stop token", "limit"])
 def test_rows_past_the_end_of_an_answer_leave_no_trace(models, oracle, end):
     """So the next turn continues from the ring as it stands, and runs none of the last turn again."""
-    prompt = recorded("window")[1]["prompt_ids"]
-    answer = Driver(models).answer(prompt).token_ids
-    size = next(count for count in (3, 4, 5, 6, 7) if answer[count - 1] not in answer[: count - 1])
-    driver = Driver(models)
-    script_drafter(driver.decoder.drafter, prompt + answer, right=7)
-    first = driver.answer(prompt, **({"limit": size} if end == "limit" else {"stop_ids": [answer[size - 1]]}))
-    assert first.rounds == [size - 1]
-    second = driver.answer(prompt + first.token_ids + TEXT[:9], logprobs=0)
-    assert second.cached_tokens == len(prompt) + size - 1
-    assert_is_the_targets(oracle, second)
+    assert_the_next_turn_continues(models, oracle, recorded("window")[1]["prompt_ids"], TEXT[:9], end)
 
 
 def test_a_turn_that_rewrites_the_last_answer_starts_from_a_saved_point(models, oracle):
