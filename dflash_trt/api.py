@@ -4,9 +4,17 @@ from pathlib import Path
 from typing import get_args
 
 from dflash_trt.backends.choice import find_gpu
-from dflash_trt.bundle.engine_sets import ENGINES
+from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
-from dflash_trt.bundle.manifest import Bundle, Dtype, Quantization, file_records, is_bundle
+from dflash_trt.bundle.manifest import (
+    DRAFTER_GRAPHS,
+    GRAPH_SUFFIXES,
+    Bundle,
+    Dtype,
+    Quantization,
+    file_records,
+    is_bundle,
+)
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
@@ -17,7 +25,7 @@ from dflash_trt.runtime.loading import Models
 
 def export_bundle(
     model: str | Path,
-    draft: str | Path,
+    draft: str | Path | None,
     output: str | Path,
     *,
     dtype: str | None = None,
@@ -29,6 +37,7 @@ def export_bundle(
 ) -> Path:
     """Write a target and its drafter, each a folder or a hub id, as a bundle, and give its folder.
 
+    `draft` may be None.
     `dtype` defaults to bfloat16 with a GPU that has it, float16 with an older one, and float32 with none.
     An earlier bundle at `output` is replaced only once the new one is whole and checked.
     """
@@ -53,7 +62,7 @@ def export_bundle(
         write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer)
         manifest.model_copy(update={"files": file_records(folder)}).write(folder)
         check_export(Bundle.open(folder))
-        carry_over(output, folder, ours=["draft_head.onnx", "draft_head.weights"])
+        carry_over(output, folder, ours=[graph + suffix for graph in DRAFTER_GRAPHS for suffix in GRAPH_SUFFIXES])
     return output
 
 
@@ -73,7 +82,7 @@ def build_engines(
     TensorRT-LLM build on a machine where the bundle's recorded source is not to be found.
     """
     from dflash_trt.engines.build import build_engine_set, possible_builds
-    from dflash_trt.verify.attention_trial import best_build
+    from dflash_trt.verify.attention_trial import builds_by_speed
     from dflash_trt.verify.checks import check_engines
 
     _require_choice("kv_inject", kv_inject or "native", ("plugin", "native"))
@@ -84,12 +93,22 @@ def build_engines(
     )
     records = possible_builds(opened, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend)
     device = gpu.device if gpu and gpu.sm == records[0].sm else None
-    with build_engine_set(opened, best_build(opened, records, device) if device else records[0], model) as engines:
-        if device:
-            check_engines(opened, engines, device)
-        else:
-            log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")
-    return opened.folder / ENGINES / engines.record.folder_name
+
+    def build(record: EngineRecord) -> Path:
+        with build_engine_set(opened, record, model) as engines:
+            if device:
+                check_engines(opened, engines, device)
+            else:
+                log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")
+        return opened.folder / ENGINES / record.folder_name
+
+    *preferred, last = builds_by_speed(opened, records, device) if device else records[:1]
+    for record in preferred:
+        try:
+            return build(record)
+        except DFlashError as error:
+            log.warning("Leaving out %s: %.300s", record.attention, error)
+    return build(last)
 
 
 def load(

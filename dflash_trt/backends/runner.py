@@ -18,7 +18,7 @@ from dflash_trt.progress import log
 class GraphRunner:
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool) -> None:
         self._signatures, self._limits, self._device = signatures(manifest), limits, device
-        self._largest = (rounds := limits.largest(manifest.drafter.depth), rounds | {"B": 1, "S": limits.prefill_rows})
+        self._largest = (rounds := limits.largest(manifest.depth), rounds | {"B": 1, "S": limits.prefill_rows})
         self._buffers: dict[str, list[Tensor]] = {}
         self._on_host = torch.empty(0)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -51,7 +51,7 @@ class TensorRtBackend(Backend):
         self._layouts: dict[int, object] = {}  # what each context was last bound to
         self._kernel_caches: dict[str, Any] = {}
         self._runtime_configs: list[Any] = []
-        self._decode_rows = self.limits.largest(manifest.drafter.depth)["S"]
+        self._decode_rows = self.limits.largest(manifest.depth)["S"]
         for graph in graphs:  # those for work outside CUDA graphs, so that no request waits for one
             for profile, _ in enumerate(self.limits.profiles(bool(self.signatures[graph].layers))):
                 self._context(graph, profile, {})

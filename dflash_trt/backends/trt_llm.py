@@ -107,11 +107,11 @@ class TrtLlmVerifier(Verifier):
         self._max_length, page_size = build.max_seq_len, build.plugin_config.tokens_per_block
         self.state = PagedCache(self._settings, slots, -(-self._max_length // page_size), page_size, backend)
 
-        verified, device = slots * (backend.manifest.drafter.depth + 1), backend.device
+        verified, device = slots * (backend.manifest.depth + 1), backend.device
         self._logits = torch.empty(verified, self._settings.vocab_size, device=device)
         self._taps = torch.empty(
             max(backend.limits.prefill_rows, verified),
-            backend.manifest.drafter.tap_width,
+            backend.manifest.tap_width,
             dtype=backend.dtype,
             device=device,
         )

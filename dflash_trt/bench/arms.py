@@ -113,6 +113,7 @@ class ReferenceArm(Arm):
         if backend.device.type != "cuda":  # its clock synchronises CUDA
             vars(self._module)["_cuda_time"] = time.perf_counter
         settings = backend.manifest.drafter
+        assert settings is not None
         kind = getattr(self._module, settings.architectures[0])
         self._drafter, self._target, self._block_size = _load(kind, checkpoint, backend), target, settings.block_size
 

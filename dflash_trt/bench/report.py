@@ -15,8 +15,9 @@ def conditions(results: dict[str, Any]) -> str:
     facts, options = results["conditions"], results["conditions"]["options"]
     weights = facts["dtype"] + (f" with {facts['quantization']} weights" if facts["quantization"] else "")
     decoding = f"temperature {options['temperature']:g}" if options["temperature"] else "greedy"
+    drafter = f"block size {facts['block_size']}" if facts["block_size"] else "no drafter"
     return (
-        f"{facts['backend']} ({facts['cpu']}); {weights}; block size {facts['block_size']}; {decoding}; up to "
+        f"{facts['backend']} ({facts['cpu']}); {weights}; {drafter}; {decoding}; up to "
         f"{options['max_new_tokens']} new tokens. Acceptance length includes the target's own token."
     )
 

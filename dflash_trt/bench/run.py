@@ -54,6 +54,8 @@ def parse_plan(text: str) -> tuple[str, int | None]:
 
 def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) -> dict[str, Any]:
     options, manifest = settings.options, models.backend.manifest
+    if settings.draft_cost and not manifest.drafter:
+        raise DFlashError("This bundle has no drafter to time. Leave out --draft-cost.")
     models.backend.share_state()  # or every arm would take the memory of a whole server
     with ExitStack() as stack:
         ours = []
@@ -74,9 +76,7 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
         measure.warm_up(arms, first[-1], options)
 
         def compare(ids: list[list[int]], title: str, how: Options = options) -> dict[str, Any]:
-            return measure.summarise(
-                measure.interleaved(arms, ids, how, title), manifest.drafter.depth, how.temperature > 0
-            )
+            return measure.summarise(measure.interleaved(arms, ids, how, title), manifest.depth, how.temperature > 0)
 
         results: dict[str, Any] = {
             "conditions": _conditions(models, options),
@@ -142,8 +142,7 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
         raise DFlashError(f"{model.source} is not the bundle's target. Give --model the one it was exported from.")
     target = TransformersArm(model, models.backend)
     arms: list[Arm] = [target] if "transformers" in settings.baselines else []
-    if "dflash" in settings.baselines:
-        drafter = manifest.drafter
+    if "dflash" in settings.baselines and (drafter := manifest.drafter) and (source := manifest.drafter_source):
         if not find_spec("dflash"):
             log.info("The authors' package is left out. To compare with it, run `pip install --no-deps dflash`.")
         elif (
@@ -151,9 +150,7 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
         ):
             log.info("The authors' package is left out: it does not implement this drafter's layout, or min-p.")
         else:
-            arms.append(
-                ReferenceArm(checkpoint(settings.draft, manifest.drafter_source, "--draft"), target, models.backend)
-            )
+            arms.append(ReferenceArm(checkpoint(settings.draft, source, "--draft"), target, models.backend))
     return arms
 
 
@@ -164,7 +161,7 @@ def _conditions(models: Models, options: Options) -> dict[str, Any]:
         "cpu": processor_name(),
         "dtype": manifest.dtype,
         "quantization": manifest.quantization,
-        "block_size": manifest.drafter.block_size,
+        "block_size": manifest.drafter.block_size if manifest.drafter else None,
         "options": dataclasses.asdict(options),
         "versions": {"dflash-trt": __version__, **{name: metadata.version(name) for name in ("torch", "transformers")}},
     }

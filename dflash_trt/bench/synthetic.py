@@ -59,6 +59,7 @@ def draft_costs(manifest: Manifest, device: torch.device) -> list[dict[str, Any]
 
 
 def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: torch.device) -> float:
+    assert manifest.drafter is not None
     masks = manifest.drafter.masks[:1] * layers
     settings = manifest.drafter.model_copy(update={"layers": layers, "block_size": block_size, "masks": masks})
     manifest, limits = manifest.model_copy(update={"drafter": settings}).with_declared_state(), Limits(CONTEXT, 1)

@@ -61,15 +61,14 @@ class Signature:
 
 def signatures(manifest: Manifest) -> dict[str, Signature]:
     dtype, drafter, hidden = manifest.torch_dtype, manifest.drafter, manifest.target.hidden_size
-    rows, taps = Port(dtype, ("B", "S", hidden)), Port(dtype, ("B", "S", drafter.tap_width))
+    rows, taps = Port(dtype, ("B", "S", hidden)), Port(dtype, ("B", "S", manifest.tap_width))
     per_slot, span = Port(torch.int64, ("B",)), Port(torch.int64, ("W",))
     depth, ancestors = Port(torch.int64, ("B", "S")), Port(torch.bool, ("B", "S", "S"))
-    block = Port(dtype, ("B", drafter.block_size, hidden))
 
     def head(vocab_size: int) -> Signature:
         return Signature({"hidden": Port(dtype, ("N", hidden))}, {"logits": Port(torch.float32, ("N", vocab_size))})
 
-    target_state, drafter_state = manifest.state["target"], manifest.state["drafter"]
+    target_state = manifest.state["target"]
     width = update_width(target_state)
     updates = {"updates": Port(torch.float32, ("B", "S", width))} if width else {}
     every = {
@@ -80,13 +79,15 @@ def signatures(manifest: Manifest) -> dict[str, Signature]:
             manifest.target,
         ),
         "head": head(manifest.target.vocab_size),
-        "drafter": Signature(
+    }
+    if drafter:
+        block, drafter_state = Port(dtype, ("B", drafter.block_size, hidden)), manifest.state["drafter"]
+        every["drafter"] = Signature(
             {"taps": taps, "position": per_slot, "count": per_slot, "block": block, "span": span},
             {"hidden": Port(dtype, ("B", drafter.depth, hidden))},
             drafter_state,
             drafter,
-        ),
-        "context": Signature({"taps": taps, "position": per_slot}, {}, drafter_state, drafter),
-        "draft_head": head(manifest.draft_vocab_size or 0),
-    }
+        )
+        every["context"] = Signature({"taps": taps, "position": per_slot}, {}, drafter_state, drafter)
+        every["draft_head"] = head(manifest.draft_vocab_size or 0)
     return {graph: every[graph] for graph in manifest.graphs}

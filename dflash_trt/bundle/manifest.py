@@ -17,6 +17,7 @@ from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import ContextOnly, Drafter
 from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import without_weights
+from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, declared_state, stateful_modules
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import Target, TargetSettings
@@ -24,6 +25,9 @@ from dflash_trt.validation import Record, checked
 
 FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 2
 MANIFEST, TABLES, EXPECTED, TOKENIZER = "manifest.json", "tables.safetensors", "expected.safetensors", "tokenizer"
+DRAFTER_GRAPHS, GRAPH_SUFFIXES = ("drafter", "context", "draft_head"), (".onnx", ".weights")
+DEPTH_WITHOUT_DRAFTER = 15
+
 Dtype = Literal["float32", "float16", "bfloat16"]
 Quantization = Literal["int8", "int4", "fp8"]
 _AGAIN = "Copy the bundle again, or make it anew with `dflash-trt export`."
@@ -59,9 +63,9 @@ class Manifest(Record):
     dtype: Dtype
     quantization: Quantization | None
     target: SerializeAsAny[TargetSettings]
-    drafter: SerializeAsAny[DrafterSettings]
+    drafter: SerializeAsAny[DrafterSettings] | None
     target_source: Source
-    drafter_source: Source
+    drafter_source: Source | None
     stop_token_ids: tuple[int, ...]
     draft_vocab_size: int | None  # set if the drafter has a head of its own
     state: dict[str, tuple[LayerState, ...]] = Field(default_factory=dict)  # for each graph that has any, by layer
@@ -81,11 +85,10 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "Manifest":
-        check_pair(self.target, self.drafter)
-        if self.state and [len(self.state.get(g, ())) for g in ("target", "drafter")] != [
-            self.target.layers,
-            self.drafter.layers,
-        ]:
+        if self.drafter:
+            check_pair(self.target, self.drafter)
+        layers = {graph: stack.layers for graph, stack in self._stacks.items()}
+        if self.state and {graph: len(states) for graph, states in self.state.items()} != layers:
             raise ValueError("`state` should have an entry for each layer of both models")
         tokens = (*self.stop_token_ids, (self.draft_vocab_size or 1) - 1)
         if not all(0 <= token < self.target.vocab_size for token in tokens):
@@ -93,7 +96,7 @@ class Manifest(Record):
         return self
 
     @classmethod
-    def planned(cls, target: TargetSettings, drafter: DrafterSettings, dtype: Any) -> "Manifest":
+    def planned(cls, target: TargetSettings, drafter: DrafterSettings | None, dtype: Any) -> "Manifest":
         """For a pair of which only the configs are known."""
         nowhere = Source(name="none", revision=None)
         return cls(
@@ -102,13 +105,33 @@ class Manifest(Record):
             target=target,
             drafter=drafter,
             target_source=nowhere,
-            drafter_source=nowhere,
+            drafter_source=nowhere if drafter else None,
             stop_token_ids=(),
-            draft_vocab_size=drafter.head_vocab_size,
+            draft_vocab_size=drafter.head_vocab_size if drafter else None,
         ).with_declared_state()
 
     @property
+    def _stacks(self) -> dict[str, StackSettings]:
+        return {"target": self.target, **({"drafter": self.drafter} if self.drafter else {})}
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose outputs the target's graph gives. With no drafter there is one, for `verify` to check."""
+        return self.drafter.taps if self.drafter else ((self.target.layers - 1) // 2,)
+
+    @property
+    def tap_width(self) -> int:
+        return len(self.taps) * self.target.hidden_size
+
+    @property
+    def depth(self) -> int:
+        """The drafts in a usual round, which engines are tuned for."""
+        return self.drafter.depth if self.drafter else DEPTH_WITHOUT_DRAFTER
+
+    @property
     def graphs(self) -> tuple[str, ...]:
+        if not self.drafter:
+            return ("target", "head")
         optional = {"context": self.format_version > 1, "draft_head": self.draft_vocab_size}
         return ("target", "head", "drafter", *(graph for graph, exists in optional.items() if exists))
 
@@ -122,11 +145,12 @@ class Manifest(Record):
 
     def module(self, graph: str) -> nn.Module:
         """The torch definition of a graph, without its weights."""
+        drafter: Any = self.drafter  # it is there if its graphs are
         builders = {
-            "target": lambda: Target(self.target, self.drafter.taps),
+            "target": lambda: Target(self.target, self.taps),
             "head": lambda: Head(self.target.hidden_size, self.target.vocab_size),
-            "drafter": lambda: Drafter(self.drafter),
-            "context": lambda: ContextOnly(self.drafter),
+            "drafter": lambda: Drafter(drafter),
+            "context": lambda: ContextOnly(drafter),
             "draft_head": lambda: Head(self.target.hidden_size, self.draft_vocab_size or 0),
         }
         module = without_weights(builders[graph], self.torch_dtype)
@@ -139,7 +163,7 @@ class Manifest(Record):
 
     def with_declared_state(self) -> "Manifest":
         bare = self.model_copy(update={"state": {}})
-        return self.model_copy(update={"state": {g: declared_state(bare.module(g)) for g in ("target", "drafter")}})
+        return self.model_copy(update={"state": {g: declared_state(bare.module(g)) for g in self._stacks}})
 
     def weight_counts(self) -> dict[str, int]:
         return {graph: sum(weight.numel() for weight in self.module(graph).parameters()) for graph in self.graphs}
@@ -160,7 +184,7 @@ class Bundle:
         folder = Path(folder).expanduser()
         bundle = cls(folder, _read_manifest(folder))
         listed = bundle.manifest.files
-        graph_files = [name + suffix for name in bundle.manifest.graphs for suffix in (".onnx", ".weights")]
+        graph_files = [name + suffix for name in bundle.manifest.graphs for suffix in GRAPH_SUFFIXES]
         if unlisted := {TABLES, EXPECTED, *graph_files} - listed.keys():
             raise DFlashError(f"{folder / MANIFEST} does not list {min(unlisted)}. {_AGAIN}")
         for name, record in listed.items():
@@ -175,7 +199,7 @@ class Bundle:
         return inside(self.folder, name, self.folder / MANIFEST)
 
     def graph_hash(self, graph: str) -> str:
-        return fingerprint([self.manifest.files[graph + suffix].sha256 for suffix in (".onnx", ".weights")])
+        return fingerprint([self.manifest.files[graph + suffix].sha256 for suffix in GRAPH_SUFFIXES])
 
     def require_intact(self) -> None:
         if changed := changed_files(self.folder, self.manifest.files):

@@ -51,7 +51,8 @@ class Footprint:
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
         target, graphs = manifest.target, [manifest.module(graph) for graph in manifest.graphs]
-        tables = [shape for _, shape in manifest.drafter.candidate_head().stored_tables().values()]
+        stored = manifest.drafter.candidate_head().stored_tables() if manifest.drafter else {}
+        tables = [shape for _, shape in stored.values()]
         values = sum(map(math.prod, [(target.vocab_size, target.hidden_size), *tables]))
         return cls(target, graphs, manifest.all_state, values, manifest.torch_dtype, manifest.quantization)
 

@@ -11,12 +11,10 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import check_pair, drafter_settings, target_settings
+from dflash_trt.checkpoints.config import drafter_for, drafter_settings, target_settings
 from dflash_trt.models.drafters.body import Drafter
-from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import without_weights
 from dflash_trt.models.state import declared_state
-from dflash_trt.models.targets.base import Target
 
 Summary = dict[str, dict[str, Any]]
 PLANNED_DTYPE = torch.bfloat16  # for checkpoints, which have not been exported yet
@@ -28,7 +26,7 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
     summary = {
         "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "plain_matrices", "files"}),
         "target": manifest.target.model_dump(),
-        "drafter": manifest.drafter.model_dump(),
+        "drafter": manifest.drafter.model_dump() if manifest.drafter else {},
         "engines": {
             engines.folder.name: {name: getattr(engines.record, name) for name in shown} | asdict(engines.record.limits)
             for engines in engine_sets(bundle)
@@ -38,8 +36,8 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
 
 
 def describe_pair(model: str, draft: str) -> tuple[Summary, Footprint]:
-    target, drafter = target_settings(Checkpoint(model).config), drafter_settings(Checkpoint(draft).config)
-    check_pair(target, drafter)
+    target = target_settings(Checkpoint(model).config)
+    drafter = drafter_for(target, Checkpoint(draft).config)
     footprint = Footprint.of(Manifest.planned(target, drafter, "bfloat16"))
     return {"target": target.model_dump(), "drafter": drafter.model_dump()}, footprint
 
@@ -51,11 +49,7 @@ def describe_checkpoint(source: str) -> tuple[Summary, Footprint]:
         footprint = Footprint(drafter.settings, [drafter], declared_state(drafter), 0, PLANNED_DTYPE, None)
         return {"drafter": drafter.settings.model_dump()}, footprint
     settings = target_settings(config)
-    target = without_weights(lambda: Target(settings, ()), PLANNED_DTYPE)
-    head = without_weights(lambda: Head(settings.hidden_size, settings.vocab_size), PLANNED_DTYPE)
-    embedding = settings.vocab_size * settings.hidden_size
-    footprint = Footprint(settings, [target, head], declared_state(target), embedding, PLANNED_DTYPE, None)
-    return {"target": settings.model_dump()}, footprint
+    return {"target": settings.model_dump()}, Footprint.of(Manifest.planned(settings, None, "bfloat16"))
 
 
 def describe_memory(footprint: Footprint, length: int | None, slots: int, gpu_bytes: int | None) -> Summary:

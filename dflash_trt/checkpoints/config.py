@@ -129,6 +129,12 @@ def drafter_settings(config: Config) -> DrafterSettings:
     return checked(KINDS[kind], {"kind": kind, **fields, **layout_fields}, config.source)
 
 
+def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
+    drafter = drafter_settings(config)
+    check_pair(target, drafter)
+    return drafter
+
+
 def check_pair(target: TargetSettings, drafter: DrafterSettings) -> None:
     """Refuse a drafter that cannot have been trained for this target."""
     facts = {

@@ -16,7 +16,7 @@ DIAGNOSED_PROMPTS = 16
 
 @click.command()
 @click.option("--model", required=True, metavar="ID|DIR", help="The target.")
-@click.option("--draft", required=True, metavar="ID|DIR", help="Its DFlash drafter.")
+@click.option("--draft", metavar="ID|DIR", help="Its drafter.  [default: none]")
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
 @click.option(
     "--dtype",

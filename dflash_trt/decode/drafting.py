@@ -20,6 +20,7 @@ SAMPLED_CANDIDATES = 32
 class Proposer:
     def __init__(self, backend: Backend, tables: Mapping[str, Tensor], slots: int) -> None:
         self._backend, self._tables = backend, tables
+        assert backend.manifest.drafter is not None
         self.settings = settings = backend.manifest.drafter
         self._head = settings.candidate_head()
         self.state = backend.new_state("drafter", slots)

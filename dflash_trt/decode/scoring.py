@@ -19,7 +19,7 @@ def prefill_anew(decoder: Decoder, slot: int, tokens: list[int]) -> None:
 def answer_logits(decoder: Decoder, prompt: list[int], answer: list[int]) -> Tensor:
     """[len(answer), V]: what the target predicts for each of the answer's tokens. This overwrites slot 0."""
     backend, position = decoder.backend, decoder.slots.length[:1]
-    fed, rows, parts = [prompt[-1], *answer[:-1]], backend.manifest.drafter.depth + 1, []
+    fed, rows, parts = [prompt[-1], *answer[:-1]], backend.manifest.depth + 1, []
     with backend.active():
         prefill_anew(decoder, 0, prompt[:-1])
         for start in range(0, len(fed), rows):

@@ -82,7 +82,7 @@ def _use_plugins(model: ir.Model, manifest: Manifest, embedded: bool) -> None:
 
 def profiles(manifest: Manifest, graph: str, record: EngineRecord) -> list[Profile]:
     """In the order of `Limits.profiles`. All are ranges, since every fixed profile adds to the engine's size."""
-    signature, depth, limits = signatures(manifest)[graph], manifest.drafter.depth, record.limits
+    signature, depth, limits = signatures(manifest)[graph], manifest.depth, record.limits
     # A profile that admits a single row doubles the engine.
     smallest = {"B": 1, "S": 2, "N": 2, "W": MIN_SPAN}
     one_round = smallest | {"S": depth + 1, "N": depth + 1, "W": min(1024, limits.cache_rows)}

@@ -62,8 +62,8 @@ def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, f
         for layer in network.transformer.layers if target.qk_norm else ():
             # These two keep the library's default of 1e-5 instead of the config's value.
             layer.attention.q_layernorm.eps = layer.attention.k_layernorm.eps = target.norm_epsilon
-        _tap(network, manifest.drafter.taps, target.layers)
-        config = _build_config(manifest.drafter.depth, limits, Path(temporary) / "timing.cache")
+        _tap(network, manifest.taps, target.layers)
+        config = _build_config(manifest.depth, limits, Path(temporary) / "timing.cache")
         trtllm.build(network, config).save(str(folder))
 
 

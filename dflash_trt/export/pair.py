@@ -1,4 +1,4 @@
-"""A target and its drafter, checked against each other, with everything that a bundle is made of."""
+"""A target and its drafter if it has one, checked against each other, with everything that a bundle is made of."""
 
 from functools import cached_property
 from pathlib import Path
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from dflash_trt.bundle.manifest import Manifest, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import check_pair, drafter_settings, target_settings
+from dflash_trt.checkpoints.config import drafter_for, target_settings
 from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, TargetWeights
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
 
@@ -24,42 +25,42 @@ class Pair:
     def __init__(
         self,
         model: str | Path,
-        draft: str | Path,
+        draft: str | Path | None,
         revision: str | None = None,
         draft_revision: str | None = None,
         block_size: int | None = None,
         draft_vocab: int | None = None,
         quantize: str | None = None,
     ) -> None:
-        self.model, self.draft = Checkpoint(model, revision), Checkpoint(draft, draft_revision)
-        self.target, trained = target_settings(self.model.config), drafter_settings(self.draft.config)
-        check_pair(self.target, trained)
+        self.model = Checkpoint(model, revision)
+        self.draft = None if draft is None else Checkpoint(draft, draft_revision)
+        self.target = target_settings(self.model.config)
+        if not self.draft and (draft_revision, block_size, draft_vocab) != (None, None, None):
+            raise DFlashError("--block-size, --draft-vocab and --draft-revision go with --draft. Leave them out.")
+        self.drafter = _with_block_size(drafter_for(self.target, self.draft.config), block_size) if self.draft else None
         if self.target.int4_group and quantize not in (None, "int4"):
             raise DFlashError(
                 f"{self.model.source} has 4-bit weights already. Leave out --quantize, "
                 "or give int4 to quantise the head and the drafter too."
             )
         self._quantize: Any = quantize
-        if block_size is not None and not 2 <= block_size <= trained.block_size:
-            raise DFlashError(
-                f"--block-size is {block_size}. Give 2 to {trained.block_size}, the size this drafter was trained with."
-            )
         if draft_vocab is not None and draft_vocab != 0 and draft_vocab < 256:
             raise DFlashError(f"--draft-vocab is {draft_vocab}. Give at least 256, or 0 for the whole vocabulary.")
-        self.drafter = trained.model_copy(update={"block_size": block_size or trained.block_size})
         self.tokenizer = self.model.tokenizer(self.target.vocab_size)
         self.stop_token_ids = self.model.stop_token_ids(self.tokenizer)
-        self.drafter_weights = DrafterWeights(self.draft, self.drafter)
+        self.drafter_weights = DrafterWeights(self.draft, self.drafter) if self.draft and self.drafter else None
         self.target_weights = TargetWeights(self.model, self.target)
         self._draft_vocab = draft_vocab
 
     @cached_property
     def draft_vocabulary(self) -> Tensor | None:
         """The token for each row of the drafter's head. None if it uses the target's head whole."""
+        if not self.drafter_weights:
+            return None
         if (reduced := self.drafter_weights.head_vocabulary()) is not None:
             return reduced
         everything = self.target.vocab_size
-        common = self.draft.shortlist(everything)
+        common = self.drafter_weights.checkpoint.shortlist(everything)
         size = self._draft_vocab if self._draft_vocab is not None else common and SHORTLIST_SIZE
         if size and size < everything:
             # Tokenizers number their merges by frequency, so low ids are the next best guess.
@@ -78,7 +79,7 @@ class Pair:
             target=self.target,
             drafter=self.drafter,
             target_source=_source(self.model),
-            drafter_source=_source(self.draft),
+            drafter_source=_source(self.draft) if self.draft else None,
             stop_token_ids=self.stop_token_ids,
             draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
         ).with_declared_state()
@@ -93,26 +94,35 @@ class Pair:
 
     def readers(self) -> dict[str, ReadWeight]:
         """For each graph, the source of its weights."""
-        readers: dict[str, ReadWeight] = {
-            "target": self.target_weights,
-            "head": lambda _: self.target_weights.head(),
-            "drafter": self.drafter_weights,
-            "context": self.drafter_weights,
-        }
+        readers: dict[str, ReadWeight] = {"target": self.target_weights, "head": lambda _: self.target_weights.head()}
+        if self.drafter_weights:
+            readers |= {"drafter": self.drafter_weights, "context": self.drafter_weights}
         return readers | ({} if self.draft_vocabulary is None else {"draft_head": lambda _: self._draft_head()})
 
     def tables(self) -> dict[str, Tensor]:
         """The tensors that the round itself looks things up in."""
-        tables = {"embedding": self.target_weights.embedding(), **self.drafter_weights.head_tables()}
+        tables = {"embedding": self.target_weights.embedding()}
+        if not self.drafter_weights:
+            return tables
+        tables |= self.drafter_weights.head_tables()
         own = self.drafter_weights.own(EMBEDDING)
         if own is not None and not _same(own, tables["embedding"]):
             tables["draft_embedding"] = own
         return tables | ({} if self.draft_vocabulary is None else {"draft_vocabulary": self.draft_vocabulary})
 
     def _draft_head(self) -> Tensor:
+        assert self.drafter_weights is not None
         own = self.drafter_weights.own(HEAD)
         head = self.target_weights.head() if own is None else own
         return head[self.draft_vocabulary] if len(head) == self.target.vocab_size else head
+
+
+def _with_block_size(trained: DrafterSettings, block_size: int | None) -> DrafterSettings:
+    if block_size is not None and not 2 <= block_size <= trained.block_size:
+        raise DFlashError(
+            f"--block-size is {block_size}. Give 2 to {trained.block_size}, the size this drafter was trained with."
+        )
+    return trained.model_copy(update={"block_size": block_size or trained.block_size})
 
 
 def _source(checkpoint: Checkpoint) -> Source:

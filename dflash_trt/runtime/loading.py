@@ -66,7 +66,8 @@ class Models:
     def decoder(self, *, drafting: bool = True, slots: int | None = None) -> Decoder:
         slots = slots or self.limits.max_num_seqs
         target = self.backend.verifier(self.tables["embedding"], slots)
-        return Decoder(self.backend, target, Proposer(self.backend, self.tables, slots) if drafting else None, slots)
+        drafter = Proposer(self.backend, self.tables, slots) if drafting and self.backend.manifest.drafter else None
+        return Decoder(self.backend, target, drafter, slots)
 
     def start(
         self,

@@ -26,7 +26,7 @@ def diagnose(models: Models, prompts: Sequence[Prompt], raw: bool) -> Diagnosis:
     with models.start("chain") as engine:
         rounds = _rounds(engine, prompts, Options(max_new_tokens=NEW_TOKENS, raw=raw))
         length, notes = _mean_length(rounds), []
-        by_position = acceptance_by_position(rounds, models.backend.manifest.drafter.depth)
+        by_position = acceptance_by_position(rounds, models.backend.manifest.depth)
         if overflowed := engine.drafter_overflowed:
             notes.append("The drafter's logits were not finite. Export with --dtype bfloat16 or float32.")
         elif by_position[0] < CHANCE_LEVEL:

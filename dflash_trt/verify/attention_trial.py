@@ -19,10 +19,10 @@ from dflash_trt.verify.expected import CONTEXT, TOLERANCES, relative_error
 TIMED_LENGTH = 4096
 
 
-def best_build(bundle: Bundle, records: list[EngineRecord], device: torch.device) -> EngineRecord:
-    """The fastest of the records that give the stored results."""
-    if len(records) == 1:
-        return records[0]
+def builds_by_speed(bundle: Bundle, records: list[EngineRecord], device: torch.device) -> list[EngineRecord]:
+    """The records that give the stored results, the fastest first. With no drafter to try, they are as given."""
+    if len(records) == 1 or not bundle.manifest.drafter:
+        return records
     seconds: dict[str, tuple[float, EngineRecord]] = {}
     for record in records:
         if record.kv_inject in seconds:  # the plugin has worked in its better form, and both run the same kernels
@@ -34,7 +34,7 @@ def best_build(bundle: Bundle, records: list[EngineRecord], device: torch.device
             log.warning("Leaving out %s: %.300s", record.attention, error)
     if not seconds:
         raise DFlashError("No form of attention works with this TensorRT; see above. Use --backend torch.")
-    return min(seconds.values(), key=lambda entry: entry[0])[1]
+    return [record for _, record in sorted(seconds.values(), key=lambda entry: entry[0])]
 
 
 def _trial(bundle: Bundle, record: EngineRecord, device: torch.device) -> float:
@@ -42,6 +42,7 @@ def _trial(bundle: Bundle, record: EngineRecord, device: torch.device) -> float:
     with tempfile.TemporaryDirectory(dir=bundle.folder, prefix=".trial") as folder:
         engines = build_graphs(bundle, record, ["drafter"], Path(folder))
         backend = TensorRtBackend(manifest, engines, device, cuda_graphs=False, graphs=["drafter"])
+    assert manifest.drafter is not None
     tokens = [int(expected["tokens"][CONTEXT])] + [manifest.drafter.mask_token_id] * (manifest.drafter.block_size - 1)
     with backend.active():
         block = tables.get("draft_embedding", tables["embedding"])[None, tokens].to(device, backend.dtype)

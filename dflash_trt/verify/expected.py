@@ -92,7 +92,7 @@ def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer)
         # A mistake in a definition shows within a few rows, and a large model takes minutes for the whole probe.
         ours = _target_results(models, tokens[: CONTEXT + STEP_ROWS] if theirs else tokens)
         expected, decoder = (theirs or ours) | {"tokens": tokens}, models.decoder()
-        for prefix, context in (("", CONTEXT), ("long_", length - STEP_ROWS)):
+        for prefix, context in (("", CONTEXT), ("long_", length - STEP_ROWS)) if decoder.drafter else ():
             span = decoder.span_for(length)
             hidden, logits = draft_after(decoder, expected["taps"][:context], int(tokens[context]), 1, span)
             expected |= {f"{prefix}draft_hidden": hidden[0], f"{prefix}draft_logits": logits[0]}

@@ -50,10 +50,10 @@ class GraphChecks:
         self._has_outliers = is_sensitive and manifest.dtype != "float32"
         self.logit_error = 0.0  # the largest seen so far
         self._length = min(len(self._tokens), max(models.limits.max_model_len, CONTEXT + STEP_ROWS))
-        self._plans = candidate_plans(manifest.drafter.depth, largest_tree(decoder))
+        self._plans = candidate_plans(manifest.depth, largest_tree(decoder))
         self._shapes = self._shapes_after(CONTEXT)
         if backend.name != "tensorrt":  # which alone may run other code at each size
-            self._plans = [self._plans[0], Plan(manifest.drafter.depth + 1), self._plans[-1]]
+            self._plans = [self._plans[0], Plan(manifest.depth + 1), self._plans[-1]]
         if (long := self._length - STEP_ROWS) > CONTEXT:
             self._shapes += self._shapes_after(long)[:1]
 
@@ -75,6 +75,8 @@ class GraphChecks:
         ends = sorted({0, CONTEXT + 1, *range(CONTEXT + STEP_ROWS, self._length - 1, most - 1), self._length})
         yield self._worst("target", "prefill in several chunks", self._prefill(ends))
         yield self._worst("target", "chains and trees", self._steps())
+        if not self._decoder.drafter:
+            return
         yield self._worst("drafter", "hidden states", self._drafts("draft_hidden"))
         own_head = "draft_head" if self._backend.manifest.draft_vocab_size else "drafter"
         yield self._worst(own_head, "logits", self._drafts("draft_logits"))

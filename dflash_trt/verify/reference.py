@@ -69,7 +69,7 @@ def transformers_results(
     model.get_input_embeddings().padding_idx = None
     output = model(torch.arange(len(tokens))[None], output_hidden_states=True, use_cache=False)
     layers = output.hidden_states[1:]  # the first entry is the embedding
-    taps = torch.cat([layers[tap][0] for tap in manifest.drafter.taps], dim=-1)
+    taps = torch.cat([layers[tap][0] for tap in manifest.taps], dim=-1)
     return {"taps": taps, "hidden": layers[-1][0], "logits": output.logits[0]}
 
 
