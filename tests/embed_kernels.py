@@ -15,7 +15,7 @@ from dflash_trt.engines import embedded_plugin
 from dflash_trt.engines.plugin import ATTEND, JOIN, WRITE
 from tests.stand_ins import tensorrt
 
-FIELDS = (1e-6, 0.1, 0.0, 0.0, 132.0, 2.0)
+FIELDS = (1e-6, 0.1, 0.0, 0.0, 0.0, 132.0, 2.0)
 
 
 def describe(api, shape, dtype, placeholders=False):
@@ -37,7 +37,7 @@ def main():
     for kind, shapes in (
         (WRITE, [cache, cache, keys, keys, angles, angles, (2,), (128,)]),
         (ATTEND, [cache, cache, queries, angles, angles, (2,), (2,), (2, 16), (2, 16), (128,)]),
-        (JOIN, [(2, 16, 32, 17, 128), (2, 16, 32, 17), queries]),
+        (JOIN, [(2, 16, 32, 17, 128), (2, 16, 32, 17), queries, (1,)]),
     ):
         definition, typed = getattr(api.op.dflash, kind.name), list(zip(shapes, kind.types, strict=False))
         symbols._exprBuilder = None

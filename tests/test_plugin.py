@@ -50,7 +50,7 @@ def through_plugins(one_address, check=lambda *_: None):
         caches[:] = run("KvInject", [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight])
         places = (layout.position, layout.first_query, layout.depth, layout.sees)
         splits = run("KvAttend", [*caches, queries.heads, queries.cos, queries.sin, *places, queries.norm_weight])
-        return run("KvJoin", [*splits, queries.heads])[0]
+        return run("KvJoin", [*splits, queries.heads, torch.ones(1)])[0]
 
     return SimpleNamespace(kv_inject=kv_inject)
 
@@ -102,7 +102,7 @@ def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
     assert (write["grid"], write["sizes"], write["shapes"]) == ([16, 2, 1], [16, 4224, 1024], [[2, 8, 4224, 128]] * 2)
     assert (attend["grid"], attend["sizes"]) == ([1, 17, 16], [16, 17, 4224, 4096])
     assert (join["grid"], join["sizes"], join["shapes"]) == ([256, 1, 1], [1024, 17], [[2, 16, 32, 128]])
-    assert [kernel["parameters"] for kernel in found] == [13, 16, 6]
+    assert [kernel["parameters"] for kernel in found] == [13, 16, 7]
     assert [kernel["types"] for kernel in found] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"]]
 
 

@@ -47,6 +47,9 @@ class Backend(ABC):
             return self.run(head, [hidden[0].expand(self.min_rows, width)])[0][None, :1]
         return self.run(head, [hidden.reshape(-1, width)])[0].view(slots, rows, -1)
 
+    def target_logits(self, hidden: Tensor) -> Tensor:
+        return self.manifest.target.finished_logits(self.logits("head", hidden))
+
     def new_state(self, graph: str, slots: int) -> ModelState:
         made = {} if self._shared_state is None else self._shared_state
         if (graph, slots) not in made:

@@ -97,7 +97,9 @@ def session_options(threads: int) -> Any:
 
 def _can_be_steady(manifest: Manifest) -> bool:
     """The last bits that rings, recurrent layers and experts give depend on where the rounds end."""
-    return not manifest.target.experts and all(isinstance(state, Cache) for state in manifest.state["target"])
+    target = manifest.target
+    has_plain_caches = all(isinstance(state, Cache) for state in manifest.state["target"])
+    return has_plain_caches and not target.experts and not target.full_layers()
 
 
 def _needs_steady_attention(manifest: Manifest) -> bool:

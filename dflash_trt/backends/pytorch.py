@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -72,8 +73,7 @@ class TorchBackend(Backend):
                 if isinstance(layer, Attention):
                     name = f"{graph} attention" + (f" with a window of {layer.window}" if layer.window else "")
                     if name not in self.verdicts:
-                        turned = 2 * len(model.get_parameter("rope.frequencies"))
-                        self.verdicts[name] = attention_trial(layer, turned, self.dtype, self.device)
+                        self.verdicts[name] = attention_trial(layer, self.dtype, self.device)
                     layer.use_kernel = self.verdicts[name].use_kernel
                     layers.append(layer)
         self.runner.reads_span = not all(layer.use_kernel for layer in layers)
@@ -88,11 +88,10 @@ class TorchBackend(Backend):
 
     def compile(self, **options: Any) -> None:
         """Fuse the small operations of the target's layers. All layers share the compiled code."""
-        for name in ("start", "finish"):
-            compiled = _compiled(getattr(DecoderLayer, name), options)
-            for layer in self.modules["target"].modules():
-                if isinstance(layer, DecoderLayer):
-                    setattr(layer, name, compiled.__get__(layer))
+        compiled = cache(lambda function: _compiled(function, options))
+        for layer in self.modules["target"].modules():
+            for name in ("start", "finish") if isinstance(layer, DecoderLayer) else ():
+                setattr(layer, name, compiled(getattr(type(layer), name)).__get__(layer))
 
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         with self.phases(f"{graph} graph"):

@@ -15,8 +15,8 @@ from dflash_trt.models.tree import chain_layout
 CONTEXT = 4096
 
 
-def attention_trial(module: Attention, turned: int, dtype: torch.dtype, device: torch.device) -> Verdict:
-    """A tree and a chunk of a prompt, on random inputs. RoPE turns that many values of each head."""
+def attention_trial(module: Attention, dtype: torch.dtype, device: torch.device) -> Verdict:
+    """A tree and a chunk of a prompt, on random inputs."""
 
     def case(rows: int, branching: bool) -> Work:
         random = partial(torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
@@ -27,7 +27,7 @@ def attention_trial(module: Attention, turned: int, dtype: torch.dtype, device: 
         query, key, value = random(1, rows, module.query_size + 2 * module.key_size).split(
             [module.query_size, module.key_size, module.key_size], dim=-1
         )
-        angles, state = random(1, rows, turned // 2), module.state
+        angles, state = random(1, rows, module.rotary_size // 2), module.state
         rotation = (angles.cos(), angles.sin())
         caches = random(2, 1, state.kv_heads, state.rows(CONTEXT + 128, 128), state.head_size)
         position, span = torch.full((1,), CONTEXT - 3, device=device), torch.arange(CONTEXT + 128, device=device)

@@ -53,12 +53,12 @@ class GraphVerifier(Verifier):
         self.state.commit(slots, position, Path(count, tokens.shape[1]), *updates)
         if not wants_logits:
             return None, taps
-        return self._backend.logits("head", take_rows(hidden, count[:, None] - 1))[:, 0], taps
+        return self._backend.target_logits(take_rows(hidden, count[:, None] - 1))[:, 0], taps
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
         hidden, taps, *self._updates = self._backend.run("target", inputs, self.state.tensors(slice(len(position))))
-        return self._backend.logits("head", hidden), taps
+        return self._backend.target_logits(hidden), taps
 
     def commit(self, position: Tensor, path: Path) -> None:
         # A row's depth is its final offset, so its RoPE is right wherever it is moved.

@@ -16,6 +16,7 @@ from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.errors import DFlashError
 from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
+from dflash_trt.verify.reference import transformers_class
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,8 @@ class TransformersArm(Arm):
     name = "Transformers"
 
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        from transformers import AutoModelForCausalLM
-
         self._backend = backend
-        self.model = _load(AutoModelForCausalLM, checkpoint, backend)
+        self.model = _load(transformers_class(backend.manifest.target.family), checkpoint, backend)
 
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
         from transformers import GenerationConfig

@@ -85,7 +85,7 @@ class Checkpoint:
     def text_name(self, name: str) -> str:
         """Where a text model's tensor is stored. A multimodal checkpoint has it one level down."""
         is_nested = "model.language_model.embed_tokens.weight" in self.shapes
-        return name.replace("model.", "model.language_model.", 1) if is_nested else name
+        return re.sub(r"^model\.(language_model\.)?", "model.language_model.", name) if is_nested else name
 
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         path = self.folder / "generation_config.json"

@@ -63,8 +63,8 @@ class Config:
         if not (nested := self.labels.text_config):
             return self.values
         outer = {"model_type": f"{self.values.get('model_type')}_text"}
-        is_tied = self.values.get("tie_word_embeddings") or nested.get("tie_word_embeddings")
-        return outer | nested | {"tie_word_embeddings": is_tied or False}
+        tying = [part["tie_word_embeddings"] for part in (self.values, nested) if "tie_word_embeddings" in part]
+        return outer | nested | ({"tie_word_embeddings": any(tying)} if tying else {})
 
     @property
     def is_drafter(self) -> bool:
@@ -130,7 +130,7 @@ def drafter_settings(config: Config) -> DrafterSettings:
 
 
 def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
-    drafter = drafter_settings(config)
+    drafter = drafter_settings(Config(target.drafter_defaults() | without_nulls(config.values), config.source))
     check_pair(target, drafter)
     return drafter
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.packed import PackedTensors, Quantised
 from dflash_trt.errors import DFlashError
+from dflash_trt.models.targets.base import TargetSettings
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
 _JOINED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -18,9 +19,15 @@ _JOINED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)
 class JoinedTensors:
     """A layer's `experts.gate_up_proj` is [E, 2 * I, H], with the gate first, and its `experts.down_proj` [E, H, I]."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, target: TargetSettings | None = None) -> None:
         self._source, self._stored = checkpoint.source, PackedTensors(checkpoint)
-        self.shapes = dict(self._stored.shapes)
+        self._own_names = {_renamed(name, target.renamed if target else {}): name for name in self._stored.shapes}
+        self.shapes = {name: self._stored.shapes[own] for name, own in self._own_names.items()}
+        self._transposed = set()
+        for name, shape in self.shapes.items():
+            if target and target.stores_experts_transposed and len(shape) == 3 and name not in self._stored.packed:
+                self._transposed.add(name)
+                self.shapes[name] = (shape[0], shape[2], shape[1])
         self._parts: dict[str, list[str]] = {}
         found = defaultdict(list)
         for name in self.shapes:
@@ -31,14 +38,18 @@ class JoinedTensors:
                 self._join(layer, joined, matrices, experts=-(-len(names) // 3))
 
     def tensor(self, name: str) -> Tensor:
-        return self._together(name, [self._stored.tensor(part) for part in self._parts.get(name, [name])])
+        tensor = self._together(name, [self._stored.tensor(part) for part in self._parts_of(name)])
+        return tensor.mT if name in self._transposed else tensor
 
     def is_packed(self, name: str) -> bool:
-        return self._stored.packed.issuperset(self._parts.get(name, [name]))
+        return self._stored.packed.issuperset(self._parts_of(name))
 
     def quantised(self, name: str) -> Quantised:
-        codes, scales = zip(*map(self._stored.quantised, self._parts.get(name, [name])), strict=True)
+        codes, scales = zip(*map(self._stored.quantised, self._parts_of(name)), strict=True)
         return self._together(name, codes), self._together(name, scales)
+
+    def _parts_of(self, name: str) -> list[str]:
+        return self._parts.get(name) or [self._own_names[name]]
 
     def _together(self, name: str, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts)).unflatten(0, self.shapes[name][:2]) if name in self._parts else parts[0]
@@ -54,3 +65,9 @@ class JoinedTensors:
                 )
         self._parts[f"{layer}.{joined}"] = parts
         self.shapes[f"{layer}.{joined}"] = (experts, len(matrices) * shape[0], shape[1])
+
+
+def _renamed(name: str, replacements: dict[str, str]) -> str:
+    for old, new in replacements.items():
+        name = name.replace(old, new)
+    return name

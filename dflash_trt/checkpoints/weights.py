@@ -17,10 +17,17 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 class _Weights:
     """Reads a model's weights by our names, once the checkpoint holds exactly what is expected."""
 
-    def __init__(self, checkpoint: Checkpoint, model: nn.Module, needed: Shapes, optional: Shapes) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: nn.Module,
+        needed: Shapes,
+        optional: Shapes,
+        target: TargetSettings | None = None,
+    ) -> None:
         """`needed` and `optional` are tensors beyond the model's own."""
         self.checkpoint, self.sources = checkpoint, sources(model)
-        self._tensors = JoinedTensors(checkpoint)
+        self._tensors = JoinedTensors(checkpoint, target)
         for source in self.sources.values():
             needed = needed | source.parts
         self._check(*({self._stored_name(name): shape for name, shape in part.items()} for part in (needed, optional)))
@@ -68,7 +75,7 @@ class TargetWeights(_Weights):
         self.settings = settings
         table = (settings.vocab_size, settings.hidden_size)
         needed: Shapes = {EMBEDDING: table} if settings.tied else {EMBEDDING: table, HEAD: table}
-        super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table})
+        super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table}, settings)
 
     def is_packed(self, name: str) -> bool:
         """Whether the checkpoint has that weight quantised already."""

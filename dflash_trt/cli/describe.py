@@ -135,7 +135,7 @@ def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
     products = {
         f"{kind} product": product_trial(kind, target.hidden_size, dtype, device) for kind in ("int8", "int4", "fp8")
     }
-    attention = attention_trial(layer, target.head_size, dtype, device)
+    attention = attention_trial(layer, dtype, device)
     return {"attention": attention, **round_trials(target.vocab_size, device), **products}
 
 

@@ -89,11 +89,7 @@ class Proposer:
         taps, count = self._pending[first, : settings.depth + 1], self._pending_count[first]
         hidden = self._run(first, taps, slots.length - count, count, block, span)[:, :depth]
         logits = self._backend.logits("head" if self._vocabulary is None else "draft_head", hidden)
-        if settings.logit_multiplier != 1:
-            logits = logits * settings.logit_multiplier
-        if settings.logit_cap:
-            logits = torch.tanh(logits / settings.logit_cap) * settings.logit_cap
-        return hidden, logits
+        return hidden, settings.finished_logits(logits)
 
     def width(self, wanted: int, sampled: bool) -> int:
         """How many candidates each depth has, if `wanted` could be used."""

@@ -25,7 +25,15 @@ from dflash_trt.progress import log
 
 VERSION, NAMESPACE = "1", ""
 # Every plugin has these fields, as float32. Engines of release 0.1.0 give only the first.
-FIELDS = {"epsilon": 0.0, "scale": 1.0, "window": 0.0, "ring": 0.0, "multiprocessors": 1.0, "itemsize": 2.0}
+FIELDS = {
+    "epsilon": 0.0,
+    "scale": 1.0,
+    "window": 0.0,
+    "ring": 0.0,
+    "sinks": 0.0,
+    "multiprocessors": 1.0,
+    "itemsize": 2.0,
+}
 
 
 @dataclass(frozen=True)
@@ -42,11 +50,13 @@ class Kind:
 _F32, _I64 = torch.float32, torch.int64
 WRITE = Kind("KvInject", launches.plan_write, (*[None] * 6, _I64, _F32, None, None), 2)
 ATTEND = Kind("KvAttend", launches.plan_attend, (*[None] * 5, _I64, _I64, _I64, torch.int32, _F32, _F32, _F32), 2)
-JOIN = Kind("KvJoin", launches.plan_join, (_F32, _F32, None, None), 1)
+JOIN = Kind("KvJoin", launches.plan_join, (_F32, _F32, None, _F32, None), 1)
 
 
 def spec_from(fields: dict[str, float]) -> AttentionSpec:
-    return AttentionSpec(fields["epsilon"], fields["scale"], int(fields["window"]), bool(fields["ring"]))
+    return AttentionSpec(
+        fields["epsilon"], fields["scale"], int(fields["window"]), bool(fields["ring"]), bool(fields["sinks"])
+    )
 
 
 class CacheCopies:

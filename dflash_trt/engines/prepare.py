@@ -68,15 +68,15 @@ def _use_plugins(model: ir.Model, manifest: Manifest, embedded: bool) -> None:
     for node in [node for node in model.graph if node.domain == DOMAIN]:
         g, given = Builder(), named_inputs(node)
         fields = common | {name: float(value) for name, value in asdict(spec_of(node)).items()}
-        # A plugin always takes a norm's weight, and does not read it if epsilon is 0.
-        norms = [given.get(name) or g.constant([1.0], FLOAT) for name in ("key_norm", "query_norm")]
+        # A plugin always takes a norm's weight and the sinks, and reads them only if its fields say so.
+        *norms, sinks = (given.get(name) or g.constant([1.0], FLOAT) for name in ("key_norm", "query_norm", "sinks"))
         outputs = g.node(plugin.WRITE.name, [*(given[name] for name in WRITE_INPUTS), norms[0]], 2, DOMAIN, **fields)
         if attends(node):
             inputs = [*outputs, *(given[name] for name in _ATTEND_INPUTS), norms[1]]
             splits = g.node(plugin.ATTEND.name, inputs, 2, DOMAIN, **fields)
             for value in splits:
                 value.dtype = FLOAT
-            outputs += g.node(plugin.JOIN.name, [*splits, given["query"]], 1, DOMAIN, **fields)
+            outputs += g.node(plugin.JOIN.name, [*splits, given["query"], sinks], 1, DOMAIN, **fields)
         ir.convenience.replace_nodes_and_values(model.graph, node, [node], g.nodes, node.outputs, outputs)
 
 

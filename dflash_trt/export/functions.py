@@ -5,7 +5,10 @@ from typing import Any
 import onnx_ir as ir
 
 from dflash_trt.bundle.builder import DOMAIN, EXPERTS, FLOAT, INT64, KV_INJECT, OPSET, Builder
-from dflash_trt.bundle.nodes import expert_sizes, named_inputs, spec_of
+from dflash_trt.bundle.expert_nodes import by_gathering, mixture
+from dflash_trt.bundle.nodes import expert_inputs, expert_sizes, named_inputs, spec_of
+
+SINK_CHANNELS = 16  # one would do, but fused attention takes heads whose size is a multiple of this
 
 
 def function_for(call: ir.Node) -> ir.Function:
@@ -16,27 +19,10 @@ def function_for(call: ir.Node) -> ir.Function:
 
 
 def _experts_body(call: ir.Node) -> ir.Graph:
-    """With products and sums in place of MatMul, for which TensorRT would copy the weights of every row's experts."""
-    sizes, g = expert_sizes(call), Builder()
-    assert call.inputs[0] is not None and call.inputs[0].shape is not None
-    dtype, hidden = call.inputs[0].dtype, int(str(call.inputs[0].shape[1]))
-    x, gate_up, down = (ir.val(name, dtype) for name in ("x", "gate_up", "down"))
-    scores = ir.val("scores", FLOAT)
-    best, chosen = g.node("TopK", [scores, g.constant([sizes.chosen])], 2, axis=-1)
-    chosen.dtype = INT64
-
-    def product(rows: ir.Value, stack: ir.Value, inputs: int) -> ir.Value:
-        """rows [N, k or 1, 1, inputs] -> [N, k, outputs]. The sum is in float32, as a matrix product's would be."""
-        matrices = g.op("Gather", g.reshape(stack, sizes.count, -1, inputs), chosen, axis=0)
-        terms = g.op("Mul", g.cast(rows, FLOAT), g.cast(matrices, FLOAT))
-        return g.op("ReduceSum", terms, g.constant([-1]), keepdims=0)
-
-    pairs = g.reshape(product(g.unsqueeze(x, 1, 2), gate_up, hidden), 0, 0, sizes.width, 2)
-    gate, up = g.split(pairs, [1, 1])
-    inner = g.reshape(g.op("Mul", g.op("Mul", gate, g.op("Sigmoid", gate)), up), 0, 0, 1, sizes.width)
-    weighted = g.op("Mul", product(inner, down, sizes.width), g.unsqueeze(g.op("Softmax", best, axis=-1), 2))
-    result = g.cast(g.op("ReduceSum", weighted, g.constant([1]), keepdims=0), dtype)
-    return ir.Graph([x, scores, gate_up, down], [result], nodes=g.nodes, opset_imports={"": OPSET})
+    given, g = expert_inputs(call), Builder()
+    inputs = {name: ir.val(name, value.dtype) for name, value in given.items()}
+    result = mixture(g, inputs, expert_sizes(call), _size(given["x"], 1), by_gathering)
+    return ir.Graph(list(inputs.values()), [result], nodes=g.nodes, opset_imports={"": OPSET})
 
 
 def _attention_body(call: ir.Node) -> ir.Graph:
@@ -44,11 +30,8 @@ def _attention_body(call: ir.Node) -> ir.Graph:
     spec, given = spec_of(call), named_inputs(call)
     inputs = {name: ir.val(name, value.dtype) for name, value in given.items()}
     dtype, g = inputs["key"].dtype, Builder()
-    assert given["cos"].shape is not None and given["key"].shape is not None
-    turned = 2 * int(str(given["cos"].shape[2]))
-    partial_rotation: dict[str, Any] = (
-        {"rotary_embedding_dim": turned} if turned < int(str(given["key"].shape[3])) else {}
-    )
+    turned, head_size = 2 * _size(given["cos"], 2), _size(given["key"], 3)
+    partial_rotation: dict[str, Any] = {"rotary_embedding_dim": turned} if turned < head_size else {}
 
     def prepared(name: str, prefix: str, scale: float = 1) -> ir.Value:
         """[B, S, heads, d] -> [B, heads, S, d], normed and rotated."""
@@ -68,6 +51,38 @@ def _attention_body(call: ir.Node) -> ir.Graph:
         # TensorRT would round the scale to a half-precision type, so there the queries are scaled in float32.
         early, late = (1.0, spec.scale) if dtype == FLOAT else (spec.scale, 1.0)
         keys, values = (g.slice(cache, 2, 0, g.size(inputs["mask"], 3)) for cache in outputs)
-        attended = g.op("Attention", prepared("query", "query_", early), keys, values, inputs["mask"], scale=late)
-        outputs.append(g.heads_first(attended))
+        attending = [prepared("query", "query_", early), keys, values, inputs["mask"]]
+        if spec.sinks:
+            sinks = g.op("Div", inputs["sinks"], g.constant(late, FLOAT))
+            attending = _with_sinks(g, attending, g.cast(sinks, dtype), head_size)
+        attended = g.op("Attention", *attending, scale=late)
+        outputs.append(g.heads_first(g.slice(attended, 3, 0, head_size) if spec.sinks else attended))
     return ir.Graph(list(inputs.values()), outputs, nodes=g.nodes, opset_imports={"": OPSET})
+
+
+def _with_sinks(g: Builder, attending: list[ir.Value], sinks: ir.Value, head_size: int) -> list[ir.Value]:
+    """Attention's four inputs with one more key, whose value is zero and whose score is each head's sink.
+
+    Heads grow by a few channels, in which queries hold their sink and only that key is not zero. A mask that held
+    the sinks would be as many times larger as there are heads: gigabytes, for a chunk of a long prompt.
+    """
+    query, keys, values, mask = attending
+
+    def widened(x: ir.Value, axis: int, filling: ir.Value) -> ir.Value:
+        """The filling is repeated along the axes before that one."""
+        shape = g.op("Concat", g.slice(g.op("Shape", x, dtype=INT64), 0, 0, axis), g.constant([1] * (4 - axis)), axis=0)
+        return g.op("Concat", x, g.op("Expand", filling, shape), axis=axis)
+
+    dtype, zeros = query.dtype, [0] * SINK_CHANNELS
+    marker = [1, *zeros[1:]]
+    query = widened(query, 3, g.op("Mul", g.reshape(sinks, -1, 1, 1), g.constant(marker, dtype)))
+    keys, values = (
+        widened(widened(x, 3, g.constant(zeros, dtype)), 2, g.constant([0] * head_size + own, dtype))
+        for x, own in ((keys, marker), (values, zeros))
+    )
+    return [query, keys, values, widened(mask, 3, g.constant([True], ir.DataType.BOOL))]
+
+
+def _size(value: ir.Value, axis: int) -> int:
+    assert value.shape is not None
+    return int(str(value.shape[axis]))

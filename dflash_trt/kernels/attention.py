@@ -25,6 +25,7 @@ class AttentionSpec:
     scale: float = 1.0
     window: int = 0  # 0 if every position is seen
     ring: bool = False
+    sinks: bool = False
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Rows:
     cos: Tensor  # [B, S or Q, r / 2], where RoPE turns the first r values of a head
     sin: Tensor
     norm_weight: Tensor | None  # [d]
+    sinks: Tensor | None = None  # [heads]: for queries, a score that takes its share of the softmax and has no value
 
 
 @dataclass
@@ -101,7 +103,7 @@ def kv_inject(
     if torch.compiler.is_exporting():
         written = [*caches, keys.heads, values, keys.cos, keys.sin, first_row]
         read = [queries.heads, queries.cos, queries.sin, layout.position, layout.first_query, layout.depth, layout.sees]
-        inputs = [*written, *read, mask, keys.norm_weight, queries.norm_weight]
+        inputs = [*written, *read, mask, queries.sinks, keys.norm_weight, queries.norm_weight]
         return _onnx_node("KvInject", spec, inputs, like=[*caches, queries.heads])[2]
     key_cache, value_cache = (cache[:, :, : mask.shape[3]] for cache in kv_write(spec, caches, keys, values, first_row))
     query = normed_and_rotated(queries, spec.epsilon).transpose(1, 2)
@@ -109,8 +111,13 @@ def kv_inject(
     kv_heads = key_cache.shape[1]
     # Heads that share keys become rows of one head: the fused kernels take a mask only that way.
     folded, mask = query.reshape(slots, kv_heads, -1, size), mask.repeat(1, 1, heads // kv_heads, 1)
-    with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
-        mixed = F.scaled_dot_product_attention(folded, key_cache, value_cache, mask, scale=spec.scale)
+    if queries.sinks is not None:
+        sinks = queries.sinks[:, None].expand(query.shape[:3]).reshape(slots, kv_heads, -1, 1)
+        scores = (folded @ key_cache.mT).float().mul_(spec.scale).masked_fill_(~mask, -torch.inf)
+        mixed = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1].to(query.dtype) @ value_cache
+    else:
+        with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+            mixed = F.scaled_dot_product_attention(folded, key_cache, value_cache, mask, scale=spec.scale)
     return mixed.reshape(query.shape).transpose(1, 2)
 
 

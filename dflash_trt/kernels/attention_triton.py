@@ -198,6 +198,7 @@ def join_kernel(
     partial: tl.tensor,
     log_total: tl.tensor,
     _like: tl.tensor,
+    sinks: tl.tensor,
     results: tl.tensor,
     splits: tl.tensor,
     attended: tl.tensor,
@@ -205,12 +206,15 @@ def join_kernel(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
+    SINKS: tl.constexpr,
 ) -> None:
     """One program for each tile of heads: the mean of their splits' results, weighted by the splits' totals."""
     result = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     lane = tl.arange(0, WIDTH)
     best, total = tl.full([TILE, 1], _NOTHING, tl.float32), tl.zeros([TILE, 1], tl.float32)
     mixed = tl.zeros([TILE, WIDTH], tl.float32)
+    if SINKS > 0:  # as many as there are heads. Each counts as a split whose result is zero
+        best, total = tl.load(sinks + result % SINKS) * _LOG2_E, total + 1
     for first in range(0, splits, SPLITS):
         split = first + tl.arange(0, SPLITS)[None, :]
         place = result * splits + split

@@ -57,6 +57,7 @@ def plan_attend(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, items
     kv_heads, group, head_bytes = cache[1], heads // cache[1], _padded(size) * itemsize
     # Tiles shrink as heads grow, to stay within the registers and the 48 kB of shared memory that any launch may use.
     tile, keys = (64, 32) if head_bytes <= 256 and itemsize == 2 else (32 if itemsize == 2 else 16, 16)
+    tile = 16 if size > 256 else tile
     tiles = ceil_div(rows * group, tile)
     splits = ceil_div(2 * multiprocessors, slots * kv_heads * tiles)  # two thread blocks for each multiprocessor
     sizes = {"rows": rows, "splits": splits, "cache_rows": cache[2], "row_stride": heads * size}
@@ -72,7 +73,7 @@ def plan_join(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, itemsiz
     """Its third input is not read. It gives the result's type."""
     slots, rows, heads, splits, size = shapes[0]
     results = slots * rows * heads
-    constants = {"SIZE": size, "WIDTH": _padded(size), "TILE": 4, "SPLITS": 8}
+    constants = {"SIZE": size, "WIDTH": _padded(size), "TILE": 4, "SPLITS": 8, "SINKS": heads if spec.sinks else 0}
     sizes = {"results": results, "splits": splits}
     return Launch("join_kernel", (ceil_div(results, 4),), sizes, constants, [((slots, rows, heads, size), None)])
 
@@ -131,7 +132,8 @@ def kv_inject(
     kv_write(spec, caches, keys, values, first_row)
     places = [part.contiguous() for part in (layout.position, layout.first_query, layout.depth, layout.sees)]
     splits = _launch(plan_attend, spec, [*caches, queries.heads, *_angles(queries), *places, _norm_weight(queries)])
-    return _launch(plan_join, spec, [*splits, queries.heads])[0]
+    sinks = splits[1] if queries.sinks is None else queries.sinks  # without sinks, it is not read
+    return _launch(plan_join, spec, [*splits, queries.heads, sinks])[0]
 
 
 def _row_stride(heads: Tensor) -> int:

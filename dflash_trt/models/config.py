@@ -1,6 +1,7 @@
 """The fields of config.json that every family and drafter shares, with the defaults of Transformers."""
 
 import re
+from abc import abstractmethod
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
@@ -146,6 +147,27 @@ class StackConfig(Foreign):
         return dict(sorted((rope | given.numbers()).items()))
 
 
+class SlidingConfig(StackConfig):
+    """A family in which most layers, or every second one, see only a window."""
+
+    sliding_window: Positions
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    @model_validator(mode="after")
+    def _describes_every_layer(self) -> "SlidingConfig":
+        if len(self.windows()) != self.num_hidden_layers:
+            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
+        return self
+
+    @abstractmethod
+    def slides_by_default(self, layer: int) -> bool: ...
+
+    def windows(self) -> tuple[int | None, ...]:
+        by_default = [self.slides_by_default(layer) for layer in range(self.num_hidden_layers)]
+        sliding = by_default if self.layer_types is None else [kind == SLIDING for kind in self.layer_types]
+        return tuple(self.sliding_window if slides else None for slides in sliding)
+
+
 class QwenConfig(StackConfig):
     """What Qwen2, Qwen3 and the drafters, which are made of Qwen3's layers, have in common."""
 
@@ -178,7 +200,7 @@ class QwenConfig(StackConfig):
 
 
 class ExpertsConfig(Foreign):
-    """What the Qwen mixtures of experts have in common."""
+    """What most mixtures of experts have in common."""
 
     num_experts: int = Field(ge=1, le=4096, validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_local_experts: Any = None  # a config may have both spellings

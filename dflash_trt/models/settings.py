@@ -1,8 +1,9 @@
 """What targets and drafters have in common once their configs are resolved: a stack of decoder layers."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
+from torch import Tensor
 
 from dflash_trt.validation import Record
 
@@ -23,10 +24,15 @@ class ExpertSizes(Record):
     count: int = Field(ge=1, le=4096)  # in each layer
     chosen: int = Field(ge=1, le=4096)  # by each token
     width: Width  # of one expert's inner layer
+    # With gate a and up b. "clamped" is a·sigmoid(alpha·a)·(b + 1), after a is cut off at `limit` and b at ±`limit`.
+    activation: Literal["silu", "gelu", "clamped"] = "silu"
+    alpha: float = 1.0
+    limit: float = 0.0
 
 
 class StackSettings(Record):
     norm_offset: ClassVar[float] = 0.0  # what a norm adds to its stored weight
+    activation: ClassVar[Literal["silu", "gelu"]] = "silu"  # of the feed-forward block's gate
 
     vocab_size: VocabSize
     hidden_size: Width
@@ -42,6 +48,16 @@ class StackSettings(Record):
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    attention_scale: float | None = None  # of the scores. None is one over the root of the head size
+    embedding_scale: float = 1.0
+    logit_multiplier: float = 1.0
+    logit_cap: float | None = None
+
+    def finished_logits(self, logits: Tensor) -> Tensor:
+        """From what the head gives. A target and its drafter share the head, and each finishes it in its own way."""
+        if self.logit_multiplier != 1:
+            logits = logits * self.logit_multiplier
+        return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
 
     @property
     def rotary_size(self) -> int:

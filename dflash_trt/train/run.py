@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
-from dflash_trt.checkpoints.config import Config, check_pair, drafter_settings, target_settings
+from dflash_trt.checkpoints.config import Config, drafter_for, target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
@@ -47,8 +47,7 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
     tokenizer = checkpoint.tokenizer(target.vocab_size)
     start = Checkpoint(options.init) if options.init else None
     config = student.continued_config(start, options) if start else student.new_config(target, options, tokenizer)
-    settings = drafter_settings(Config(config, "The drafter's options"))
-    check_pair(target, settings)
+    settings = drafter_for(target, Config(config, "The drafter's options"))
     prompts = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions))
 
     use_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -37,6 +37,7 @@ def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokeniz
             "block_size": options.block_size or 16,
             "mask_token_id": _spare_token(tokenizer) if options.mask_token_id is None else options.mask_token_id,
             "target_layer_ids": list(options.taps or dict.fromkeys(default_taps(5, max(target.layers, 4)))),
+            **target.drafter_defaults(),
         },
         "num_target_layers": target.layers,
         "vocab_size": target.vocab_size,

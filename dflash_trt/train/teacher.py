@@ -75,7 +75,8 @@ class Teacher:
         hidden = self._prefill(prompts, state, features)
         live = torch.arange(count)  # the prompt in each slot
         for step in range(limit):
-            logits, tokens = (part.cpu() for part in ranking.top_k((hidden @ self.head.T).float(), CHOICES))
+            logits = self.settings.finished_logits((hidden @ self.head.T).float())
+            logits, tokens = (part.cpu() for part in ranking.top_k(logits, CHOICES))
             choices[live, step], probabilities[live, step] = tokens, logits.softmax(-1)
             answered[live] += 1
             going = ~torch.isin(tokens[:, 0], torch.tensor(stop_ids, dtype=torch.long))

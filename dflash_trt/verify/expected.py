@@ -127,7 +127,7 @@ def _target_results(models: Models, tokens: Tensor) -> dict[str, Tensor]:
     backend, embeddings = models.backend, models.tables["embedding"][tokens].float()
     inputs = (embeddings[None], torch.tensor([0]), *chain_layout(1, len(tokens), "cpu"), torch.arange(len(tokens)))
     hidden, taps, *_ = backend.run("target", inputs, backend.new_state("target", 1).tensors(slice(1)))
-    return {"taps": taps[0], "hidden": hidden[0], "logits": backend.logits("head", hidden)[0]}
+    return {"taps": taps[0], "hidden": hidden[0], "logits": backend.target_logits(hidden)[0]}
 
 
 def _from_transformers(checkpoint: Checkpoint, bundle: Bundle, tokens: Tensor) -> dict[str, Tensor] | None:

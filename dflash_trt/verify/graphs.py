@@ -69,7 +69,7 @@ class GraphChecks:
 
     def run(self) -> Iterator[Finding]:
         hidden = self._expected["hidden"][None].to(self._backend.device, self._backend.dtype)
-        yield self._worst("head", "logits", [("2 rows", "logits", self._backend.logits("head", hidden)[0], slice(2))])
+        yield self._worst("head", "logits", [("2 rows", "logits", self._backend.target_logits(hidden)[0], slice(2))])
         most = self._backend.limits.prefill_rows
         yield self._worst("target", "prefill in one chunk", self._prefill([0, min(most, self._length)]))
         ends = sorted({0, CONTEXT + 1, *range(CONTEXT + STEP_ROWS, self._length - 1, most - 1), self._length})

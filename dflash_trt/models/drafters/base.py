@@ -46,9 +46,6 @@ class DrafterSettings(StackSettings):
     taps: tuple[Tap, ...] = Field(min_length=1, max_length=MAX_LAYERS)
     masks: tuple[LayerMask, ...]
     target_layers: int | None = None
-    embedding_scale: float = 1.0
-    logit_multiplier: float = 1.0
-    logit_cap: float | None = None
     interleaved_rope: bool = False
     drafts_from_anchor: bool = False
     # Set in the `speculators` layout only, whose checkpoints may hold a head of this many tokens.

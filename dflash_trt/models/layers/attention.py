@@ -23,12 +23,14 @@ class Attention(Stateful):
     """All but the query, key and value projections, which targets and drafters fuse differently."""
 
     state: Cache | Ring
+    has_sinks = False
     use_kernel = False  # set by a backend once the kernel has passed its trial
 
     def __init__(self, settings: StackSettings, window: int | None) -> None:
         super().__init__()
         self.state, self.window = attention_state(settings, window), window
-        self.head_size, self.scale = settings.head_size, settings.head_size**-0.5
+        self.head_size, self.rotary_size = settings.head_size, settings.rotary_size
+        self.scale = settings.attention_scale or settings.head_size**-0.5
         self.query_size, self.key_size = settings.heads * self.head_size, settings.kv_heads * self.head_size
         self.q_norm = RMSNorm(self.head_size, settings.norm_epsilon, settings.norm_offset) if settings.qk_norm else None
         self.k_norm = RMSNorm(self.head_size, settings.norm_epsilon, settings.norm_offset) if settings.qk_norm else None
@@ -37,7 +39,7 @@ class Attention(Stateful):
     @property
     def spec(self) -> AttentionSpec:
         epsilon = self.k_norm.epsilon if self.k_norm else 0.0
-        return AttentionSpec(epsilon, self.scale, self.window or 0, isinstance(self.state, Ring))
+        return AttentionSpec(epsilon, self.scale, self.window or 0, isinstance(self.state, Ring), self.has_sinks)
 
     def by_head(self, projected: Tensor) -> Tensor:
         """[B, S, heads * d] -> [B, S, heads, d]."""
@@ -72,6 +74,7 @@ class Step:
     ancestors: Tensor
     span: Tensor
     rotation: Rotation
+    full_rotation: Rotation | None = None  # for the layers without a window, if they have their own
     updates: list[Tensor] = field(default_factory=list)  # each [B, S, n], added by the recurrent layers in turn
     _shared: dict[object, Any] = field(default_factory=dict)
 
@@ -80,6 +83,9 @@ class Step:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+    def rotation_for(self, window: int | None) -> Rotation:
+        return self.full_rotation if self.full_rotation and window is None else self.rotation
 
     def layout(self, state: Cache | Ring, window: int | None) -> Layout:
         return self.shared((state, window), lambda: self._layout(state, window))
@@ -112,12 +118,20 @@ def is_unread(offsets: Tensor, step_row: Tensor | int) -> Tensor:
 
 
 class SelfAttention(Attention):
+    """A target's attention. Families differ in what they project, and in what they do with the result."""
+
     def __init__(self, settings: StackSettings, window: int | None) -> None:
         super().__init__(settings, window)
-        outputs = {"q_proj": self.query_size, "k_proj": self.key_size, "v_proj": self.key_size}
-        self.qkv_proj = FusedLinear(settings.hidden_size, outputs, settings.qkv_bias)
+        self.qkv_proj = FusedLinear(settings.hidden_size, self.projections(), settings.qkv_bias)
+
+    def projections(self) -> dict[str, int]:
+        return {"q_proj": self.query_size, "k_proj": self.key_size, "v_proj": self.key_size}
 
     def forward(self, x: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
         query, key, value = self.qkv_proj.parts(x)
-        queries, keys = self.queries(query, step.rotation), self.keys(key, step.rotation)
-        return self.o_proj(self.write_and_attend(queries, keys, value, step.layout(self.state, self.window), state))
+        return self.o_proj(self.attend(query, key, value, step, state))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
+        """Each is [B, S, its heads * d], and so is the result."""
+        rotation, layout = step.rotation_for(self.window), step.layout(self.state, self.window)
+        return self.write_and_attend(self.queries(query, rotation), self.keys(key, rotation), value, layout, state)

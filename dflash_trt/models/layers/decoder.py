@@ -28,3 +28,21 @@ class DecoderLayer(nn.Module):
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+class SandwichLayer(DecoderLayer):
+    """Attention and the feed-forward block each have a norm after them too, as in Gemma."""
+
+    def __init__(self, settings: StackSettings, attention: nn.Module, mlp: nn.Module, later_epsilon: float) -> None:
+        super().__init__(settings, attention, mlp)
+        size, offset = settings.hidden_size, settings.norm_offset
+        self.post_attention_layernorm = RMSNorm(size, later_epsilon, offset)
+        self.pre_feedforward_layernorm = RMSNorm(size, settings.norm_epsilon, offset)
+        self.post_feedforward_layernorm = RMSNorm(size, later_epsilon, offset)
+
+    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
+        hidden = hidden + self.post_attention_layernorm(attended)
+        return hidden + self.post_feedforward_layernorm(self.feed_forward(hidden))
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return self.mlp(self.pre_feedforward_layernorm(hidden))

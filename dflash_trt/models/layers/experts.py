@@ -1,11 +1,11 @@
 """A mixture of experts: a router sends each row to a few of many small feed-forward blocks."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_trt.kernels.routed import routed_product
 from dflash_trt.models.layers.linear import ExactLinear, Linear
+from dflash_trt.models.layers.mlp import activated
 from dflash_trt.models.layers.weighted import Source
 from dflash_trt.models.settings import ExpertSizes
 
@@ -13,18 +13,19 @@ from dflash_trt.models.settings import ExpertSizes
 class StackedLinear(Linear):
     """One matrix for each expert, as one weight [experts * outputs, inputs]."""
 
-    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, experts * outputs)
+    def __init__(self, experts: int, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(inputs, experts * outputs, bias)
         self.experts = experts
 
     def routed(self, x: Tensor, chosen: Tensor) -> Tensor:
         """x [N, inputs] and chosen [N] -> [N, outputs]."""
         stack, scale = (self.codes, self.scale) if self.is_packed else (self.weight, None)
-        return routed_product(x, chosen, stack, scale, self.experts, self.use_kernel)
+        product = routed_product(x, chosen, stack, scale, self.experts, self.use_kernel)
+        return product if self.bias is None else product + self.bias.view(self.experts, -1)[chosen]
 
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
-        rows, inputs = shape
-        return Source({name.removesuffix(".weight"): (self.experts, rows // self.experts, inputs)}, self.arranged)
+        stored = name.removesuffix(".weight").replace(".bias", "_bias")
+        return Source({stored: (self.experts, shape[0] // self.experts, *shape[1:])}, self.arranged)
 
     def arranged(self, stored: Tensor) -> Tensor:
         return stored.flatten(0, 1)
@@ -37,29 +38,46 @@ class StackedGateUp(StackedLinear):
 
 
 class Experts(nn.Module):
-    def __init__(self, hidden_size: int, sizes: ExpertSizes) -> None:
+    def __init__(self, hidden_size: int, sizes: ExpertSizes, biased: bool = False, interleaved: bool = False) -> None:
+        """If `interleaved`, gate and up rows alternate in the checkpoint already."""
         super().__init__()
-        self.sizes = sizes
-        self.gate_up_proj = StackedGateUp(sizes.count, hidden_size, 2 * sizes.width)
-        self.down_proj = StackedLinear(sizes.count, sizes.width, hidden_size)
+        self.sizes, gate_up = sizes, StackedLinear if interleaved else StackedGateUp
+        self.gate_up_proj = gate_up(sizes.count, hidden_size, 2 * sizes.width, biased)
+        self.down_proj = StackedLinear(sizes.count, sizes.width, hidden_size, biased)
 
-    def forward(self, x: Tensor, scores: Tensor) -> Tensor:
-        """x [N, H] goes to the experts with the best scores [N, E], whose results are mixed by a softmax."""
+    def forward(self, x: Tensor, scores: Tensor, gains: Tensor | None = None) -> Tensor:
+        """x [N, H] goes to the experts with the best scores [N, E], whose results are mixed by a softmax.
+
+        With gains [E], each expert's result is multiplied by its own.
+        """
         if torch.onnx.is_in_onnx_export():
-            inputs = [x, scores, self.gate_up_proj.weight, self.down_proj.weight]
-            sizes = self.sizes.model_dump()
-            return torch.onnx.ops.symbolic("dflash::Experts", inputs, sizes, dtype=x.dtype, shape=x.shape, version=1)
+            return self._onnx_node(x, scores, gains)
         best, chosen = scores.topk(self.sizes.chosen)
+        shares = best.softmax(-1) if gains is None else best.softmax(-1) * gains[chosen]
         pairs = self.gate_up_proj.routed(x.repeat_interleave(self.sizes.chosen, dim=0), chosen.flatten())
-        results = self.down_proj.routed(F.silu(pairs[:, 0::2]) * pairs[:, 1::2], chosen.flatten())
-        return (results.unflatten(0, (-1, self.sizes.chosen)) * best.softmax(-1)[:, :, None]).sum(1).to(x.dtype)
+        results = self.down_proj.routed(self._gated(pairs[:, 0::2], pairs[:, 1::2]), chosen.flatten())
+        return (results.unflatten(0, (-1, self.sizes.chosen)) * shares[:, :, None]).sum(1).to(x.dtype)
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        sizes = self.sizes
+        if sizes.activation != "clamped":
+            return activated(gate, sizes.activation) * up
+        gate = gate.clamp(max=sizes.limit)
+        return gate * (sizes.alpha * gate).sigmoid() * (up.clamp(-sizes.limit, sizes.limit) + 1)
+
+    def _onnx_node(self, x: Tensor, scores: Tensor, gains: Tensor | None) -> Tensor:
+        first, second = self.gate_up_proj, self.down_proj
+        inputs = [x, scores, first.weight, second.weight, first.bias, second.bias, gains]
+        attributes = self.sizes.model_dump() | {"biased": int(first.bias is not None)}
+        given = [tensor for tensor in inputs if tensor is not None]
+        return torch.onnx.ops.symbolic("dflash::Experts", given, attributes, dtype=x.dtype, shape=x.shape, version=1)
 
 
 class RoutedMlp(nn.Module):
-    def __init__(self, hidden_size: int, sizes: ExpertSizes) -> None:
+    def __init__(self, hidden_size: int, sizes: ExpertSizes, biased: bool = False, interleaved: bool = False) -> None:
         super().__init__()
-        self.gate = ExactLinear(hidden_size, sizes.count)
-        self.experts = Experts(hidden_size, sizes)
+        self.gate = ExactLinear(hidden_size, sizes.count, biased)
+        self.experts = Experts(hidden_size, sizes, biased, interleaved)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, 1)

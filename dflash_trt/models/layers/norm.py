@@ -24,3 +24,14 @@ class RMSNorm(Weighted):
 
     def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
+
+
+class FixedNorm(RMSNorm):
+    """A norm that learns nothing. All of its weights are `gain`, and no checkpoint holds them."""
+
+    def __init__(self, size: int, epsilon: float, gain: float = 1.0) -> None:
+        super().__init__(size, epsilon)
+        self.gain = gain
+
+    def source(self, name: str, shape: tuple[int, ...]) -> Source:
+        return Source({}, lambda: torch.full(shape, self.gain))

@@ -32,7 +32,7 @@ class Rope(Weighted):
 def rope_weights(settings: StackSettings) -> dict[str, Tensor]:
     size, scaling = settings.rotary_size, dict(settings.rope)
     scaling.pop("partial_rotary_factor", None)
-    base = scaling.pop("rope_theta")
+    base, turning_share = scaling.pop("rope_theta"), scaling.pop("turning_share", 1)
     frequencies, scale = 1.0 / base ** (torch.arange(0, size, 2).float() / size), 1.0
     if scaling["rope_type"] != "default":
         from transformers import Qwen3Config
@@ -42,4 +42,5 @@ def rope_weights(settings: StackSettings) -> dict[str, Tensor]:
         positions = settings.max_positions
         config = Qwen3Config(head_dim=size, max_position_embeddings=positions, rope_theta=base, rope_scaling=scaling)
         frequencies, scale = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config, device=torch.device("cpu"))
+    frequencies[int(turning_share * size) // 2 :] = 0  # those pairs of values stand still
     return {"frequencies": frequencies.float(), "scale": torch.tensor([float(scale)])}

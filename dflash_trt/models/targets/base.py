@@ -21,6 +21,8 @@ class TargetSettings(StackSettings):
     architecture: ClassVar[str]  # Transformers' class
     config_class: ClassVar[type[StackConfig]]
     unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of a checkpoint's tensors that text does not need
+    renamed: ClassVar[dict[str, str]] = {}  # parts of tensors' names on the hub, and what Transformers calls them now
+    stores_experts_transposed: ClassVar[bool] = False  # as [E, inputs, outputs], unless they are quantised
     exact_matrices: ClassVar[tuple[str, ...]] = ()  # how the stored names of its `ExactLinear` weights end
 
     family: str
@@ -38,6 +40,20 @@ class TargetSettings(StackSettings):
 
     def layer(self, index: int) -> nn.Module:
         return DecoderLayer(self, SelfAttention(self, self.window(index)), Mlp(self))
+
+    def full_layers(self) -> StackSettings | None:
+        """The settings of the layers without a window, if their heads or their RoPE differ from the others'."""
+        return None
+
+    def embedding_norm(self) -> nn.Module:
+        return nn.Identity()
+
+    def final_norm(self) -> nn.Module:
+        return RMSNorm(self.hidden_size, self.norm_epsilon, self.norm_offset)
+
+    def drafter_defaults(self) -> dict[str, Any]:
+        """What the configs of this family's drafters leave unsaid."""
+        return {}
 
     def window(self, index: int) -> int | None:
         return self.windows[index] if index < len(self.windows) else None
@@ -58,8 +74,10 @@ class Target(nn.Module):
         super().__init__()
         self.settings, self.taps = settings, taps
         self.rope = Rope(settings)
+        self.full_rope = Rope(full) if (full := settings.full_layers()) else None
+        self.embedding_norm = settings.embedding_norm()
         self.layers = nn.ModuleList(settings.layer(index) for index in range(settings.layers))
-        self.norm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
+        self.norm = settings.final_norm()
 
     def forward(
         self, embeddings: Tensor, position: Tensor, depth: Tensor, ancestors: Tensor, span: Tensor, state: list[Tensor]
@@ -71,9 +89,11 @@ class Target(nn.Module):
         Gives the final hidden states [B, S, H] and the taps [B, S, n * H]. If there are recurrent layers,
         their updates [B, S, U] follow, for the commit.
         """
-        step = Step(position, depth, ancestors, span, self.rope(position[:, None] + depth, embeddings.dtype))
+        positions, scale = position[:, None] + depth, self.settings.embedding_scale
+        rotations = [rope(positions, embeddings.dtype) for rope in (self.rope, self.full_rope) if rope]
+        step = Step(position, depth, ancestors, span, *rotations)
         tensors = iter(state)  # each layer takes its own
-        hidden, outputs = embeddings, []
+        hidden, outputs = self.embedding_norm(embeddings if scale == 1 else embeddings * scale), []
         for layer in self.layers:
             hidden = layer(hidden, step, tensors)
             outputs.append(hidden)

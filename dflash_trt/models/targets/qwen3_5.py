@@ -7,12 +7,11 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from dflash_trt.models.config import FULL, RopeConfig, StackConfig
-from dflash_trt.models.layers.attention import Attention, Step
+from dflash_trt.models.layers.attention import SelfAttention, Step
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.delta_net import DeltaNet
-from dflash_trt.models.layers.linear import FusedLinear
 from dflash_trt.models.layers.mlp import Mlp
-from dflash_trt.models.settings import HeadCount, HeadSize, StackSettings
+from dflash_trt.models.settings import HeadCount, HeadSize
 from dflash_trt.models.state import Recurrent
 from dflash_trt.models.targets.base import TargetSettings
 
@@ -59,21 +58,17 @@ class Qwen35Config(StackConfig):
         return tuple(index for index in range(self.num_hidden_layers) if (index + 1) % self.full_attention_interval)
 
 
-class GatedAttention(Attention):
+class GatedAttention(SelfAttention):
     """`q_proj` gives each head's query and then its gate, which scales that head's output."""
 
-    def __init__(self, settings: StackSettings) -> None:
-        super().__init__(settings, None)
-        outputs = {"q_proj": 2 * self.query_size, "k_proj": self.key_size, "v_proj": self.key_size}
-        self.qkv_proj = FusedLinear(settings.hidden_size, outputs, settings.qkv_bias)
+    def projections(self) -> dict[str, int]:
+        return super().projections() | {"q_proj": 2 * self.query_size}
 
     def forward(self, x: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
         paired, key, value = self.qkv_proj.parts(x)
         by_head = paired.unflatten(2, (self.query_size // self.head_size, 2 * self.head_size))
         query, gate = (part.flatten(2) for part in by_head.split([self.head_size] * 2, dim=-1))
-        queries, keys = self.queries(query, step.rotation), self.keys(key, step.rotation)
-        attended = self.write_and_attend(queries, keys, value, step.layout(self.state, None), state)
-        return self.o_proj(attended * gate.sigmoid())
+        return self.o_proj(self.attend(query, key, value, step, state) * gate.sigmoid())
 
 
 class Qwen35(TargetSettings):
@@ -106,7 +101,7 @@ class Qwen35(TargetSettings):
         }
 
     def layer(self, index: int) -> nn.Module:
-        mixer = DeltaNet(self, self.recurrent_state) if index in self.recurrent_layers else GatedAttention(self)
+        mixer = DeltaNet(self, self.recurrent_state) if index in self.recurrent_layers else GatedAttention(self, None)
         return DecoderLayer(self, mixer, self.feed_forward())
 
     def feed_forward(self) -> nn.Module:
