@@ -47,7 +47,7 @@ test-dynamo: .venv-dynamo/layered
 test-trtllm-pins: .venv-pins/layered
 	.venv-pins/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.3 "numpy<2" "onnx<1.20" "scipy<1.17"
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-pins/bin/python -m pytest -p xdist.plugin -n 2 --dist loadfile \
-		-k "not compiled and not qwen3_5 and not qwen3_moe" \
+		-k "not (compiled or qwen3_5 or qwen3_moe or gemma4 or muse_glimmer or gpt_oss)" \
 		tests/test_reference.py tests/test_stops.py tests/test_slots.py tests/test_trtllm.py
 
 # Triton is left out, since a CUDA build of torch pins its own.

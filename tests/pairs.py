@@ -18,6 +18,7 @@ REFERENCE = ROOT / "tests" / "data" / "reference"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
 HYBRID = "qwen3_5"
 WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe")
+WITH_WINDOWS = ("gemma4", "muse_glimmer", "gpt_oss")
 
 
 def recorded(name):
