@@ -14,7 +14,7 @@ from dflash_trt.runtime.sequence import Sequence
 class Driver:
     def __init__(self, models, plan=None, policy=None, prefix_caching=True):
         self.models, self.decoder = models, models.decoder()
-        plan = plan or Plan(self.decoder.drafter.settings.depth + 1)
+        plan = plan or Plan(self.decoder.drafter.settings.depth + 1 if self.decoder.drafter else 1)
         self.scheduler = Scheduler(self.decoder, policy or Fixed(plan), prefix_caching, max_queued=10_000)
 
     def submit_together(self, prompts, limit=24, stop_ids=(), **options):
