@@ -13,9 +13,10 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
-from dflash_trt.kernels import launches, packed_triton, routed_triton, sampling_triton, trees_triton
+from dflash_trt.kernels import launches, packed_triton, routed_launches, sampling_triton, trees_triton
 from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows
 from dflash_trt.kernels.compiling import compile_for, without_scratch_parameters
+from dflash_trt.kernels.packed import Packed
 
 VOCAB = 151936
 
@@ -41,13 +42,23 @@ def the_others():
     sampling_triton.gumbel(whole, per_row, empty(1, 16, 32, dtype=torch.long))
     trees_triton.best_tree(whole, per_row, empty(1, 15, 1, 32), 32)
     trees_triton.accept_tree(per_row, per_row, per_row, 16)
-    for rows, codes, groups in ((16, torch.uint8, 64), (1024, torch.uint8, 64), (16, torch.int8, 1)):
-        x, scale = empty(rows, 4096, dtype=torch.bfloat16), empty(4096, groups, dtype=torch.bfloat16)
-        packed_triton.product(x, empty(4096, 4096, dtype=codes), scale)
-    for rows, is_packed in ((128, False), (128, True), (8192, True)):  # at Qwen3-Coder's size
-        x, scale = empty(rows, 2048, dtype=torch.bfloat16), empty(128 * 1536, 32, dtype=torch.bfloat16)
-        stack = empty(128 * 1536, 2048, dtype=torch.uint8 if is_packed else torch.bfloat16)
-        routed_triton.product(x, empty(rows, dtype=torch.long), stack, scale if is_packed else None, 128)
+    for rows, kind, groups, has_zeros in (
+        (16, "int4", 64, False),
+        (1024, "int4", 32, True),
+        (16, "int8", 1, False),
+        (16, "fp8", 32, False),
+    ):
+        packed_triton.product(empty(rows, 4096, dtype=torch.bfloat16), matrix(kind, 4096, 4096, groups, has_zeros))
+    for rows, kind, groups in ((16, None, 0), (16, "fp4", 128), (1024, "int4", 32)):  # at Qwen3-Coder's size
+        stack = matrix(kind, 128 * 1536, 2048, groups) if kind else empty(128 * 1536, 2048, dtype=torch.bfloat16)
+        routed_launches.product(
+            empty(rows, 1, 2048, dtype=torch.bfloat16), empty(rows, 8, dtype=torch.long), stack, 128
+        )
+
+
+def matrix(kind, outputs, inputs, groups, has_zeros=False):
+    scale = empty(outputs, groups, dtype=torch.bfloat16)
+    return Packed(kind, empty(outputs, inputs, dtype=torch.uint8), scale, scale if has_zeros else None)
 
 
 def report(kernel, arguments, grid, keywords, sm):
@@ -88,4 +99,5 @@ if __name__ == "__main__":
         attention(128, torch.bfloat16, AttentionSpec(1e-6, 0.1))
         attention(64, torch.float16, AttentionSpec(0, 0.1, 128, True))
         attention(256, torch.bfloat16, AttentionSpec(1e-6, 0.1, 1024, True))
+        attention(512, torch.bfloat16, AttentionSpec(1e-6, 1.0))
         the_others()

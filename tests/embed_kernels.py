@@ -12,16 +12,16 @@ import tensorrt_lean as lean
 import torch
 
 from dflash_trt.engines import embedded_plugin
-from dflash_trt.engines.plugin import ATTEND, JOIN, WRITE
+from dflash_trt.engines.plugin import ATTEND, JOIN, LIST, ROUTED, WRITE
 from tests.stand_ins import tensorrt
 
-FIELDS = (1e-6, 0.1, 0.0, 0.0, 0.0, 132.0, 2.0)
+ATTENTION, STACK = (1e-6, 0.1, 0.0, 0.0, 0.0, 132.0, 2.0), (128.0, 1536.0, 8.0, 2.0, 1.0, 32.0, 0.0)
 
 
 def describe(api, shape, dtype, placeholders=False):
     description = api.TensorDesc()
     description.dtype = getattr(lean.DataType, tensorrt.TYPE_NAMES[dtype or torch.bfloat16])
-    sizes = tensorrt.open_shape(torch.empty(shape, device="meta"))
+    sizes = tensorrt.open_shape(torch.empty(shape, device="meta"), has_rows=shape != (16, 1, 2048))
     description.shape_expr = api.ShapeExprs(len(shape), True) if placeholders else api.ShapeExprs.from_tuple(sizes)
     return description
 
@@ -38,14 +38,17 @@ def main():
         (WRITE, [cache, cache, keys, keys, angles, angles, (2,), (128,)]),
         (ATTEND, [cache, cache, queries, angles, angles, (2,), (2,), (2, 16), (2, 16), (128,)]),
         (JOIN, [(2, 16, 32, 17, 128), (2, 16, 32, 17), queries, (1,)]),
+        (LIST, [(16, 8)]),
+        (ROUTED, [(128, 128), (128,), (16, 1, 2048), (128 * 1536 * 256,), (128 * 1536, 32), (1,)]),
     ):
+        fields = STACK if kind in (LIST, ROUTED) else ATTENTION
         definition, typed = getattr(api.op.dflash, kind.name), list(zip(shapes, kind.types, strict=False))
         symbols._exprBuilder = None
-        types = [out.dtype.name for out in definition.register_func(*(describe(api, *t, True) for t in typed), *FIELDS)]
+        types = [out.dtype.name for out in definition.register_func(*(describe(api, *t, True) for t in typed), *fields)]
         symbols._exprBuilder = tensorrt.IExprBuilder()
         inputs = [describe(api, *each) for each in typed]
-        outputs = definition.register_func(*inputs, *FIELDS)
-        name, ptx, launch, sizes = definition.aot_impl_func(*inputs, *FIELDS, outputs, 0)
+        outputs = definition.register_func(*inputs, *fields)
+        name, ptx, launch, sizes = definition.aot_impl_func(*inputs, *fields, outputs, 0)
         facts = {
             "name": name,
             "types": types,

@@ -15,6 +15,7 @@ from dflash_trt.runtime.loading import Models
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "data" / "reference"
+QUANTISED = ROOT / "tests" / "data" / "quantised"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
 HYBRID = "qwen3_5"
 WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe")

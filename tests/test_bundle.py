@@ -146,10 +146,9 @@ def test_quantising_keeps_a_matrix_close(case, inputs, seed):
     matrix = torch.randn(inputs, 6, generator=torch.Generator().manual_seed(seed)) * torch.tensor(
         [0, 1e-3, 1, 1, 5, 99]
     )
-    codes, scale = quantization.quantize(matrix, case[0], torch.float32)
-    assert (scale > 0).all()
-    assert (quantization.dequantize(codes, scale) - matrix).norm() < case[1] * matrix.norm()
-    assert case[0] != "int4" or torch.equal(quantization.unpack_int4(quantization.pack_int4(codes)), codes.flatten())
+    packed = quantization.quantize(matrix.T, case[0], torch.float32)
+    assert (packed.scale > 0).all()
+    assert (packed.expanded() - matrix.T).norm() < case[1] * matrix.norm()
 
 
 def test_a_shortlist_limits_the_drafts_and_not_the_text(tmp_path):

@@ -5,7 +5,10 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -18,7 +21,8 @@ from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.slots import Slots
 from dflash_trt.kernels import launches, routed
-from dflash_trt.kernels.packed import packed_product
+from dflash_trt.kernels.packed import MatrixFormat, Packed, packed_product
+from dflash_trt.models.layers.linear import matrices
 from dflash_trt.runtime.loading import Models
 from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.driving import Driver, same_answer
@@ -45,12 +49,25 @@ def test_attention_over_lengths_trees_and_windows_with_nan_in_unused_rows(seed, 
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
-@pytest.mark.parametrize("size", [64, 80, 128, 256])
+@pytest.mark.parametrize("size", [64, 80, 128, 256, 512])
 def test_attention_in_every_type_and_head_size(dtype, size):
     if dtype == torch.bfloat16 and DEVICE == "cpu":
         pytest.skip("the interpreter multiplies bfloat16 matrices as integers")
     case = make_case(0, [0, 40], 5, dtype, size)
     assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
+
+
+def test_attention_with_sinks():
+    case = make_case(0, [0, 40], 5, window=8, ring=True)
+    case.spec, case.queries.sinks = replace(case.spec, sinks=True), torch.tensor([-30.0, 0, 2, 9])
+    found, plain = (
+        case.run(launches, DEVICE, unused=torch.nan),
+        make_case(0, [0, 40], 5, window=8, ring=True).run(launches, DEVICE),
+    )
+    assert_equals_torch(case, found)
+    assert (
+        torch.allclose(found[2][:, :, 0], plain[2][:, :, 0]) and found[2][:, :, 3].norm() < plain[2][:, :, 3].norm() / 9
+    )
 
 
 def test_attention_over_many_splits(monkeypatch):
@@ -76,40 +93,57 @@ def test_nothing_is_written_past_a_slots_end_and_arguments_are_checked():
         case.run(launches, DEVICE)
 
 
+def random_matrix(kind, outputs, inputs, groups, has_zeros=False):
+    """A packed matrix with every code in it, and its weights by ml_dtypes' reading of those codes."""
+    torch.manual_seed(0)
+    codes = torch.randint(16 if "4" in kind else 256, (outputs, inputs), dtype=torch.uint8)
+    own_type = {"int4": ml_dtypes.int4, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn, "fp4": ml_dtypes.float4_e2m1fn}
+    codes[torch.from_numpy(np.isnan(codes.numpy().view(own_type[kind]).astype(np.float32)))] = 0
+    values = torch.from_numpy(codes.numpy().view(own_type[kind]).astype(np.float32))
+    scale = (torch.rand(outputs, groups) / values.max() / 4).half()
+    zero = torch.randint(-8, 8, (outputs, groups)).half() if has_zeros else None
+    by_input = [
+        part.float().repeat_interleave(inputs // groups, 1) for part in (scale, zero if has_zeros else 0 * scale)
+    ]
+    pairs = codes[:, ::2] | codes[:, 1::2] << 4
+    return Packed(kind, pairs if "4" in kind else codes, scale, zero), (values - by_input[1]) * by_input[0]
+
+
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize(
-    ("kind", "inputs", "groups"), [("int8", 200, 1), ("int4", 192, 3), ("int4", 96, 6), ("fp8", 64, 1)]
+    ("kind", "inputs", "groups", "has_zeros"),
+    [
+        ("int8", 200, 1, False),
+        ("int8", 256, 2, True),
+        ("int4", 192, 3, False),
+        ("int4", 96, 6, True),
+        ("fp8", 64, 1, False),
+        ("fp8", 256, 2, False),
+        ("fp4", 96, 6, False),
+    ],
 )
-def test_packed_products(kind, inputs, groups, rows):
-    if kind == "fp8" and DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no fp8")
-    torch.manual_seed(0)
-    numbers, scale = torch.randint(-8, 8, (70, inputs), dtype=torch.int8), (torch.rand(70, groups) / 30).half()
-    nibbles = numbers.view(torch.uint8) & 15
-    codes = {"int8": numbers, "int4": nibbles[:, ::2] | nibbles[:, 1::2] << 4, "fp8": numbers.to(torch.float8_e4m3fn)}
+def test_packed_products(kind, inputs, groups, has_zeros, rows):
+    matrix, weights = random_matrix(kind, 70, inputs, groups, has_zeros)
+    torch.testing.assert_close(matrix.expanded(), weights, atol=0, rtol=0)
     x = torch.randn(1, rows, inputs).half()
-    expected = x.float() @ (numbers * scale.float().repeat_interleave(inputs // groups, 1)).T
     for use_kernel in (False, True):
-        found = packed_product(*(part.to(DEVICE) for part in (x, codes[kind], scale)), use_kernel)
-        torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
+        found = packed_product(x.to(DEVICE), *vars(matrix.map(lambda part: part.to(DEVICE))).values(), use_kernel)
+        torch.testing.assert_close(found.float().cpu(), x.float() @ weights.T, atol=0.01, rtol=0.01)
 
 
-@pytest.mark.parametrize("rows", [1, 21, 150])
-@pytest.mark.parametrize("kind", ["float16", "int8", "int4"])
-def test_routed_products(kind, rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "per_row"), [(1, 1), (11, 2), (75, 1)])
+@pytest.mark.parametrize("kind", ["plain", "int8", "int4", "fp4"])
+def test_routed_products(kind, rows, per_row, monkeypatch):
     """One expert is never chosen, and holds NaN. Another takes most rows, which fill several tiles."""
-    torch.manual_seed(0)
-    numbers = torch.randint(-8, 8, (4 * 70, 96), dtype=torch.int8)
-    scale = (torch.rand(4 * 70, 3 if kind == "int4" else 1) / 30).half()
-    scale[70:140] = torch.nan
-    weights, nibbles = numbers * scale.repeat_interleave(96 // scale.shape[1], 1), numbers.view(torch.uint8) & 15
-    stack = {"float16": weights, "int8": numbers, "int4": nibbles[:, ::2] | nibbles[:, 1::2] << 4}[kind]
-    x, chosen = torch.randn(rows, 96).half(), torch.tensor([0, 2, 2, 2, 3])[torch.randint(5, (rows,))]
-    expected = torch.einsum("ni,noi->no", x.float(), weights.float().view(4, 70, 96)[chosen])
-    inputs = [*(part.to(DEVICE) for part in (x, chosen, stack)), None if kind == "float16" else scale.to(DEVICE), 4]
+    matrix, weights = random_matrix(kind.replace("plain", "int8"), 4 * 70, 96, 3 if "4" in kind else 1, kind == "int4")
+    matrix.scale[70:140] = weights[70:140] = torch.nan
+    stack = vars(matrix.map(lambda part: part.to(DEVICE))).values()
+    stack = (kind, weights.half().to(DEVICE), None, None) if kind == "plain" else stack
+    x, chosen = torch.randn(rows, per_row, 96).half(), torch.tensor([0, 2, 2, 2, 3])[torch.randint(5, (rows, 2))]
+    expected = torch.einsum("nki,nkoi->nko", x.float().expand(-1, 2, -1), weights.view(4, 70, 96)[chosen])
     for use_kernel, reads_choices in ((True, True), (False, True), (False, False)):
         monkeypatch.setattr(routed, "reads_choices", lambda _, answer=reads_choices: answer)
-        found = routed.routed_product(*inputs, use_kernel)
+        found = routed.routed_product(x.to(DEVICE), chosen.to(DEVICE), 4, *stack, use_kernel)
         torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
 
 
@@ -120,7 +154,7 @@ def test_every_kernel_compiles_without_spills(sm, pytestconfig):
     command = [sys.executable, "-m", "tests.compile_kernel", str(sm)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     compiled = list(map(json.loads, done.stdout.splitlines()))
-    assert len(compiled) == 20, done.stderr
+    assert len(compiled) == 27, done.stderr
     assert [kernel for kernel in compiled if kernel["spilled"] or kernel["parameters"] != kernel["arguments"]] == []
     attending = [kernel for kernel in compiled if kernel["kernel"] == "attend_kernel"]
     assert all(kernel["shared"] <= 48 << 10 for kernel in attending)
@@ -211,8 +245,11 @@ class TestTrials:
         monkeypatch.setattr(pytorch, "MOST_EXPANDED_BYTES", 0)
         models = Models.open(bundle, "torch")
         target = models.backend.modules["target"]
-        held = sum(tensor.nbytes for tensor in (*target.parameters(), *target.buffers()))
+        packed = [
+            tensor for matrix in matrices(target).values() for tensor in (matrix.packed.codes, matrix.packed.scale)
+        ]
+        held = sum(tensor.nbytes for tensor in (*target.parameters(), *packed))
         assert held <= bundle.manifest.files["target.weights"].size
         assert same_answer(Driver(models).answer(prompt), expanded)
         cuda.enable_kernels(monkeypatch)
-        assert pytorch.product_trial(kind, 64, torch.float32, torch.device("cpu")).use_kernel
+        assert pytorch.product_trial(MatrixFormat(kind=kind), 64, torch.float32, torch.device("cpu")).use_kernel

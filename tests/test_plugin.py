@@ -97,13 +97,21 @@ def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
         [sys.executable, "-m", "tests.embed_kernels"], cwd=ROOT, env=environment, capture_output=True, text=True
     )
     found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    assert [kernel["name"] for kernel in found] == ["write_kernel", "attend_kernel", "join_kernel"], done.stderr
-    write, attend, join = found
+    assert [kernel["name"] for kernel in found] == [
+        "write_kernel",
+        "attend_kernel",
+        "join_kernel",
+        "list_kernel",
+        "routed_kernel",
+    ], done.stderr
+    write, attend, join, lists, routed = found
+    assert (lists["grid"], lists["sizes"], lists["shapes"]) == ([128, 1, 1], [128], [[128, 128], [128]])
+    assert (routed["grid"], routed["sizes"], routed["shapes"]) == ([48, 128, 1], [128], [[16, 8, 1536]])
     assert (write["grid"], write["sizes"], write["shapes"]) == ([16, 2, 1], [16, 4224, 1024], [[2, 8, 4224, 128]] * 2)
     assert (attend["grid"], attend["sizes"]) == ([1, 17, 16], [16, 17, 4224, 4096])
     assert (join["grid"], join["sizes"], join["shapes"]) == ([256, 1, 1], [1024, 17], [[2, 16, 32, 128]])
-    assert [kernel["parameters"] for kernel in found] == [13, 16, 7]
-    assert [kernel["types"] for kernel in found] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"]]
+    assert [kernel["parameters"] for kernel in found] == [13, 16, 7, 4, 8]
+    assert [kernel["types"] for kernel in found] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"], ["INT32"] * 2, ["BF16"]]
 
 
 @pytest.fixture
@@ -112,13 +120,15 @@ def unverified(monkeypatch):
 
 
 @interpreted
-def test_the_plugin_beside_recurrent_layers_and_experts(own_bundle, monkeypatch, unverified):
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss"])
+def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(own_bundle, monkeypatch, unverified, name):
     tensorrt.install(monkeypatch, "10.14.1")
-    folder, row = own_bundle("qwen3_5_moe"), recorded("qwen3_5_moe")[0]
+    folder, row = own_bundle(name), recorded(name)[0]
     build_engines(folder, kv_inject="plugin", **SMALL)
-    count = 1 + sum(row["rounds"][:3])
+    count, calls = 1 + sum(row["rounds"][:2]), (tensorrt.ExpertLists.calls, tensorrt.RoutedProduct.calls)
     result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
-    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:3])
+    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
+    assert (tensorrt.ExpertLists.calls - calls[0], tensorrt.RoutedProduct.calls - calls[1]) == (3 * 4, 3 * 8)
 
 
 @interpreted

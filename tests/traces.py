@@ -1,7 +1,6 @@
 """Tracing a model takes seconds, and many tests export the same one. So traces are kept in pytest's cache."""
 
 import hashlib
-import re
 from importlib.metadata import version
 
 from dflash_trt.export import graph
@@ -21,7 +20,6 @@ def keep_traces(folder):
 
     def traced(module, signature):
         facts = repr([getattr(module, name, None) for name in ("settings", "taps")])
-        facts = re.sub(r"int4_group=\w+", "", facts)  # how weights are stored is no part of a trace
         path = folder / fingerprint(code, libraries, repr(module), facts, repr(signature))
         if not path.exists():
             with staged_file(path) as temporary:

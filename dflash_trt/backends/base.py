@@ -23,6 +23,7 @@ class Backend(ABC):
     name: str
     min_rows = 1  # the fewest rows that a graph takes
     verifies_trees = True
+    rounds_activations = False  # to 8 bits, as integer kernels do
     tree_barrier = 0  # if set, a tree's cache rows must not cross a multiple of it
 
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool = True) -> None:

@@ -3,69 +3,77 @@
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from dflash_trt.bundle.builder import EXPERTS, FLOAT, Builder
 from dflash_trt.bundle.nodes import expert_inputs, expert_sizes
+from dflash_trt.bundle.stored_matrix import StoredMatrix, retyped
+from dflash_trt.models.settings import ExpertSizes
 
 _MICROSOFT = "com.microsoft"
 _UINT8 = ir.DataType.UINT8
+_STACKS = ("gate_up", "down")
 
 
-def fuse_experts(model: ir.Model, hidden_size: int, quantization: str | None) -> None:
+def fuse_experts(model: ir.Model, hidden_size: int) -> None:
     model.opset_imports[_MICROSOFT] = 1
     for node in [node for node in model.graph if node.op_type == EXPERTS]:
-        g, sizes = Builder(), expert_sizes(node)
+        g, sizes, given = Builder(), expert_sizes(node), expert_inputs(node)
         if sizes.activation == "gelu":  # which they have only for CUDA
             continue
-        given = expert_inputs(node)
-        x, scores, gate_up, down = (given[name] for name in ("x", "scores", "gate_up", "down"))
-        stacks = [
-            (gate_up, (sizes.count, 2 * sizes.width, hidden_size)),
-            (down, (sizes.count, hidden_size, sizes.width)),
-        ]
-        # A fusion of 1 means that gate and up rows alternate. The alpha and beta make its activation SiLU(gate) * up.
-        settings: dict[str, Any] = {"k": sizes.chosen, "normalize_routing_weights": 1, "swiglu_fusion": 1}
-        settings |= {"activation_type": "swiglu", "activation_alpha": sizes.alpha, "activation_beta": 0.0}
-        if sizes.activation == "clamped":
-            settings |= {"activation_beta": 1.0, "swiglu_limit": sizes.limit}
-        biases = [
-            g.reshape(g.cast(given[name], FLOAT), sizes.count, -1) if name in given else None
-            for name in ("gate_up_bias", "down_bias")
-        ]
-        dequantisers = [stack.producer() for stack, _ in stacks]
-        if quantization in ("int8", "int4") and all(dequantisers):
-            block = min(maker.attributes.get_int("block_size", 0) for maker in dequantisers if maker)
-            first, second = (_codes_and_scales(g, model.graph, *stack, block) for stack in stacks)
-            settings |= {"expert_weight_bits": 4, "block_size": block} if block else {"expert_weight_bits": 8}
+        shapes = [(sizes.count, 2 * sizes.width, hidden_size), (sizes.count, hidden_size, sizes.width)]
+        biases = [given.get(f"{name}_bias") for name in _STACKS]
+        biases = [bias and g.reshape(g.cast(bias, FLOAT), sizes.count, -1) for bias in biases]
+        inputs: list[Any] = [g.op("Cast", given["x"], dtype=FLOAT, to=int(FLOAT)), given["scores"]]
+
+        first, second = (StoredMatrix.behind(model.graph, given[name]) for name in _STACKS)
+        if first and second and _suit_qmoe(first, second):
+            group = min(first.group_size or 0, second.group_size or 0)
+            parts = [_quantised(g, model.graph, *stack, group) for stack in zip((first, second), shapes, strict=True)]
+            inputs += [*parts[0][:2], biases[0], *parts[1][:2], biases[1], None, None, None, parts[0][2], parts[1][2]]
+            layout = {"expert_weight_bits": 4 if first.kind == "int4" else 8} | ({"block_size": group} if group else {})
+            (mixed,) = g.node("QMoE", inputs, 1, _MICROSOFT, **_settings(sizes), **layout)
         else:
-            first, second = ([g.reshape(g.op("Cast", stack, to=int(FLOAT)), *shape)] for stack, shape in stacks)
-        inputs: list[Any] = [g.op("Cast", x, dtype=FLOAT, to=int(FLOAT)), scores, *first, biases[0], *second, biases[1]]
-        (mixed,) = g.node("QMoE" if len(first) == 2 else "MoE", inputs, 1, _MICROSOFT, **settings)
+            for name, shape, bias in zip(_STACKS, shapes, biases, strict=True):
+                inputs += [g.reshape(g.op("Cast", given[name], to=int(FLOAT)), *shape), bias]
+            (mixed,) = g.node("MoE", inputs, 1, _MICROSOFT, **_settings(sizes))
         result = g.cast(mixed, node.outputs[0].dtype)
         ir.convenience.replace_nodes_and_values(model.graph, node, [node], g.nodes, node.outputs, [result])
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
 
 
-def _codes_and_scales(
-    g: Builder, graph: ir.Graph, stack: ir.Value, shape: tuple[int, int, int], block: int
-) -> list[ir.Value]:
-    """What is behind a stack's DequantizeLinear, as QMoE takes it. `block` is 0 for int8, with a scale for each row."""
-    dequantise: Any = stack.producer()
-    signed, scale = dequantise.inputs
-    stored, (experts, outputs, inputs) = signed.const_value, shape
-    name, dims = f"{signed.name}.bytes", ir.Shape([experts, outputs, inputs // 2 if block else inputs])
-    same_bytes = ir.ExternalTensor(stored.location, stored.offset, stored.length, _UINT8, shape=dims, name=name)
-    graph.register_initializer(
-        raw := ir.Value(name=name, shape=dims, type=ir.TensorType(_UINT8), const_value=same_bytes)
-    )
+def _settings(sizes: ExpertSizes) -> dict[str, Any]:
+    """A fusion of 1 means that gate and up rows alternate. The gate is a·sigmoid(alpha·a)·(b + beta)."""
+    settings: dict[str, Any] = {"k": sizes.chosen, "normalize_routing_weights": 1, "swiglu_fusion": 1}
+    settings |= {"activation_type": "swiglu", "activation_alpha": sizes.alpha, "activation_beta": 0.0}
+    return settings | ({"activation_beta": 1.0, "swiglu_limit": sizes.limit} if sizes.activation == "clamped" else {})
+
+
+def _suit_qmoe(first: StoredMatrix, second: StoredMatrix) -> bool:
+    """It has no kernel for floats, and rounds the activations if 8-bit weights are in groups."""
+    has_whole_rows = not first.group_size and not second.group_size
+    return first.kind == second.kind and (first.kind == "int4" or (first.kind == "int8" and has_whole_rows))
+
+
+def _quantised(
+    g: Builder, graph: ir.Graph, stack: StoredMatrix, shape: tuple[int, int, int], group: int
+) -> list[ir.Value | None]:
+    """A stack's codes, scales and zeros as QMoE takes them. `group` is 0 if each row has one scale."""
+    experts, outputs, _ = shape
+    scale = g.cast(stack.scale, FLOAT)
     # It takes unsigned codes around the middle of their range, which differ from signed ones in the top bit.
-    codes = g.op("BitwiseXor", raw, g.constant(0x88 if block else 0x80, _UINT8))
-    scale = g.cast(scale, FLOAT)
-    if not block:
-        return [codes, g.reshape(scale, experts, outputs)]
-    # Both stacks must have one size of block, so larger ones repeat their scales.
-    repeats = dequantise.attributes["block_size"].as_int() // block
-    repeated = g.op("Tile", g.unsqueeze(scale, 2), g.constant([1, 1, repeats]))
-    return [codes, g.reshape(repeated, experts, outputs, -1)]
+    top_bits = g.constant(0x88 if stack.kind == "int4" else 0x80, _UINT8)
+    codes = g.op("BitwiseXor", retyped(graph, stack.codes, _UINT8), top_bits)
+    codes = g.reshape(codes, experts, outputs, -1)
+    if not stack.group_size:
+        return [codes, g.reshape(scale, experts, outputs), None]
+
+    def regrouped(by_group: ir.Value) -> ir.Value:
+        """Both stacks must have one size of group, so larger ones repeat their values."""
+        repeats = g.constant([1, 1, (stack.group_size or 0) // group])
+        return g.reshape(g.op("Tile", g.unsqueeze(by_group, 2), repeats), experts, outputs, -1)
+
+    if stack.zero is None:
+        return [codes, regrouped(scale), None]
+    zero = g.op("Add", regrouped(g.cast(stack.zero, FLOAT)), g.constant(8, FLOAT))
+    even = g.op("Pad", zero, g.constant([0, 0, 0, 0, 0, shape[2] // group % 2]))  # since two go into a byte
+    halves = g.op("Mul", g.reshape(even, 0, 0, -1, 2), g.constant([1, 16], FLOAT))
+    return [codes, regrouped(scale), g.cast(g.op("ReduceSum", halves, g.constant([-1]), keepdims=0), _UINT8)]

@@ -8,11 +8,13 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.backends.fused_experts import fuse_experts
 from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
+from dflash_trt.backends.widened_fp4 import widen_fp4
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
@@ -31,6 +33,7 @@ class OnnxRuntimeBackend(Backend):
         self.threads = threads
         self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
         self._bindings: dict[object, _Binding] = {}
+        self.rounds_activations = bundle.manifest.quantization in ("int8", "int4") and _can_be_steady(bundle.manifest)
         if _needs_steady_attention(bundle.manifest):
             self.tree_barrier, self.min_rows = SUM_BLOCK, 1 if self._lone_rows_are_steady() else 2
 
@@ -96,10 +99,13 @@ def session_options(threads: int) -> Any:
 
 
 def _can_be_steady(manifest: Manifest) -> bool:
-    """The last bits that rings, recurrent layers and experts give depend on where the rounds end."""
+    """The last bits that rings, recurrent layers and experts give depend on where the rounds end.
+
+    So do those of a matrix with zeros, which a checkpoint that came quantised may have.
+    """
     target = manifest.target
     has_plain_caches = all(isinstance(state, Cache) for state in manifest.state["target"])
-    return has_plain_caches and not target.experts and not target.full_layers()
+    return has_plain_caches and not target.experts and not target.full_layers() and not manifest.came_quantised
 
 
 def _needs_steady_attention(manifest: Manifest) -> bool:
@@ -107,20 +113,20 @@ def _needs_steady_attention(manifest: Manifest) -> bool:
 
 
 def _session(bundle: Bundle, graph: str, threads: int) -> Any:
-    model, path, options = read_graph(bundle, graph), bundle.path(f"{graph}.onnx"), session_options(threads)
+    path, options = bundle.path(f"{graph}.onnx"), session_options(threads)
+    model = ir.from_proto(read_graph(bundle, graph))
     if graph == "target" and _needs_steady_attention(bundle.manifest):
-        make_steady(rewritten := ir.from_proto(model), bundle.manifest.target)
-        model = ir.to_proto(rewritten)
-    if graph == "target" and bundle.manifest.target.experts:
-        fuse_experts(
-            rewritten := ir.from_proto(model), bundle.manifest.target.hidden_size, bundle.manifest.quantization
-        )
-        model = ir.to_proto(rewritten)
+        make_steady(model, bundle.manifest.target)
+    fuse_experts(model, bundle.manifest.target.hidden_size)
+    RemoveUnusedNodesPass()(model)
+    widen_fp4(model)
+    for tidy in (RemoveUnusedNodesPass, NameFixPass):
+        tidy()(model)
     if not _can_be_steady(bundle.manifest):  # integer kernels round activations, and would make those bits matter
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
     try:
-        return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its error types share no base
         raise DFlashError(
             f"ONNX Runtime {ort.__version__} cannot load {path}: {str(error)[:300]}. "

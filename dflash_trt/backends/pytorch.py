@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.trials import attention_trial, experts_trial, product_trial
-from dflash_trt.bundle import quantization
+from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.bundle.quantization import format_of
 from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import StackedLinear
-from dflash_trt.models.layers.linear import Linear
+from dflash_trt.models.layers.linear import matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.progress import log
 
@@ -50,14 +51,14 @@ class TorchBackend(Backend):
         return super().description + ("" if self.runner.stream else f", {self.threads} threads")
 
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
-        kind = self.manifest.quantization
-        if kind and hasattr(read, "quantised") and self._keeps_packed():
-            verdict = product_trial(kind, self.manifest.target.hidden_size, self.dtype, self.device)
-            self.verdicts[f"{kind} product"] = verdict
-            for name, matrix in module.named_modules():
-                if isinstance(matrix, Linear) and (quantised := read.quantised(f"{name}.weight")):
-                    codes, scale = quantization.packed(quantised[0], quantised[1], kind)
-                    matrix.pack(codes.to(self.device), scale.to(self.device), verdict.use_kernel)
+        if self.manifest.is_quantised and isinstance(read, StoredWeights) and self._keeps_packed():
+            for name, matrix in matrices(module).items():
+                if (format := format_of(matrix, self.manifest.quantization)) and (
+                    packed := read.packed(f"{name}.weight")
+                ):
+                    verdict = product_trial(format, self.manifest.target.hidden_size, self.dtype, self.device)
+                    self.verdicts[f"{format} product"] = verdict
+                    matrix.pack(packed.map(lambda tensor: tensor.to(self.device)), verdict.use_kernel)
         return fill(module, read, self.device)
 
     def _keeps_packed(self) -> bool:
@@ -82,7 +83,9 @@ class TorchBackend(Backend):
         for model in self.modules.values():
             for path, matrix in model.named_modules():
                 if isinstance(matrix, StackedLinear):
-                    if (name := f"experts' {path.rpartition('.')[2]}") not in self.verdicts:
+                    format = format_of(matrix, self.manifest.quantization) if matrix.packed else None
+                    name = f"experts' {path.rpartition('.')[2]}" + (f" in {format}" if format else "")
+                    if name not in self.verdicts:
                         self.verdicts[name] = experts_trial(matrix, self.dtype, self.device)
                     matrix.use_kernel = self.verdicts[name].use_kernel
 

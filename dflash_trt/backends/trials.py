@@ -5,8 +5,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle import quantization
-from dflash_trt.kernels.packed import packed_product
+from dflash_trt.kernels.packed import FOUR_BIT_KINDS, MatrixFormat, Packed, packed_product
 from dflash_trt.kernels.trials import Verdict, Work, try_kernel
 from dflash_trt.models.layers.attention import Attention, Step
 from dflash_trt.models.layers.experts import StackedLinear
@@ -44,23 +43,28 @@ def attention_trial(module: Attention, dtype: torch.dtype, device: torch.device)
 
 
 @cache
-def product_trial(kind: str, width: int, dtype: torch.dtype, device: torch.device) -> Verdict:
-    """The rows of a round and of a prompt, times a random square matrix that is quantised in that way."""
+def product_trial(format: MatrixFormat, width: int, dtype: torch.dtype, device: torch.device) -> Verdict:
+    """The rows of a round and of a prompt, times a random square matrix in that format."""
 
     def cases() -> list[Work]:
-        rng = torch.Generator().manual_seed(0)
-        packed = quantization.packed(
-            *quantization.quantize(torch.randn(width, width, generator=rng), kind, dtype), kind
+        rng, inputs = torch.Generator().manual_seed(0), -(-width // 128) * 128
+        code_bytes, groups = (
+            inputs // 2 if format.kind in FOUR_BIT_KINDS else inputs,
+            inputs // (format.group or inputs),
         )
-        codes, scale = (part.to(device) for part in packed)
-        inputs = [torch.randn(rows, width, generator=rng).to(device, dtype) for rows in (16, 200)]
-        return [partial(_product, x, codes, scale) for x in inputs]
+        codes = torch.randint(256, (width, code_bytes), generator=rng, dtype=torch.uint8)
+        codes = codes & 0xBF if format.kind == "fp8" else codes  # which leaves out NaN and the largest values
+        scale, zero = (torch.rand(2, width, groups, generator=rng) / 64).to(dtype)
+        matrix = Packed(format.kind, codes, scale, (256 * zero).round() if format.has_zeros else None)
+        matrix = matrix.map(lambda tensor: tensor.to(device))
+        rows = [torch.randn(count, inputs, generator=rng).to(device, dtype) for count in (16, 200)]
+        return [partial(_product, x, matrix) for x in rows]
 
-    return try_kernel(f"{kind} product", device, cases)
+    return try_kernel(f"{format} product", device, cases)
 
 
-def _product(x: Tensor, codes: Tensor, scale: Tensor, use_kernel: bool) -> list[Tensor]:
-    return [packed_product(x, codes, scale, use_kernel)]
+def _product(x: Tensor, matrix: Packed, use_kernel: bool) -> list[Tensor]:
+    return [packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, use_kernel)]
 
 
 def experts_trial(matrix: StackedLinear, dtype: torch.dtype, device: torch.device) -> Verdict:
@@ -68,8 +72,8 @@ def experts_trial(matrix: StackedLinear, dtype: torch.dtype, device: torch.devic
 
     def case(rows: int) -> Work:
         rng = torch.Generator().manual_seed(0)
-        x = torch.randn(rows, matrix.in_features, generator=rng).to(device, dtype)
-        chosen = torch.randint(matrix.experts, (rows,), generator=rng).to(device)
+        x = torch.randn(rows, 1, matrix.in_features, generator=rng).to(device, dtype)
+        chosen = torch.randint(matrix.experts, (rows, 1), generator=rng).to(device)
 
         def work(use_kernel: bool) -> list[Tensor]:
             matrix.use_kernel = use_kernel

@@ -16,3 +16,7 @@ _BY_NAME = {
 
 def torch_dtype(data_type: Any) -> torch.dtype | None:
     return _BY_NAME.get(data_type.name)
+
+
+def trt_dtype(trt: Any, dtype: torch.dtype) -> Any:
+    return next(getattr(trt.DataType, name) for name, own in _BY_NAME.items() if own == dtype)

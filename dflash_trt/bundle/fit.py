@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.memory import Footprint
-from dflash_trt.models.targets.base import TargetSettings
 
 SHORTEST_USEFUL = 1024  # tokens. A shorter context is not suggested
 
@@ -30,8 +29,7 @@ def fit(footprint: Footprint, limits: Limits, available: int) -> Fit:
 
 def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]:
     remedies = _smaller_limits(footprint, limits, available)
-    came_quantised = isinstance(footprint.stack, TargetSettings) and footprint.stack.int4_group
-    for kind in ("int4",) if came_quantised else ("int8", "int4"):
+    for kind in ("int8", "int4"):
         smaller = replace(footprint, quantization=kind)
         if smaller.weights_bytes >= footprint.weights_bytes:
             continue

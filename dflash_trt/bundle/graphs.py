@@ -1,6 +1,5 @@
 """Reading a bundle's ONNX graphs and the weights that they point to."""
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -10,26 +9,39 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from dflash_trt.bundle import format_1, quantization
+from dflash_trt.bundle import format_1
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.packed import FOUR_BIT_KINDS, Packed, in_pairs, nibbles
 
 ONNX_TYPES = {
     torch.float32: ir.DataType.FLOAT,
     torch.float16: ir.DataType.FLOAT16,
     torch.bfloat16: ir.DataType.BFLOAT16,
-    torch.float8_e4m3fn: ir.DataType.FLOAT8E4M3FN,
-    torch.int8: ir.DataType.INT8,
     torch.int64: ir.DataType.INT64,
     torch.bool: ir.DataType.BOOL,
 }
 _TORCH_TYPES = {int(onnx_type): dtype for dtype, onnx_type in ONNX_TYPES.items()}
-CODES, SCALE = ".codes", ".scale"
+CODE_TYPES = {
+    "int4": ir.DataType.INT4,
+    "int8": ir.DataType.INT8,
+    "fp8": ir.DataType.FLOAT8E4M3FN,
+    "fp4": ir.DataType.FLOAT4E2M1,
+}
+KINDS_OF_CODES = {int(onnx_type): kind for kind, onnx_type in CODE_TYPES.items()}
+CODES, SCALE, ZERO = ".codes", ".scale", ".zero"
 
 
 def is_transposed(name: str) -> bool:
     """A matrix is stored as [inputs, outputs], the transpose of torch's layout. A stack of experts is not."""
     return name.endswith(".weight") and ".experts." not in name
+
+
+def transposed_codes(codes: Tensor, kind: str, rows: slice = slice(None)) -> Tensor:
+    """Those rows of the transpose. Codes of four bits are paired along the last axis, before and after."""
+    if kind not in FOUR_BIT_KINDS:
+        return codes.T[rows].contiguous()
+    return torch.cat([in_pairs(nibbles(part).T[rows]) for part in codes.split(256)], dim=1)
 
 
 def read_graph(bundle: Bundle, graph: str) -> onnx.ModelProto:
@@ -65,19 +77,24 @@ class StoredWeights:
         self._is_format_1 = bundle.manifest.format_version == 1
 
     def __call__(self, name: str) -> Tensor:
-        if quantised := self.quantised(name):
-            return quantization.dequantize(*quantised).T
+        if packed := self.packed(name):
+            return packed.expanded()
         tensor = self._read(name)
         return tensor.T[self._outputs] if tensor.dim() == 2 and is_transposed(name) else tensor
 
-    def quantised(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """The codes [inputs, outputs] and scales of a matrix, if it is stored so."""
-        if self._stored_name(name + CODES) not in self._tensors:
+    def packed(self, name: str) -> Packed | None:
+        """The matrix, if it is stored quantised."""
+        if (stored := self._tensors.get(self._stored_name(name + CODES))) is None:
             return None
-        codes, scale = self._read(name + CODES), self._read(name + SCALE)
-        if not is_transposed(name):
-            return codes.t(), scale.t()
-        return codes[..., self._outputs], scale[..., self._outputs]
+        kind, codes = KINDS_OF_CODES[stored.data_type], self._read(name + CODES)
+
+        def by_output(suffix: str) -> Tensor:
+            tensor = self._read(name + suffix)
+            tensor = tensor[:, None] if tensor.dim() == 1 else tensor.T if is_transposed(name) else tensor
+            return tensor[self._outputs].contiguous()
+
+        codes = transposed_codes(codes, kind, self._outputs) if is_transposed(name) else codes
+        return Packed(kind, codes, by_output(SCALE), by_output(ZERO) if name + ZERO in self._tensors else None)
 
     def _stored_name(self, name: str) -> str:
         return format_1.weight_name(name) if self._is_format_1 else name
@@ -90,6 +107,6 @@ class StoredWeights:
         place = {entry.key: entry.value for entry in tensor.external_data}
         mapped = np.memmap(self._path, np.uint8, "c", int(place["offset"]), (int(place["length"]),))
         data = torch.from_numpy(mapped)
-        if tensor.data_type == ir.DataType.INT4:
-            return quantization.unpack_int4(data)[: math.prod(tensor.dims)].view(*tensor.dims)
+        if tensor.data_type in KINDS_OF_CODES:
+            return data.view(tensor.dims[0], -1)
         return data.view(_TORCH_TYPES[tensor.data_type]).view(*tensor.dims)

@@ -1,5 +1,6 @@
 """manifest.json, and the folder that it describes. docs/bundle.md gives the format."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,11 +13,12 @@ from dflash_trt.bundle import format_1
 from dflash_trt.checkpoints.config import check_pair
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import fingerprint, inside, read_json_object, sha256, write_json
+from dflash_trt.kernels.packed import MatrixFormat
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import ContextOnly, Drafter
-from dflash_trt.models.layers.linear import Head
-from dflash_trt.models.layers.weighted import without_weights
+from dflash_trt.models.layers.linear import Head, matrices
+from dflash_trt.models.layers.weighted import sources, without_weights
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, declared_state, stateful_modules
 from dflash_trt.models.targets import FAMILIES
@@ -69,8 +71,8 @@ class Manifest(Record):
     stop_token_ids: tuple[int, ...]
     draft_vocab_size: int | None  # set if the drafter has a head of its own
     state: dict[str, tuple[LayerState, ...]] = Field(default_factory=dict)  # for each graph that has any, by layer
-    # For each graph, the matrices that `quantization` does not apply to, because the checkpoint left them out.
-    plain_matrices: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    # For each graph, the matrices that came quantised. `quantization.py` says which of them stay so.
+    came_quantised: dict[str, dict[str, MatrixFormat]] = Field(default_factory=dict)
     files: dict[str, FileRecord] = Field(default_factory=dict)
 
     @field_validator("target", "drafter", mode="before")
@@ -140,6 +142,10 @@ class Manifest(Record):
         return [state for layers in self.state.values() for state in layers]
 
     @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantization or self.came_quantised)
+
+    @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
 
@@ -157,13 +163,30 @@ class Manifest(Record):
         # The list decides, since format 1 has a full cache where a layer would now declare a ring.
         for layer, state in zip(stateful_modules(module), self.state.get(graph, ()), strict=False):
             layer.state = state
-        for name in self.plain_matrices.get(graph, ()):
-            module.get_submodule(name).may_be_quantised = False  # type: ignore[assignment]
+        formats = self.came_quantised.get(graph, {})
+        for name, matrix in matrices(module).items():
+            matrix.came_as = formats.get(name)
         return module
 
     def with_declared_state(self) -> "Manifest":
         bare = self.model_copy(update={"state": {}})
         return self.model_copy(update={"state": {g: declared_state(bare.module(g)) for g in self._stacks}})
+
+    def with_formats(self, format_of: Callable[[str], MatrixFormat | None]) -> "Manifest":
+        """`format_of` says how the checkpoint holds a tensor, given its name there."""
+        came_quantised = {}
+        for graph in {"target", "head", "draft_head"}.intersection(self.graphs):
+            module = self.module(graph)
+            parts = {name: source.parts for name, source in sources(module).items()}
+            formats = {
+                name: MatrixFormat.common_to(
+                    [format_of(self.target.stored_name(part)) for part in parts[f"{name}.weight"]]
+                )
+                for name in matrices(module)
+            }
+            if any(formats.values()):
+                came_quantised[graph] = {name: format for name, format in formats.items() if format}
+        return self.model_copy(update={"came_quantised": dict(sorted(came_quantised.items()))})
 
     def weight_counts(self) -> dict[str, int]:
         return {graph: sum(weight.numel() for weight in self.module(graph).parameters()) for graph in self.graphs}

@@ -10,15 +10,14 @@ from torch import nn
 
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.bundle.quantization import format_of
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, update_width
-from dflash_trt.models.targets.base import Target
 
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
-_QUANTIZED_BYTES = {"int8": 1.0, "fp8": 1.0, "int4": 0.5 + 2 / 64}
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,10 @@ class Footprint:
         return [self._bytes_of(graph) for graph in self.graphs]
 
     def _bytes_of(self, graph: nn.Module) -> int:
-        own_group = graph.settings.int4_group if isinstance(graph, Target) else None
-        quantised = (
-            0.5 + self.dtype.itemsize / own_group if own_group else _QUANTIZED_BYTES.get(self.quantization or "")
-        )
         total = 0.0
         for _, weight, owner in owned_weights(graph):
-            is_matrix = isinstance(owner, Linear) and owner.may_be_quantised and weight.dim() == 2
-            total += weight.numel() * (quantised if is_matrix and quantised else weight.itemsize)
+            format = format_of(owner, self.quantization) if isinstance(owner, Linear) and weight.dim() == 2 else None
+            total += weight.numel() * (format.bytes_per_weight(self.dtype.itemsize) if format else weight.itemsize)
         return int(total)
 
     @property

@@ -11,7 +11,8 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import drafter_for, drafter_settings, target_settings
+from dflash_trt.checkpoints.config import Config, drafter_for, drafter_settings, target_settings
+from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
 from dflash_trt.models.state import declared_state
@@ -24,7 +25,7 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
     bundle = Bundle.open(source)
     manifest, shown = bundle.manifest, ("flavour", "version", "sm", "kv_inject")
     summary = {
-        "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "plain_matrices", "files"}),
+        "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "came_quantised", "files"}),
         "target": manifest.target.model_dump(),
         "drafter": manifest.drafter.model_dump() if manifest.drafter else {},
         "engines": {
@@ -36,9 +37,9 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
 
 
 def describe_pair(model: str, draft: str) -> tuple[Summary, Footprint]:
-    target = target_settings(Checkpoint(model).config)
+    target = target_settings(config := Checkpoint(model).config)
     drafter = drafter_for(target, Checkpoint(draft).config)
-    footprint = Footprint.of(Manifest.planned(target, drafter, "bfloat16"))
+    footprint = Footprint.of(planned_manifest(config, drafter))
     return {"target": target.model_dump(), "drafter": drafter.model_dump()}, footprint
 
 
@@ -48,8 +49,14 @@ def describe_checkpoint(source: str) -> tuple[Summary, Footprint]:
         drafter = without_weights(lambda: Drafter(drafter_settings(config)), PLANNED_DTYPE)
         footprint = Footprint(drafter.settings, [drafter], declared_state(drafter), 0, PLANNED_DTYPE, None)
         return {"drafter": drafter.settings.model_dump()}, footprint
-    settings = target_settings(config)
-    return {"target": settings.model_dump()}, Footprint.of(Manifest.planned(settings, None, "bfloat16"))
+    manifest = planned_manifest(config, None)
+    return {"target": manifest.target.model_dump()}, Footprint.of(manifest)
+
+
+def planned_manifest(target: Config, drafter: DrafterSettings | None, dtype: str = "bfloat16") -> Manifest:
+    """With the formats that the config states. Only the tensors can tell for certain."""
+    manifest = Manifest.planned(target_settings(target), drafter, dtype)
+    return manifest.with_formats(target.quantization.format_of) if target.quantization else manifest
 
 
 def describe_memory(footprint: Footprint, length: int | None, slots: int, gpu_bytes: int | None) -> Summary:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -21,6 +21,7 @@ from dflash_trt.validation import Foreign, checked, expecting
 INDEX = "model.safetensors.index.json"
 SHORTLIST = "shortlist.json"
 MAX_TOKENIZER_BYTES = 256 << 20
+REOPEN_AFTER_BYTES = 64 << 20
 _TOKENIZER_FILES = [
     *("tokenizer.json", "vocab.json", "tokenizer.model", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("tokenizer_config.json", "chat_template.jinja", "config.json"),
@@ -40,6 +41,12 @@ class _Stops(Foreign):
 
 class _Shortlist(Foreign):
     token_ids: list[NonNegativeInt] = Field(min_length=1)
+
+
+class _Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    type: str
 
 
 class Checkpoint:
@@ -65,6 +72,9 @@ class Checkpoint:
         self.config_path = path if path.is_file() else path / "config.json"
         self.folder = self.config_path.parent
         self.config = Config(read_json_object(self.config_path), self.source)
+        self._open_file: Any = None
+        self._open_path: Path | None = None
+        self._bytes_read = 0
 
     @property
     def name(self) -> str:
@@ -112,16 +122,23 @@ class Checkpoint:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {}
-        for path in set(self._locations.values()):
-            with safe_open(path, "pt") as file:
-                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}
-        return shapes
+        return {name: entry.shape for name, entry in self._entries.items()}
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """As safetensors names them, such as BF16."""
+        return {name: entry.type for name, entry in self._entries.items()}
 
     def tensor(self, name: str) -> torch.Tensor:
-        # Opened for each tensor, so that the mapping goes when the tensor does.
-        with safe_open(self._locations[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        # A file's pages count as our memory for as long as it is mapped. But experts come as tens of thousands
+        # of small tensors, and opening the file for each would take minutes.
+        path = self._entries[name].path
+        if path != self._open_path:
+            self._open_file, self._open_path, self._bytes_read = safe_open(path, "pt"), path, 0
+        tensor: torch.Tensor = self._open_file.get_tensor(name)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > REOPEN_AFTER_BYTES:
+            self._open_file = self._open_path = None
         return tensor
 
     @cached_property
@@ -144,20 +161,21 @@ class Checkpoint:
         return paths
 
     @cached_property
-    def _locations(self) -> dict[str, Path]:
-        locations: dict[str, Path] = {}
+    def _entries(self) -> dict[str, _Entry]:
+        entries: dict[str, _Entry] = {}
         for path in self.weight_files:
             try:
                 with safe_open(path, "pt") as file:
-                    names = file.keys()
+                    slices = {name: file.get_slice(name) for name in file.keys()}
+                    own = {name: _Entry(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
             except (SafetensorError, OSError) as error:
                 with path.open("rb") as damaged:
                     refuse_lfs_pointer(damaged.read(64), path)
                 raise DFlashError(f"{path} is cut off or damaged ({error}). Download it again.") from None
-            if twice := locations.keys() & names:
+            if twice := entries.keys() & own.keys():
                 raise DFlashError(f"{self.source} holds `{min(twice)}` in two files. Remove the stale one.")
-            locations |= dict.fromkeys(names, path)
-        return locations
+            entries |= own
+        return entries
 
     def _missing(self, problem: str) -> DFlashError:
         """Without a network, the hub's client gives whatever part of a model it has cached, with no error."""

@@ -1,11 +1,12 @@
 """From config.json, in any trainer's spelling, to the settings of a target or a drafter."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from dflash_trt.checkpoints.quantization_config import int4_group, stated_quantization
+from dflash_trt.checkpoints.quantization_config import Stated, read_quantization, stated_quantization
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.config import not_understood
 from dflash_trt.models.drafters import KINDS
@@ -66,6 +67,10 @@ class Config:
         tying = [part["tie_word_embeddings"] for part in (self.values, nested) if "tie_word_embeddings" in part]
         return outer | nested | ({"tie_word_embeddings": any(tying)} if tying else {})
 
+    @cached_property
+    def quantization(self) -> Stated | None:
+        return read_quantization(self.text_values | without_nulls(self.values), self.source)
+
     @property
     def is_drafter(self) -> bool:
         return self.is_dflash or self.look_alike is not None
@@ -98,9 +103,9 @@ def target_settings(config: Config) -> TargetSettings:
             f"{config.source}: targets of type {name!r:.40} ({', '.join(architectures):.80}) are not supported. "
             f"Use a model of one of these types: {', '.join(FAMILIES)}."
         )
-    group = int4_group(config.text_values | without_nulls(config.values), config.source)
+    config.quantization  # noqa: B018, which refuses a format that is not read
     parsed = checked(family.config_class, config.text_values, config.source)
-    fields = {"family": name, "int4_group": group, **parsed.stack_fields(), **family.fields_from(parsed)}
+    fields = {"family": name, **parsed.stack_fields(), **family.fields_from(parsed)}
     return checked(family, fields, config.source)
 
 

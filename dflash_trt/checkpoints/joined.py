@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.packed import PackedTensors, Quantised
+from dflash_trt.checkpoints.packed import PackedTensors
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.targets.base import TargetSettings
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
@@ -25,7 +26,7 @@ class JoinedTensors:
         self.shapes = {name: self._stored.shapes[own] for name, own in self._own_names.items()}
         self._transposed = set()
         for name, shape in self.shapes.items():
-            if target and target.stores_experts_transposed and len(shape) == 3 and name not in self._stored.packed:
+            if target and target.stores_experts_transposed and len(shape) == 3 and name not in self._stored.layouts:
                 self._transposed.add(name)
                 self.shapes[name] = (shape[0], shape[2], shape[1])
         self._parts: dict[str, list[str]] = {}
@@ -41,12 +42,15 @@ class JoinedTensors:
         tensor = self._together(name, [self._stored.tensor(part) for part in self._parts_of(name)])
         return tensor.mT if name in self._transposed else tensor
 
-    def is_packed(self, name: str) -> bool:
-        return self._stored.packed.issuperset(self._parts_of(name))
+    def format(self, name: str) -> MatrixFormat | None:
+        """None if it is not quantised, or not there, or if its experts are not all of one kind."""
+        parts = self._parts_of(name) if name in self.shapes else []
+        return MatrixFormat.common_to([self._stored.format(part) for part in parts])
 
-    def quantised(self, name: str) -> Quantised:
-        codes, scales = zip(*map(self._stored.quantised, self._parts_of(name)), strict=True)
-        return self._together(name, codes), self._together(name, scales)
+    def packed(self, name: str) -> Packed:
+        """Its tensors have the same first axes as the unquantised one."""
+        parts = [self._stored.packed(part) for part in self._parts_of(name)]
+        return Packed.joined(parts, lambda *tensors: torch.cat(tensors).unflatten(0, self.shapes[name][:-1]))
 
     def _parts_of(self, name: str) -> list[str]:
         return self._parts.get(name) or [self._own_names[name]]

@@ -1,50 +1,104 @@
-"""A checkpoint's tensors, with each matrix that compressed-tensors has packed under its usual name and shape."""
+"""A checkpoint's tensors, with each quantised matrix under its usual name and shape."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.formats import Layout, layouts_of
 from dflash_trt.errors import DFlashError
-from dflash_trt.kernels.packed import expand
+from dflash_trt.kernels.packed import FOUR_BIT_KINDS, MatrixFormat, Packed
 
-Quantised = tuple[Tensor, Tensor]  # codes [..., outputs, inputs] from -8 to 7, and scales [..., outputs, groups]
-_PACKED, _SCALE, _SHAPE = "_packed", "_scale", "_shape"
-_CODES_IN_A_WORD = 8
+SMALLEST_GROUP, LARGEST_GROUP = 16, 128  # of inputs with one scale, as TensorRT and the kernels take them
+
+# These are for quantising activations and caches, which is not done here.
+_FOR_ACTIVATIONS = (".input_scale", ".input_global_scale", ".input_zero_point", ".k_scale", ".v_scale", ".q_scale")
 
 
 class PackedTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self.shapes = checkpoint, dict(checkpoint.shapes)
-        self.packed = {name.removesuffix(_PACKED) for name in self.shapes if name.endswith(f".weight{_PACKED}")}
-        for name in sorted(self.packed):
-            self.shapes.pop(name + _SHAPE, None)
-            words, scales = self.shapes.pop(name + _PACKED), self.shapes.pop(name + _SCALE, ())
-            if not _scales_suit(words, scales):
-                raise DFlashError(
-                    f"{checkpoint.source}: `{name}{_SCALE}` is missing, or does not give `{name}{_PACKED}` "
-                    "groups of 16, 32, 64 or 128 inputs. Download the checkpoint again, or use the unquantised one."
-                )
-            self.shapes[name] = (words[0], words[1] * _CODES_IN_A_WORD)
+        self._checkpoint = checkpoint
+        self.shapes = {name: shape for name, shape in checkpoint.shapes.items() if not name.endswith(_FOR_ACTIVATIONS)}
+        self.layouts: dict[str, Layout] = {}
+        for kind in layouts_of(checkpoint):
+            for stem in [name.removesuffix(kind.needed[0]) for name in self.shapes if name.endswith(kind.needed[0])]:
+                if all(stem + suffix in self.shapes for suffix in kind.needed):
+                    self._add(kind(checkpoint, stem))
+
+    def _add(self, layout: Layout) -> None:
+        for suffix in (*layout.needed, *layout.optional):
+            self.shapes.pop(layout.stem + suffix, None)
+        with self._explaining_faults(layout.name):
+            self.layouts[layout.name], self.shapes[layout.name] = layout, layout.shape
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self.packed:
+        if name not in self.layouts:
             return self._checkpoint.tensor(name)
-        codes, scale = self.quantised(name)
-        return expand(codes, scale.float())
+        packed, result = self.packed(name), torch.empty(self.shapes[name])
+        rows, parts = result.flatten(0, -2), packed.split()
+        for destination, part in zip(rows.split(len(parts[0].codes)), parts, strict=True):
+            destination.copy_(part.expanded())
+        return result
 
-    def quantised(self, name: str) -> Quantised:
-        words, scale = self._checkpoint.tensor(name + _PACKED), self._checkpoint.tensor(name + _SCALE)
-        if words.dtype != torch.int32 or not (scale.is_floating_point() and scale.float().ge(0).all()):
+    def format(self, name: str) -> MatrixFormat | None:
+        """This reads the scales and zeros, but not the codes."""
+        if (layout := self.layouts.get(name)) is None:
+            return None
+        with self._explaining_faults(name):
+            scale, zero = layout.scale(), layout.zero()
+            has_zeros = bool(scale.lt(0).any() or (zero is not None and zero.any()))
+            inputs, kind = layout.shape[-1], layout.kind
+            group = math.gcd(_block(inputs, scale.shape[1]), inputs, LARGEST_GROUP)
+            if scale.shape[1] == 1 and kind not in FOUR_BIT_KINDS and not has_zeros:
+                return MatrixFormat.model_validate({"kind": kind})
+            if group < SMALLEST_GROUP or (has_zeros and kind not in ("int4", "int8")):
+                raise ValueError(f"its groups have under {SMALLEST_GROUP} inputs, or its scales are negative")
+            return MatrixFormat.model_validate({"kind": kind, "group": group, "has_zeros": has_zeros})
+
+    def packed(self, name: str) -> Packed:
+        """With a row for each output of each expert."""
+        layout, format = self.layouts[name], self.format(name)
+        assert format is not None
+        outputs, inputs = math.prod(layout.shape[:-1]), layout.shape[-1]
+
+        def regrouped(blocks: Tensor) -> Tensor:
+            rows = torch.arange(outputs) // _block(outputs, len(blocks))
+            columns = torch.arange(0, inputs, format.group or inputs) // _block(inputs, blocks.shape[1])
+            return blocks[rows][:, columns]
+
+        with self._explaining_faults(name):
+            scale, zero = regrouped(layout.scale()), layout.zero()
+            if not format.has_zeros:
+                return Packed(format.kind, layout.codes(), scale)
+            zero = torch.zeros_like(scale) if zero is None else regrouped(zero)
+            return _with_positive_scales(Packed(format.kind, layout.codes(), scale, zero))
+
+    @contextmanager
+    def _explaining_faults(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
             raise DFlashError(
-                f"{self._checkpoint.source}: `{name}{_PACKED}` should be int32, with no negative scale. "
-                "Download the checkpoint again, or use the unquantised one."
-            )
-        pairs = words.view(torch.uint8)  # each holds two codes plus 8, the first in its low half
-        return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1).view(torch.int8) - 8, scale
+                f"{self._checkpoint.source}: the quantised `{name}` cannot be read: {error!s:.120}. "
+                "Download the checkpoint again, or use the unquantised one with `export --quantize`."
+            ) from None
 
 
-def _scales_suit(words: tuple[int, ...], scales: tuple[int, ...]) -> bool:
-    if len(words) != 2:
-        return False
-    outputs, inputs = words[0], words[1] * _CODES_IN_A_WORD
-    return any(scales == (outputs, inputs // group) for group in (16, 32, 64, 128) if inputs % group == 0)
+def _block(size: int, blocks: int) -> int:
+    """The power of two that cuts an axis into that many blocks, the last of which may be short."""
+    block = 1 << (-(-size // blocks) - 1).bit_length()
+    if -(-size // block) != blocks:
+        raise ValueError(f"{blocks} scales do not cut {size} weights into blocks of a power of two")
+    return max(block, LARGEST_GROUP) if blocks == 1 else block
+
+
+def _with_positive_scales(matrix: Packed) -> Packed:
+    """Inverting a code's bits turns q into -1 - q. With the zero turned likewise, the scale changes its sign."""
+    zero: Any = matrix.zero
+    is_negative = matrix.scale < 0
+    flips = (is_negative.to(torch.uint8) * 255).repeat_interleave(matrix.codes.shape[1] // zero.shape[1], dim=1)
+    return Packed(matrix.kind, matrix.codes ^ flips, matrix.scale.abs(), torch.where(is_negative, -1 - zero, zero))

@@ -1,54 +1,201 @@
-"""The `quantization_config` of a checkpoint that comes quantised. One format is read, and the others are named."""
+"""The `quantization_config` of a checkpoint that comes quantised. What is not read is refused here, by name."""
 
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.packed import MatrixFormat
 from dflash_trt.validation import Foreign, checked
 
 _REMEDY = (
     "Use the unquantised checkpoint with `export --quantize`, "
-    "or one that compressed-tensors stored with symmetric 4-bit weights in groups (W4A16)."
+    "or one in a format that is read: compressed-tensors, AWQ, GPTQ, FP8, NVFP4 or MXFP4."
 )
+_EVERY_LAYER = "Linear"
+_GroupSize = Literal[-1, 16, 32, 64, 128, 256, 512, 1024]  # -1 is a whole row
+_Rules = list[tuple[Sequence[str], MatrixFormat]]
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the config says. `formats.py` reads each matrix's true format from its tensors."""
+
+    rules: _Rules  # patterns of modules' names, with the format of those
+    left_out: Sequence[str]
+    words: Literal["awq", "gptq", "gptq_v2"] | None = None  # what a `qweight` means
+
+    def format_of(self, tensor: str) -> MatrixFormat | None:
+        module = re.sub(r"experts\.(gate|down)(_up)?_proj", r"experts.0.\1_proj", tensor.removesuffix(".weight"))
+        names = (module, module.replace("model.", "model.language_model.", 1))
+
+        def matches(patterns: Sequence[str]) -> bool:
+            return any(_matches(pattern, name) for pattern in patterns for name in names)
+
+        return None if matches(self.left_out) else next((f for patterns, f in self.rules if matches(patterns)), None)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    if pattern == _EVERY_LAYER:
+        return module != "lm_head"
+    with suppress(re.error):
+        if pattern.startswith("re:"):
+            return bool(re.match(pattern[3:], module))
+    return fnmatchcase(f".{module}.", f"*.{pattern.strip('.')}.*")
+
+
+def _integers(bits: int, group: int | None, has_zeros: bool) -> MatrixFormat:
+    whole_rows = group in (None, -1)
+    size = None if whole_rows and bits == 8 and not has_zeros else 128 if whole_rows else min(group or 128, 128)
+    return MatrixFormat(kind="int4" if bits == 4 else "int8", group=size, has_zeros=has_zeros)
+
+
+class _Method(Foreign):
+    modules_to_not_convert: list[str] = Field(default_factory=list)
+
+    def stated(self) -> Stated:
+        """This one is MXFP4's, as gpt-oss has it."""
+        return Stated([(["experts"], MatrixFormat(kind="fp4", group=32))], self.modules_to_not_convert)
+
+
+class _BlockFp8(_Method):
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: list[_GroupSize] | None = Field(None, min_length=2, max_length=2)
+
+    def stated(self) -> Stated:
+        format = MatrixFormat(kind="fp8", group=self.weight_block_size[1] if self.weight_block_size else None)
+        return Stated([([_EVERY_LAYER], format)], self.modules_to_not_convert)
+
+
+class _Awq(_Method):
+    bits: Literal[4] = 4
+    group_size: _GroupSize = 128
+    version: Literal["gemm", "GEMM"] = "gemm"
+    format: Literal["gemm", "GEMM"] = "gemm"
+
+    def stated(self) -> Stated:
+        return Stated([([_EVERY_LAYER], _integers(4, self.group_size, True))], self.modules_to_not_convert, "awq")
+
+
+class _Gptq(_Method):
+    bits: Literal[4, 8]
+    group_size: _GroupSize = 128
+    sym: bool = True
+    desc_act: bool = False
+    static_groups: bool = False
+    checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq"
+    pack_dtype: Literal["int32"] = "int32"
+    rotation: None = None
+    dynamic: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _groups_are_adjacent(self) -> "_Gptq":
+        if self.desc_act and not self.static_groups and self.group_size != -1:
+            raise ValueError("With `desc_act`, the inputs of a group are not adjacent")
+        return self
+
+    def stated(self) -> Stated:
+        left_out = [*self.modules_to_not_convert, *(f"re:{rule[2:]}" for rule in self.dynamic if rule.startswith("-:"))]
+        format = _integers(self.bits, self.group_size, not self.sym)
+        return Stated([([_EVERY_LAYER], format)], left_out, self.checkpoint_format)
+
+
+class _AutoRound(_Method):
+    bits: Literal[4, 8]
+    group_size: _GroupSize = 128
+    data_type: Literal["int"] = "int"
+    packing_format: Literal["auto_round:auto_gptq", "auto_round:auto_awq"]
+
+    def stated(self) -> Stated:
+        format = _integers(self.bits, self.group_size, True)  # its negative scales take zeros, even if it is symmetric
+        return Stated([([_EVERY_LAYER], format)], [], "awq" if self.packing_format.endswith("awq") else "gptq")
 
 
 class _Weights(Foreign):
-    type: Literal["int"] = "int"
-    num_bits: Literal[4]
-    symmetric: Literal[True] = True
-    strategy: Literal["group"] = "group"
-    group_size: Literal[16, 32, 64, 128]
+    type: Literal["int", "float"] = "int"
+    num_bits: Literal[4, 8]
+    symmetric: bool = True
+    group_size: _GroupSize | None = None
+    block_structure: list[_GroupSize] | None = Field(None, min_length=2, max_length=2)
     actorder: Literal["weight", "static", False] = False  # the other orders regroup the inputs at run time
+
+    def format(self) -> MatrixFormat:
+        group = self.block_structure[1] if self.block_structure else self.group_size
+        if self.type == "int":
+            return _integers(self.num_bits, group, not self.symmetric)
+        return MatrixFormat(kind="fp4" if self.num_bits == 4 else "fp8", group=None if group == -1 else group)
 
 
 class _Scheme(Foreign):
+    """Whatever it says about activations is ignored. They are not quantised here, which only loses less."""
+
+    targets: list[str] = Field(default_factory=lambda: [_EVERY_LAYER])
     weights: _Weights
-    input_activations: None = None
-    output_activations: None = None
 
 
-class _CompressedTensors(Foreign):
-    format: Literal["pack-quantized"]
+class _CompressedTensors(_Method):
+    format: Literal[
+        "pack-quantized",
+        "int-quantized",
+        "float-quantized",
+        "naive-quantized",
+        "nvfp4-pack-quantized",
+        "mxfp4-pack-quantized",
+        "mixed-precision",
+    ] = "mixed-precision"
     config_groups: dict[str, _Scheme] = Field(min_length=1)
+    ignore: list[str] = Field(default_factory=list)
     # A rotated stream would give the drafter taps that it was not trained on.
     transform_config: dict[str, Any] = Field(default_factory=dict, max_length=0)
     sparsity_config: dict[str, Any] = Field(default_factory=dict, max_length=0)
+
+    def stated(self) -> Stated:
+        schemes = sorted(self.config_groups.values(), key=lambda scheme: _EVERY_LAYER in scheme.targets)
+        return Stated([(scheme.targets, scheme.weights.format()) for scheme in schemes], self.ignore)
+
+
+class _ModelOpt(_CompressedTensors):
+    """Its config has the same form. The algorithms that are left out scale or correct the inputs."""
+
+    quant_algo: Literal[
+        "FP8",
+        "FP8_PER_CHANNEL_PER_TOKEN",
+        "FP8_PB_WO",
+        "NVFP4",
+        "W4A16_NVFP4",
+        "MXFP4",
+        "W4A16_MXFP4",
+        "MIXED_PRECISION",
+    ]
+
+
+_METHODS: dict[str, type[_Method]] = {
+    "compressed-tensors": _CompressedTensors,
+    "modelopt": _ModelOpt,
+    "awq": _Awq,
+    "gptq": _Gptq,
+    "auto-round": _AutoRound,
+    "fp8": _BlockFp8,
+    "mxfp4": _Method,
+}
 
 
 def stated_quantization(values: dict[str, Any]) -> Any:
     return values.get("quantization_config") or values.get("quantization")
 
 
-def int4_group(values: dict[str, Any], source: str) -> int | None:
-    """The fewest inputs that share a scale, or None if the config states no quantisation."""
+def read_quantization(values: dict[str, Any], source: str) -> Stated | None:
     if not (stated := stated_quantization(values)):
         return None
     method = stated.get("quant_method") if isinstance(stated, dict) else None
-    if method != "compressed-tensors":
+    if str(method) not in _METHODS:
         raise DFlashError(f"{source} is already quantised, by the method {method!r:.40}, which is not read. {_REMEDY}")
     try:
-        config = checked(_CompressedTensors, stated, f"The `quantization_config` of {source}")
+        return checked(_METHODS[str(method)], stated, f"The `quantization_config` of {source}").stated()
     except DFlashError as error:
         raise DFlashError(f"{error} {_REMEDY}") from None
-    return min(scheme.weights.group_size for scheme in config.config_groups.values())

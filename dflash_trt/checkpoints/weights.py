@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.joined import JoinedTensors
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
-from dflash_trt.models.layers.weighted import Shapes, sources, without_weights
+from dflash_trt.models.layers.weighted import Shapes, Source, sources, without_weights
 from dflash_trt.models.targets.base import Target, TargetSettings
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -38,7 +39,7 @@ class _Weights:
 
     def own(self, name: str) -> Tensor | None:
         """The checkpoint's EMBEDDING or HEAD, if it has one."""
-        return self._read(name) if self._stored_name(name) in self.checkpoint.shapes else None
+        return self._read(name) if self._stored_name(name) in self._tensors.shapes else None
 
     def _stored_name(self, name: str) -> str:
         return name
@@ -46,7 +47,10 @@ class _Weights:
     def _read(self, name: str) -> Tensor:
         tensor = self._tensors.tensor(stored := self._stored_name(name))
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise DFlashError(f"{self.checkpoint.source}: `{stored}` is {tensor.dtype}. Use an unquantised checkpoint.")
+            raise DFlashError(
+                f"{self.checkpoint.source}: `{stored}` is {tensor.dtype}. "
+                "It lacks its scales, or is in a format that is not read. Use an unquantised checkpoint."
+            )
         return tensor
 
     def _is_unused(self, stored: str) -> bool:
@@ -77,25 +81,13 @@ class TargetWeights(_Weights):
         needed: Shapes = {EMBEDDING: table} if settings.tied else {EMBEDDING: table, HEAD: table}
         super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table}, settings)
 
-    def is_packed(self, name: str) -> bool:
-        """Whether the checkpoint has that weight quantised already."""
-        parts = {stored: self._tensors.is_packed(stored) for stored in map(self._stored_name, self.sources[name].parts)}
-        if len(set(parts.values())) > 1:
-            raise DFlashError(
-                f"{self.checkpoint.source} has quantised only some of {', '.join(parts)}, which are computed as one "
-                "matrix. Use the unquantised checkpoint, with `export --quantize`."
-            )
-        return any(parts.values())
+    def format_of(self, stored_name: str) -> MatrixFormat | None:
+        return self._tensors.format(self.checkpoint.text_name(stored_name))
 
-    def quantised(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """The checkpoint's own codes [inputs, outputs] and scales [groups, outputs], if it has them."""
-        if not self.is_packed(name):
-            return None
-        source = self.sources[name]
-        codes, scales = zip(*(self._tensors.quantised(self._stored_name(part)) for part in source.parts), strict=True)
-        groups = max(scale.shape[-1] for scale in scales)  # the parts may have groups of different sizes
-        finest = [scale.repeat_interleave(groups // scale.shape[-1], dim=-1) for scale in scales]
-        return source.combine(*codes).T, source.combine(*finest).T
+    def packed(self, name: str) -> Packed:
+        """The checkpoint's own codes, for a matrix that came quantised."""
+        source = Source({HEAD: ()}) if name == HEAD else self.sources[name]
+        return Packed.joined([self._tensors.packed(self._stored_name(part)) for part in source.parts], source.combine)
 
     def embedding(self) -> Tensor:
         return self._read(EMBEDDING)
@@ -109,6 +101,19 @@ class TargetWeights(_Weights):
 
     def _is_unused(self, stored: str) -> bool:
         return super()._is_unused(stored) or stored.startswith(self.settings.unused_prefixes)
+
+
+class HeadWeights:
+    """The target's head, or some of its rows."""
+
+    def __init__(self, target: TargetWeights, rows: Tensor | slice = slice(None)) -> None:
+        self._target, self._rows = target, rows
+
+    def __call__(self, name: str) -> Tensor:
+        return self._target.head()[self._rows]
+
+    def packed(self, name: str) -> Packed:
+        return self._target.packed(HEAD).rows(self._rows)
 
 
 class DrafterWeights(_Weights):

@@ -126,15 +126,16 @@ def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
     from dflash_trt.backends.trials import attention_trial, product_trial
     from dflash_trt.bench.synthetic import qwen3_manifest
     from dflash_trt.decode.trials import round_trials
+    from dflash_trt.kernels.packed import MatrixFormat
     from dflash_trt.models.layers.attention import SelfAttention
 
     device, dtype = gpu.device if gpu else torch.device("cpu"), torch.float16
     target = qwen3_manifest("8B").target
     with device:
         layer = SelfAttention(target, None)
-    products = {
-        f"{kind} product": product_trial(kind, target.hidden_size, dtype, device) for kind in ("int8", "int4", "fp8")
-    }
+    formats = [MatrixFormat(kind="int8"), MatrixFormat(kind="fp8"), MatrixFormat(kind="int4", group=64)]
+    formats.append(MatrixFormat(kind="fp4", group=16))
+    products = {f"{format} product": product_trial(format, target.hidden_size, dtype, device) for format in formats}
     attention = attention_trial(layer, dtype, device)
     return {"attention": attention, **round_trials(target.vocab_size, device), **products}
 

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from dflash_trt.bundle.builder import DOMAIN
 from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet, flavour_for
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle, file_records
+from dflash_trt.bundle.manifest import Bundle, Manifest, file_records
 from dflash_trt.bundle.memory import require_memory_to_build
-from dflash_trt.engines import embedded_plugin, plugin, trt_llm
+from dflash_trt.engines import embedded_plugin, formats, plugin, trt_llm
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
 from dflash_trt.errors import DFlashError
@@ -30,7 +30,7 @@ def possible_builds(
         trt_llm.refuse_unsupported(manifest)
     toolchain = Toolchain(FULL if with_trtllm else flavour_for(sm, present_sm))
     sm = _choose_sm(toolchain, sm, present_sm)
-    forms = _forms_of_attention(toolchain, kv_inject)
+    forms = _forms_that_run(manifest, _forms_of_attention(toolchain, kv_inject), sm)
     bundle.require_intact()
     sizes = [manifest.files[f"{graph}.weights"].size for graph in manifest.graphs]
     require_space(bundle.folder, int(1.2 * sum(sizes)), "the engines")
@@ -44,6 +44,16 @@ def possible_builds(
         "graph_hashes": {graph: bundle.graph_hash(graph) for graph in manifest.graphs},
     }
     return [EngineRecord(**common, kv_inject=form, embedded=embedded, files={}) for form, embedded in forms]
+
+
+def _forms_that_run(manifest: Manifest, forms: list[tuple[str, bool]], sm: int) -> list[tuple[str, bool]]:
+    native = {form: formats.native_formats(manifest, with_plugin=form == "plugin") for form, _ in forms}
+    best = native[forms[0][0]]  # the plugin comes first, and leaves TensorRT the fewest
+    if obstacle := formats.obstacle(best, sm):
+        raise DFlashError(obstacle)
+    if slowness := formats.slowness(best):
+        log.warning("%s", slowness)
+    return [form for form in forms if not formats.obstacle(native[form[0]], sm)]
 
 
 def _forms_of_attention(toolchain: Toolchain, wanted: str | None) -> list[tuple[str, bool]]:

@@ -1,14 +1,15 @@
-"""The kernels of `KvInject` as TensorRT plugins that run from Python, for releases that cannot store them in an engine.
+"""Our kernels as TensorRT plugins that run from Python, for releases that cannot store them in an engine.
 
 Each kernel is one IPluginV3. None declares an alias, since TensorRT would then keep a second copy of every cache.
 The runtime binds each cache's input and output to one address instead.
 """
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -17,46 +18,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle.dtypes import torch_dtype
+from dflash_trt.bundle.dtypes import torch_dtype, trt_dtype
 from dflash_trt.errors import DFlashError
 from dflash_trt.kernels import launches
 from dflash_trt.kernels.attention import AttentionSpec
+from dflash_trt.kernels.routed_launches import StackSpec, plan_list, plan_product
 from dflash_trt.progress import log
 
 VERSION, NAMESPACE = "1", ""
-# Every plugin has these fields, as float32. Engines of release 0.1.0 give only the first.
-FIELDS = {
-    "epsilon": 0.0,
-    "scale": 1.0,
-    "window": 0.0,
-    "ring": 0.0,
-    "sinks": 0.0,
-    "multiprocessors": 1.0,
-    "itemsize": 2.0,
-}
+# Fields are float32, and these are their defaults. Engines of release 0.1.0 give only the first.
+ATTENTION_FIELDS = {
+    "epsilon": 0.0, "scale": 1.0, "window": 0.0, "ring": 0.0, "sinks": 0.0, "multiprocessors": 1.0, "itemsize": 2.0,
+}  # fmt: skip
+STACK_FIELDS = {field.name: 0.0 for field in dataclasses.fields(StackSpec)}
+
+Fields = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Kind:
     name: str
-    planner: launches.Planner
+    plan: Callable[[Fields, launches.Shapes], launches.Launch]
+    fields: Fields
     types: tuple[torch.dtype | None, ...]  # of its inputs and then its outputs. None is the model's own
     outputs: int
 
-    def plan(self, fields: dict[str, float], shapes: launches.Shapes) -> launches.Launch:
-        return self.planner(spec_from(fields), shapes, int(fields["multiprocessors"]), int(fields["itemsize"]))
+    def output_types(self, trt: Any, input_types: Sequence[Any]) -> list[Any]:
+        """Wherever an output has the model's type, so has the third input."""
+        return [trt_dtype(trt, dtype) if dtype else input_types[2] for dtype in self.types[-self.outputs :]]
 
 
-_F32, _I64 = torch.float32, torch.int64
-WRITE = Kind("KvInject", launches.plan_write, (*[None] * 6, _I64, _F32, None, None), 2)
-ATTEND = Kind("KvAttend", launches.plan_attend, (*[None] * 5, _I64, _I64, _I64, torch.int32, _F32, _F32, _F32), 2)
-JOIN = Kind("KvJoin", launches.plan_join, (_F32, _F32, None, _F32, None), 1)
+def _for_attention(planner: launches.Planner, fields: Fields, shapes: launches.Shapes) -> launches.Launch:
+    flags = (bool(fields[name]) for name in ("ring", "sinks"))
+    spec = AttentionSpec(fields["epsilon"], fields["scale"], int(fields["window"]), *flags)
+    return planner(spec, shapes, int(fields["multiprocessors"]), int(fields["itemsize"]))
 
 
-def spec_from(fields: dict[str, float]) -> AttentionSpec:
-    return AttentionSpec(
-        fields["epsilon"], fields["scale"], int(fields["window"]), bool(fields["ring"]), bool(fields["sinks"])
-    )
+def _for_a_stack(planner: Callable[..., launches.Launch], fields: Fields, shapes: launches.Shapes) -> launches.Launch:
+    return planner(StackSpec(**{name: int(value) for name, value in fields.items()}), shapes)
+
+
+def _attention(name: str, planner: launches.Planner, types: tuple[torch.dtype | None, ...], outputs: int) -> Kind:
+    return Kind(name, partial(_for_attention, planner), ATTENTION_FIELDS, types, outputs)
+
+
+_F32, _I32, _I64 = torch.float32, torch.int32, torch.int64
+WRITE = _attention("KvInject", launches.plan_write, (*[None] * 6, _I64, _F32, None, None), 2)
+ATTEND = _attention("KvAttend", launches.plan_attend, (*[None] * 5, _I64, _I64, _I64, _I32, _F32, _F32, _F32), 2)
+JOIN = _attention("KvJoin", launches.plan_join, (_F32, _F32, None, _F32, None), 1)
+LIST = Kind("ExpertLists", partial(_for_a_stack, plan_list), STACK_FIELDS, (_I64, _I32, _I32), 2)
+ROUTED = Kind(
+    "RoutedProduct", partial(_for_a_stack, plan_product), STACK_FIELDS, (_I32, _I32, None, _I32, *[None] * 3), 1
+)
+KINDS = (WRITE, ATTEND, JOIN, LIST, ROUTED)
 
 
 class CacheCopies:
@@ -74,7 +88,7 @@ def register(trt: Any) -> list[Any]:
         raise DFlashError(
             "The KvInject plugin needs Triton. Run `pip install triton`, or build with --kv-inject native."
         )
-    creators = [_creator(trt, kind) for kind in (WRITE, ATTEND, JOIN)]
+    creators = [_creator(trt, kind) for kind in KINDS]
     for creator in creators:
         if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
             raise DFlashError(f"Another library has a plugin named {creator.name}. Build with --kv-inject native.")
@@ -146,17 +160,19 @@ def _creator(trt: Any, kind: Kind) -> Any:
             return self._collection
 
         def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-            return [trt.DataType.FLOAT if own else input_types[2] for own in kind.types[-kind.outputs :]]
+            return kind.output_types(trt, input_types)
 
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any) -> list[Any]:
             return _output_shapes(trt, kind, self.fields, inputs, expr_builder)
 
         def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
             # Only tensors up to `pos` may be looked at, so the first of the model's own type sets it for the rest.
-            own = torch_dtype(in_out[min(pos, kind.types.index(None))].desc.type)
-            offered, wanted = in_out[pos].desc, kind.types[pos] or own
-            is_float = own in (torch.float32, torch.float16, torch.bfloat16)
-            return bool(is_float and offered.format == trt.TensorFormat.LINEAR and torch_dtype(offered.type) == wanted)
+            offered, wanted = in_out[pos].desc, kind.types[pos]
+            if wanted is None:
+                wanted = torch_dtype(in_out[kind.types.index(None)].desc.type)
+                if wanted not in (torch.float32, torch.float16, torch.bfloat16):
+                    return False
+            return bool(offered.format == trt.TensorFormat.LINEAR and torch_dtype(offered.type) == wanted)
 
         def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             if len(inputs) + len(outputs) != len(kind.types):
@@ -185,12 +201,12 @@ def _creator(trt: Any, kind: Kind) -> Any:
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.name, self.plugin_version, self.plugin_namespace = kind.name, VERSION, NAMESPACE
-            self._template = Plugin(FIELDS)
+            self._template = Plugin(kind.fields)
             self.field_names = self._template.get_fields_to_serialize()
 
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
             """Called with the node's attributes at build time, and with the serialised fields at load."""
-            return Plugin(FIELDS | {field.name: float(field.data[0]) for field in fields})
+            return Plugin(kind.fields | {field.name: float(field.data[0]) for field in fields})
 
     return Creator()
 

@@ -14,6 +14,7 @@ from dflash_trt.bundle.limits import MIN_SPAN
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.nodes import WRITE_INPUTS, attends, named_inputs, spec_of
 from dflash_trt.engines import embedded_plugin, plugin
+from dflash_trt.engines.experts import spell_out_experts
 from dflash_trt.engines.lowering import lower
 from dflash_trt.kernels.launches import multiprocessors
 
@@ -32,6 +33,7 @@ def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered:
     if record.kv_inject == "plugin":
         _use_plugins(model, bundle.manifest, record.embedded)
     else:
+        spell_out_experts(model.graph, bundle.manifest, None)
         InlinePass()(model)
     if lowered and signature.stack:
         lower(model.graph, signature.stack, ONNX_TYPES[bundle.manifest.torch_dtype])
@@ -53,19 +55,21 @@ def allow_unfused_attention(model: ir.Model) -> bool:
 def _use_plugins(model: ir.Model, manifest: Manifest, embedded: bool) -> None:
     """Replace each of our nodes with a plugin for each of its kernels."""
     # With its body there, a release before 10.7 would take our attention for a function without a word.
-    for identifier in [key for key, function in model.functions.items() if function.name != EXPERTS]:
-        del model.functions[identifier]
-    InlinePass()(model)  # the experts, which have no plugin
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model.functions.clear()
     # TensorRT takes a node for a plugin only if it has the first two of these.
-    common: dict[str, object] = {
+    as_plugin: dict[str, object] = {
         "plugin_namespace": embedded_plugin.NAMESPACE if embedded else plugin.NAMESPACE,
         "plugin_version": plugin.VERSION,
-        "multiprocessors": float(multiprocessors(device)),
-        "itemsize": float(manifest.torch_dtype.itemsize),
         **({"aot": 1} if embedded else {}),
     }
-    for node in [node for node in model.graph if node.domain == DOMAIN]:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    common = as_plugin | {
+        "multiprocessors": float(multiprocessors(device)),
+        "itemsize": float(manifest.torch_dtype.itemsize),
+    }
+    attention = [node for node in model.graph if node.domain == DOMAIN and node.op_type != EXPERTS]
+    spell_out_experts(model.graph, manifest, as_plugin)
+    for node in attention:
         g, given = Builder(), named_inputs(node)
         fields = common | {name: float(value) for name, value in asdict(spec_of(node)).items()}
         # A plugin always takes a norm's weight and the sinks, and reads them only if its fields say so.

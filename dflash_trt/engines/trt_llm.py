@@ -22,7 +22,7 @@ _YARN_FIELDS_IGNORED = ("attention_factor", "mscale", "mscale_all_dim")
 def refuse_unsupported(manifest: Manifest) -> None:
     """Each of these builds without complaint and then computes something else."""
     target, rope = manifest.target, manifest.target.rope
-    if manifest.dtype == "float32" or manifest.quantization:
+    if manifest.dtype == "float32" or manifest.is_quantised:
         raise DFlashError(
             "A TensorRT-LLM target needs an unquantised float16 or bfloat16 bundle: in float32 its attention "
             "ignores the cache. Export with --dtype bfloat16."

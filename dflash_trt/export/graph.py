@@ -13,13 +13,16 @@ from onnxscript import opset23 as op
 from onnxscript import optimizer
 from torch import nn
 
-from dflash_trt.bundle.builder import DOMAIN, EXPERTS, OPSET
+from dflash_trt.bundle.builder import DOMAIN, EXPERTS, OPSET, Builder
 from dflash_trt.bundle.graph_io import Port, Signature
-from dflash_trt.bundle.graphs import ONNX_TYPES
+from dflash_trt.bundle.graphs import ONNX_TYPES, is_transposed
+from dflash_trt.bundle.stored_matrix import StoredMatrix
 from dflash_trt.export.functions import function_for
 from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
 from dflash_trt.models.state import caches_among
+
+IR_VERSION = 11  # the first with fp4
 
 # Sizes to trace with. They differ from each other, so that no two are taken to be the same size.
 _EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67}
@@ -28,16 +31,33 @@ _EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67}
 def write_graph(path: Path, module: nn.Module, signature: Signature, weights: WeightsFile) -> None:
     model = ir.from_proto(onnx.load_from_string(traced(module, signature)))
     placeholders = {value.name: value for value in model.graph.inputs}
-    first_node = model.graph[0]
+    model.ir_version = IR_VERSION
     for name, weight, owner in owned_weights(module):
-        stored, nodes = weights.add(name, weight, owner)
-        model.graph.insert_before(first_node, nodes)
+        stored, g = weights.add(name, weight, owner), Builder()
+        if isinstance(stored, StoredMatrix):
+            if stored.zero is not None and is_transposed(name):
+                _subtract_offsets(
+                    model.graph, placeholders[name], stored, rank=len(next(iter(signature.inputs.values())).shape)
+                )
+            stored = stored.scaled(g) if is_transposed(name) else stored.stack(g)
+            stored.name = name
+        model.graph.insert_before(model.graph[0], g.nodes)
         ir.convenience.replace_all_uses_with(placeholders[name], stored)
         model.graph.inputs.remove(placeholders[name])
     for initializer in weights.initializers:
         model.graph.register_initializer(initializer)
     passes.NameFixPass()(model)
     ir.save(model, path)
+
+
+def _subtract_offsets(graph: ir.Graph, weight: ir.Value, matrix: StoredMatrix, rank: int) -> None:
+    """Zeros become a second, small product, which leaves the first in the form that every backend fuses."""
+    for product in weight.consumers():
+        g, x = Builder(), product.inputs[0]
+        assert product.op_type == "MatMul" and x is not None
+        offsets = g.op("MatMul", matrix.group_sums(g, x, rank), matrix.offsets(g))
+        result = g.op("Sub", g.op("MatMul", x, weight), offsets)
+        ir.convenience.replace_nodes_and_values(graph, product, [product], g.nodes, product.outputs, [result])
 
 
 def check_graph(path: Path) -> None:

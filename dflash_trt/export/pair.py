@@ -10,10 +10,9 @@ from torch import Tensor
 from dflash_trt.bundle.manifest import Manifest, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_for, target_settings
-from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, TargetWeights
+from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, HeadWeights, TargetWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
 
 SHORTLIST_SIZE = 12288
@@ -38,11 +37,6 @@ class Pair:
         if not self.draft and (draft_revision, block_size, draft_vocab) != (None, None, None):
             raise DFlashError("--block-size, --draft-vocab and --draft-revision go with --draft. Leave them out.")
         self.drafter = _with_block_size(drafter_for(self.target, self.draft.config), block_size) if self.draft else None
-        if self.target.int4_group and quantize not in (None, "int4"):
-            raise DFlashError(
-                f"{self.model.source} has 4-bit weights already. Leave out --quantize, "
-                "or give int4 to quantise the head and the drafter too."
-            )
         self._quantize: Any = quantize
         if draft_vocab is not None and draft_vocab != 0 and draft_vocab < 256:
             raise DFlashError(f"--draft-vocab is {draft_vocab}. Give at least 256, or 0 for the whole vocabulary.")
@@ -72,10 +66,9 @@ class Pair:
 
     def manifest(self, dtype: Any) -> Manifest:
         """The manifest of this pair's bundle, with no files yet."""
-        came_quantised = self.target.int4_group is not None
         manifest = Manifest(
             dtype=dtype,
-            quantization="int4" if came_quantised else self._quantize,
+            quantization=self._quantize,
             target=self.target,
             drafter=self.drafter,
             target_source=_source(self.model),
@@ -83,21 +76,19 @@ class Pair:
             stop_token_ids=self.stop_token_ids,
             draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
         ).with_declared_state()
-        if came_quantised and not self._quantize:
-            plain = {graph: self._plain_matrices(manifest, graph) for graph in manifest.graphs}
-            return manifest.model_copy(update={"plain_matrices": plain})
+        manifest = manifest.with_formats(self.target_weights.format_of)
+        if self.drafter_weights and HEAD in self.drafter_weights.checkpoint.shapes:
+            manifest.came_quantised.pop("draft_head", None)
         return manifest
-
-    def _plain_matrices(self, manifest: Manifest, graph: str) -> tuple[str, ...]:
-        names = [name for name, module in manifest.module(graph).named_modules() if isinstance(module, Linear)]
-        return tuple(name for name in names if graph != "target" or not self.target_weights.is_packed(f"{name}.weight"))
 
     def readers(self) -> dict[str, ReadWeight]:
         """For each graph, the source of its weights."""
-        readers: dict[str, ReadWeight] = {"target": self.target_weights, "head": lambda _: self.target_weights.head()}
+        readers: dict[str, ReadWeight] = {"target": self.target_weights, "head": HeadWeights(self.target_weights)}
         if self.drafter_weights:
             readers |= {"drafter": self.drafter_weights, "context": self.drafter_weights}
-        return readers | ({} if self.draft_vocabulary is None else {"draft_head": lambda _: self._draft_head()})
+            if self.draft_vocabulary is not None:
+                readers["draft_head"] = self._draft_head(self.drafter_weights.own(HEAD), self.draft_vocabulary)
+        return readers
 
     def tables(self) -> dict[str, Tensor]:
         """The tensors that the round itself looks things up in."""
@@ -110,11 +101,10 @@ class Pair:
             tables["draft_embedding"] = own
         return tables | ({} if self.draft_vocabulary is None else {"draft_vocabulary": self.draft_vocabulary})
 
-    def _draft_head(self) -> Tensor:
-        assert self.drafter_weights is not None
-        own = self.drafter_weights.own(HEAD)
-        head = self.target_weights.head() if own is None else own
-        return head[self.draft_vocabulary] if len(head) == self.target.vocab_size else head
+    def _draft_head(self, own: Tensor | None, vocabulary: Tensor) -> ReadWeight:
+        if own is None:
+            return HeadWeights(self.target_weights, vocabulary)
+        return lambda _: own[vocabulary] if len(own) == self.target.vocab_size else own
 
 
 def _with_block_size(trained: DrafterSettings, block_size: int | None) -> DrafterSettings:

@@ -2,69 +2,87 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from dflash_trt.bundle import quantization
-from dflash_trt.bundle.graphs import CODES, ONNX_TYPES, SCALE, is_transposed
+from dflash_trt.bundle.graphs import CODE_TYPES, CODES, ONNX_TYPES, SCALE, ZERO, is_transposed, transposed_codes
+from dflash_trt.bundle.quantization import OUTPUTS_AT_ONCE
+from dflash_trt.bundle.stored_matrix import StoredMatrix
 from dflash_trt.errors import DFlashError
+from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
 
 ALIGNMENT = 64
-OUTPUTS_AT_ONCE = 2048  # bounds the float32 copies of a large head
 
 
 class WeightsFile:
     def __init__(
         self, file: BinaryIO, read: ReadWeight, quantize: str | None, advance: Callable[[int], object]
     ) -> None:
-        self._file, self._read, self._quantize, self._advance = file, read, quantize, advance
+        """`read` also has a method `packed`, if any matrix came quantised."""
+        self._file, self._quantize, self._advance = file, quantize, advance
+        self._read: Any = read
         self.initializers: list[ir.Value] = []
+        self.recoding_errors: list[float] = []  # for each matrix that was quantised twice, relative to its size
 
-    def add(self, name: str, weight: Tensor, owner: nn.Module) -> tuple[ir.Value, list[ir.Node]]:
-        """Store the weight behind a placeholder. Gives its value in the graph, and the nodes that make that value."""
+    def add(self, name: str, weight: Tensor, owner: nn.Module) -> ir.Value | StoredMatrix:
+        """Store the weight behind a placeholder."""
         self._advance(weight.numel())
-        is_matrix = isinstance(owner, Linear) and weight.dim() == 2
-        if self._quantize and is_matrix and owner.may_be_quantised:
-            return self._add_quantised(name, *self._codes_and_scales(name, self._quantize, weight.dtype))
+        if not (isinstance(owner, Linear) and weight.dim() == 2):
+            return self._write(name, converted(name, self._read(name), weight.dtype))
+        if format := quantization.format_of(owner, self._quantize):
+            return self._write_packed(name, self._packed(name, owner, format.kind, weight.dtype), format)
+
         values = self._read(name)
-        if not (is_matrix and is_transposed(name)):
-            return self._write(name, converted(name, values, weight.dtype)), []
+        if not is_transposed(name):
+            return self._write(name, converted(name, values, weight.dtype))
         matrix = torch.empty(values.shape[::-1], dtype=weight.dtype)
         for part, rows in zip(matrix.split(OUTPUTS_AT_ONCE, 1), values.split(OUTPUTS_AT_ONCE), strict=True):
             part.copy_(converted(name, rows, weight.dtype).T)
-        return self._write(name, matrix), []
+        return self._write(name, matrix)
 
-    def _codes_and_scales(self, name: str, kind: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Those of the checkpoint if it has any, so that no weight is rounded twice."""
-        if hasattr(self._read, "quantised") and (own := self._read.quantised(name)):
-            return own[0], converted(name, own[1].float().clamp(min=quantization.SMALLEST_SCALE), dtype)
-        parts = [
-            quantization.quantize(converted(name, rows, torch.float32).T, kind, dtype)
-            for rows in self._read(name).split(OUTPUTS_AT_ONCE)
-        ]
-        codes, scale = (torch.cat(pieces, dim=-1) for pieces in zip(*parts, strict=True))
-        return codes, scale
+    def _packed(self, name: str, owner: Linear, kind: str, dtype: torch.dtype) -> Packed:
+        if quantization.keeps_its_codes(owner, self._quantize):
+            packed = self._read.packed(name).with_scales_in(dtype)
+            converted(name, packed.scale, dtype)
+            return packed
+        values = self._read(name)
+        packed = quantization.quantize(converted(name, values, values.dtype), kind, dtype)
+        if owner.came_as:
+            sample = slice(None, None, max(1, len(values) // OUTPUTS_AT_ONCE))
+            error = (packed.rows(sample).expanded() - values[sample]).norm() / values[sample].norm().clamp(min=1e-20)
+            self.recoding_errors.append(float(error))
+        return packed
 
-    def _add_quantised(self, name: str, codes: Tensor, scale: Tensor) -> tuple[ir.Value, list[ir.Node]]:
-        is_int4, inputs_axis = self._quantize == "int4", 0 if is_transposed(name) else 1
-        layout = {"axis": inputs_axis, "block_size": len(codes) // len(scale)} if is_int4 else {"axis": 1 - inputs_axis}
-        if inputs_axis:
-            codes, scale = codes.t(), scale.t()
-        inputs = [self._write(name + CODES, codes, int4=is_int4), self._write(name + SCALE, scale)]
-        node = ir.node("DequantizeLinear", inputs, layout)
-        return node.outputs[0], [node]
+    def _write_packed(self, name: str, packed: Packed, format: MatrixFormat) -> StoredMatrix:
+        def laid_out(suffix: str, by_output: Tensor) -> ir.Value:
+            by_group = by_output.T if is_transposed(name) else by_output
+            return self._write(name + suffix, by_group if format.group else by_output[:, 0])
 
-    def _write(self, name: str, tensor: Tensor, *, int4: bool = False) -> ir.Value:
-        data = quantization.pack_int4(tensor) if int4 else tensor.contiguous().view(-1).view(torch.uint8)
+        codes, shape = packed.codes, (len(packed.codes), packed.inputs)
+        if is_transposed(name):
+            codes, shape = transposed_codes(codes, packed.kind), shape[::-1]
+        return StoredMatrix(
+            self._write(name + CODES, codes, CODE_TYPES[packed.kind], shape),
+            laid_out(SCALE, packed.scale),
+            None if packed.zero is None else laid_out(ZERO, packed.zero),
+            inputs_axis=0 if is_transposed(name) else 1,
+        )
+
+    def _write(
+        self, name: str, tensor: Tensor, dtype: ir.DataType | None = None, sizes: tuple[int, ...] = ()
+    ) -> ir.Value:
+        data = tensor.contiguous().view(-1).view(torch.uint8)
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         offset = self._file.tell()
         self._file.write(data.numpy().data)
-        dtype, shape = ir.DataType.INT4 if int4 else ONNX_TYPES[tensor.dtype], ir.Shape(tensor.shape)
+
+        dtype, shape = dtype or ONNX_TYPES[tensor.dtype], ir.Shape(sizes or tensor.shape)
         stored = ir.ExternalTensor(Path(self._file.name).name, offset, len(data), dtype, shape=shape, name=name)
         self.initializers.append(ir.Value(name=name, shape=shape, type=ir.TensorType(dtype), const_value=stored))
         return self.initializers[-1]

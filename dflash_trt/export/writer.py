@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -15,7 +16,7 @@ from dflash_trt.export.pair import Pair
 from dflash_trt.export.weights_file import WeightsFile, converted
 from dflash_trt.files import read_json_object, write_json
 from dflash_trt.models.layers.weighted import ReadWeight
-from dflash_trt.progress import progress_bar
+from dflash_trt.progress import log, progress_bar
 
 
 def write_graphs(folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest) -> None:
@@ -26,6 +27,11 @@ def write_graphs(folder: Path, readers: Mapping[str, ReadWeight], manifest: Mani
                 weights = WeightsFile(file, readers[graph], manifest.quantization, bar.update)
                 write_graph(path, manifest.module(graph), signature, weights)
             check_graph(path)
+            if errors := weights.recoding_errors:
+                log.warning(
+                    "%d quantised matrices of the %s were recoded to %s, which changes their weights by %.1f%%.",
+                    *(len(errors), graph, manifest.quantization, 100 * fmean(errors)),
+                )
 
 
 def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:

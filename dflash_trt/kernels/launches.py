@@ -6,6 +6,7 @@ but only with the symbol on the left. The number of slots is always a symbol the
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,18 +15,18 @@ from torch import Tensor
 from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows
 
 Shapes = Sequence[Sequence[Any]]
-STAGES = 2  # tiles of keys that are being loaded at once
 SHORTEST_SPLIT = 256  # keys. A shorter split would write more than it reads
 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: str
+    kernel: str  # its module in this package, and its name
     grid: tuple[Any, ...]
     sizes: dict[str, Any]
     constants: dict[str, Any]
     outputs: list[tuple[tuple[Any, ...], torch.dtype | None]]  # each shape and type. None is the model's own
     warps: int = 4
+    stages: int = 2  # tiles that are being loaded at once
 
 
 # (the spec, the inputs' shapes, the device's multiprocessors, the bytes of a cache's element) -> the launch
@@ -49,7 +50,9 @@ def plan_write(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, itemsi
     cache, (slots, rows, kv_heads, size), cos = tuple(shapes[0]), shapes[2], shapes[4]
     sizes = {"rows": rows, "cache_rows": cache[2], "row_stride": kv_heads * size}
     constants = _head_constants(spec, cache, cos) | {"TILE": 8}
-    return Launch("write_kernel", (ceil_div(rows * kv_heads, 8), slots), sizes, constants, [(cache, None)] * 2)
+    return Launch(
+        "attention_triton.write_kernel", (ceil_div(rows * kv_heads, 8), slots), sizes, constants, [(cache, None)] * 2
+    )
 
 
 def plan_attend(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, itemsize: int) -> Launch:
@@ -64,9 +67,8 @@ def plan_attend(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, items
     constants = _head_constants(spec, cache, cos) | {"GROUP": group, "TILE": tile, "KEYS": keys}
     constants |= {"SCALE": spec.scale, "WINDOW": spec.window, "RING": spec.ring, "SHORTEST_SPLIT": SHORTEST_SPLIT}
     outputs = [((slots, rows, heads, splits, size), torch.float32), ((slots, rows, heads, splits), torch.float32)]
-    return Launch(
-        "attend_kernel", (tiles, splits, slots * kv_heads), sizes, constants, list(outputs), 4 if size <= 128 else 8
-    )
+    grid, warps, stages = (tiles, splits, slots * kv_heads), 4 if size <= 128 else 8, 2 if size <= 256 else 1
+    return Launch("attention_triton.attend_kernel", grid, sizes, constants, list(outputs), warps, stages)
 
 
 def plan_join(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, itemsize: int) -> Launch:
@@ -75,33 +77,43 @@ def plan_join(spec: AttentionSpec, shapes: Shapes, multiprocessors: int, itemsiz
     results = slots * rows * heads
     constants = {"SIZE": size, "WIDTH": _padded(size), "TILE": 4, "SPLITS": 8, "SINKS": heads if spec.sinks else 0}
     sizes = {"results": results, "splits": splits}
-    return Launch("join_kernel", (ceil_div(results, 4),), sizes, constants, [((slots, rows, heads, size), None)])
+    return Launch(
+        "attention_triton.join_kernel", (ceil_div(results, 4),), sizes, constants, [((slots, rows, heads, size), None)]
+    )
 
 
 def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 4
 
 
+def kernel_named(name: str) -> Any:
+    module, _, kernel = name.partition(".")
+    return getattr(import_module(f"dflash_trt.kernels.{module}"), kernel)
+
+
 def run(planned: Launch, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     """Launch on the current stream. Heads, which are the third input, may be columns of a wider projection."""
-    from dflash_trt.kernels import attention_triton
-
     sizes = planned.sizes
     if "row_stride" in sizes:
         sizes = sizes | {"row_stride": _row_stride(inputs[2])}
-    kernel = getattr(attention_triton, planned.kernel)[planned.grid]
-    kernel(*inputs, *sizes.values(), *outputs, **planned.constants, num_warps=planned.warps, num_stages=STAGES)
+    kernel = kernel_named(planned.kernel)[planned.grid]
+    kernel(*inputs, *sizes.values(), *outputs, **planned.constants, num_warps=planned.warps, num_stages=planned.stages)
 
 
-def _launch(
-    plan: Planner, spec: AttentionSpec, inputs: list[Tensor], outputs: list[Tensor] | None = None
-) -> list[Tensor]:
-    heads = inputs[2]
-    planned = plan(spec, [tensor.shape for tensor in inputs], multiprocessors(heads.device), heads.dtype.itemsize)
-    if outputs is None:
-        outputs = [heads.new_empty(shape, dtype=dtype) for shape, dtype in planned.outputs]
+def run_anew(planned: Launch, inputs: list[Tensor], like: Tensor) -> list[Tensor]:
+    """Launch into new tensors. `like` has the model's type and device."""
+    outputs = [like.new_empty(shape, dtype=dtype) for shape, dtype in planned.outputs]
     run(planned, inputs, outputs)
     return outputs
+
+
+def _planned(plan: Planner, spec: AttentionSpec, inputs: list[Tensor]) -> Launch:
+    heads = inputs[2]
+    return plan(spec, [tensor.shape for tensor in inputs], multiprocessors(heads.device), heads.dtype.itemsize)
+
+
+def _launch(plan: Planner, spec: AttentionSpec, inputs: list[Tensor]) -> list[Tensor]:
+    return run_anew(_planned(plan, spec, inputs), inputs, like=inputs[2])
 
 
 def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tensor, first_row: Tensor) -> list[Tensor]:
@@ -116,7 +128,8 @@ def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tens
     if first_row.shape != (slots,) or keys.heads.shape != values.shape or keys.heads.stride() != values.stride():
         raise ValueError("keys and values must be laid out alike, with a first row for each slot")
     inputs = [*caches, keys.heads, values, *_angles(keys), first_row.contiguous(), _norm_weight(keys)]
-    return _launch(plan_write, spec, inputs, caches)
+    run(_planned(plan_write, spec, inputs), inputs, caches)
+    return caches
 
 
 def kv_inject(

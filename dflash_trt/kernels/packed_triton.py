@@ -5,33 +5,53 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dflash_trt.kernels.packed import Packed
+
+
+@triton.jit
+def _values(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Bytes [COLUMNS, n] as float32. Floats are decoded from their bits, since older GPUs have no such types."""
+    if KIND == "int4":
+        signed = codes.to(tl.int8, bitcast=True)
+        values = tl.interleave((signed << 4) >> 4, signed >> 4).to(tl.float32)
+    elif KIND == "fp4":
+        code = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
+        values = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+    elif KIND == "fp8":
+        code = codes.to(tl.uint16)
+        values = ((code & 127) << 7 | (code & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    return values
+
 
 @triton.jit
 def expanded_tile(
     codes: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
     output: tl.tensor,
     is_output: tl.tensor,
     first: tl.tensor,
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
-    INT4: tl.constexpr,
+    KIND: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """[COLUMNS, STEP] in float32: the weights of output [COLUMNS, 1], from input `first` on."""
-    if INT4:
-        byte = first // 2 + tl.arange(0, STEP // 2)[None, :]
-        pairs = tl.load(codes + output * (INPUTS // 2) + byte, is_output & (byte < INPUTS // 2), other=0)
-        pairs = pairs.to(tl.int8, bitcast=True)
-        weights = tl.interleave((pairs << 4) >> 4, pairs >> 4).to(tl.float32)
-    else:
-        column = first + tl.arange(0, STEP)[None, :]
-        weights = tl.load(codes + output * INPUTS + column, is_output & (column < INPUTS), other=0.0).to(tl.float32)
+    IN_A_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
+    byte = first // IN_A_BYTE + tl.arange(0, STEP // IN_A_BYTE)[None, :]
+    stored = tl.load(codes + output * (INPUTS // IN_A_BYTE) + byte, is_output & (byte < INPUTS // IN_A_BYTE), other=0)
+
     SHARED: tl.constexpr = STEP if GROUPS == 1 else min(STEP, INPUTS // GROUPS)  # inputs with one scale
+    weights = _values(stored, KIND).reshape(COLUMNS, STEP // SHARED, SHARED)
     group = (first + tl.arange(0, STEP // SHARED)[None, :] * SHARED) // (INPUTS // GROUPS)
-    scale = tl.load(scales + output * GROUPS + group, is_output & (group < GROUPS), other=0.0)
-    return (weights.reshape(COLUMNS, STEP // SHARED, SHARED) * scale.to(tl.float32)[:, :, None]).reshape(COLUMNS, STEP)
+    place, exists = output * GROUPS + group, is_output & (group < GROUPS)
+    if HAS_ZEROS:
+        weights -= tl.load(zeros + place, exists, other=0.0).to(tl.float32)[:, :, None]
+    return (weights * tl.load(scales + place, exists, other=0.0).to(tl.float32)[:, :, None]).reshape(COLUMNS, STEP)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -39,12 +59,14 @@ def product_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
     result: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
-    INT4: tl.constexpr,
+    KIND: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -54,25 +76,29 @@ def product_kernel(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, INPUTS, STEP):
         column = first + tl.arange(0, STEP)[None, :]
-        weights = expanded_tile(codes, scales, output, output < outputs, first, INPUTS, GROUPS, INT4, COLUMNS, STEP)
+        weights = expanded_tile(
+            codes, scales, zeros, output, output < outputs, first, INPUTS, GROUPS, KIND, HAS_ZEROS, COLUMNS, STEP
+        )
         part = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), other=0.0)
         total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
     inside = (row < rows) & (tl.trans(output) < outputs)
     tl.store(result + row * outputs + tl.trans(output), total.to(result.dtype.element_ty), inside)
 
 
-def product(x: Tensor, codes: Tensor, scale: Tensor) -> Tensor:
+def product(x: Tensor, matrix: Packed) -> Tensor:
     """As `packed.packed_product`. Groups of inputs must have a size that is a power of two."""
     flat = x.reshape(-1, x.shape[-1]).contiguous()
-    (rows, inputs), (outputs, groups) = flat.shape, scale.shape
+    (rows, inputs), (outputs, groups) = flat.shape, matrix.scale.shape
     # A round has few rows and is bound by reading the weights, which takes many narrow programs.
     tile_rows, columns, step = (16, 32, 128) if rows <= 32 or x.dtype == torch.float32 else (128, 128, 64)
+    zeros = matrix.scale if matrix.zero is None else matrix.zero  # without zeros, it is not read
     result = flat.new_empty(rows, outputs)
     product_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(outputs, columns))](
-        *(flat, codes, scale, result, rows, outputs),
+        *(flat, matrix.codes, matrix.scale, zeros, result, rows, outputs),
         INPUTS=inputs,
         GROUPS=groups,
-        INT4=codes.dtype == torch.uint8,
+        KIND=matrix.kind,
+        HAS_ZEROS=matrix.zero is not None,
         ROWS=tile_rows,
         COLUMNS=columns,
         STEP=step,

@@ -1,37 +1,45 @@
-"""Products in which each row chooses its own matrix, out of a stack of experts.
-
-The stack is [experts * outputs, inputs]. If it has scales, both are in the layout of `packed.py`.
-"""
+"""Products in which each row chooses its own matrices, out of a stack of experts [experts * outputs, inputs]."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.kernels.packed import expand
+from dflash_trt.kernels import routed_launches
+from dflash_trt.kernels.packed import Packed
 
 
 @torch.library.custom_op("dflash_trt::routed_product", mutates_args=())
 def routed_product(
-    x: Tensor, chosen: Tensor, stack: Tensor, scale: Tensor | None, experts: int, use_kernel: bool
+    x: Tensor,
+    chosen: Tensor,
+    experts: int,
+    kind: str,
+    codes: Tensor,
+    scale: Tensor | None,
+    zero: Tensor | None,
+    use_kernel: bool,
 ) -> Tensor:
-    """x [N, inputs], each row times the matrix of expert chosen [N] -> [N, outputs]."""
-    if use_kernel:
-        from dflash_trt.kernels.routed_triton import product
+    """x [N, k or 1, inputs] times the matrices of the experts chosen [N, k] -> [N, k, outputs].
 
-        return product(x, chosen, stack, scale, experts)
-    outputs = len(stack) // experts
+    The stack is given as the fields of `Packed`. With no scales, `codes` are the weights themselves.
+    """
+    stack = codes if scale is None else Packed(kind, codes, scale, zero)
+    if use_kernel:
+        return routed_launches.product(x, chosen, stack, experts)
+
+    x, outputs = x.expand(*chosen.shape, -1), len(codes) // experts
 
     def matrix(expert: int) -> Tensor:
         rows = slice(expert * outputs, (expert + 1) * outputs)
-        return stack[rows] if scale is None else expand(stack[rows], scale[rows])
+        return stack.rows(rows).expanded(x.dtype) if isinstance(stack, Packed) else stack[rows]
 
-    result = x.new_zeros(len(x), outputs)
+    result = x.new_zeros(*chosen.shape, outputs)
     if reads_choices(x.device):
         for expert in chosen.unique().tolist():
             result[chosen == expert] = F.linear(x[chosen == expert], matrix(expert))
     else:
         for expert in range(experts):
-            result = torch.where(chosen[:, None] == expert, F.linear(x, matrix(expert)), result)
+            result = torch.where(chosen[:, :, None] == expert, F.linear(x, matrix(expert)), result)
     return result
 
 
@@ -41,7 +49,5 @@ def reads_choices(device: torch.device) -> bool:
 
 
 @routed_product.register_fake
-def _shape_of_product(
-    x: Tensor, chosen: Tensor, stack: Tensor, scale: Tensor | None, experts: int, use_kernel: bool
-) -> Tensor:
-    return x.new_empty(x.shape[0], stack.shape[0] // experts)
+def _shape_of_product(x: Tensor, chosen: Tensor, experts: int, kind: str, codes: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*chosen.shape, codes.shape[0] // experts)

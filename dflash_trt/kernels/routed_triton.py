@@ -1,69 +1,69 @@
-"""The routed product as a Triton kernel. Rows are grouped by expert, so a round reads each chosen expert once."""
+"""The routed product as two Triton kernels. The first lists each expert's rows, so the second reads an expert once.
 
-import torch
+A pair is a row with one of the experts that it chose. The arguments are in the order of `attention_triton.py`.
+"""
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from dflash_trt.kernels.packed_triton import expanded_tile
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pairs"])
+def list_kernel(chosen: tl.tensor, pairs: tl.tensor, lists: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """One program for each expert, which fills the start of its row of lists [experts, pairs]."""
+    expert, count = tl.program_id(0), 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        is_own = (tl.load(chosen + pair, pair < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(lists + expert * pairs + count + tl.cumsum(is_own, 0) - 1, pair, is_own == 1)
+        count += tl.sum(is_own)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["pairs"])
 def routed_kernel(
+    lists: tl.tensor,
+    counts: tl.tensor,
     x: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
     stack: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
+    pairs: tl.tensor,
     result: tl.tensor,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    SHARING: tl.constexpr,
     GROUPS: tl.constexpr,
-    INT4: tl.constexpr,
+    KIND: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """One program for each expert and tile of outputs. That expert's rows are order[bounds[e] : bounds[e + 1]]."""
+    """One program for each expert and tile of outputs. SHARING adjacent pairs have the same row of x."""
     expert = tl.program_id(1)
     output = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     in_stack, is_output = expert.to(tl.int64) * OUTPUTS + output, output < OUTPUTS
-    start, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    # The stack comes as 32-bit words, since TensorRT hands a plugin no quantised type.
+    typed = stack.to(x.dtype) if KIND == "plain" else stack.to(tl.pointer_type(tl.uint8))
+    # The builder tries the kernel with arbitrary lists, so nothing in them is trusted.
+    start, end = 0, tl.minimum(tl.load(counts + expert), pairs)
     while start < end:
         place = start + tl.arange(0, ROWS)[:, None]
-        row = tl.load(order + place, place < end, other=0)
+        pair = tl.load(lists + expert * pairs + place, place < end, other=-1).to(tl.int64)
+        exists = (pair >= 0) & (pair < pairs)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first in range(0, INPUTS, STEP):
             column = first + tl.arange(0, STEP)[None, :]
-            if GROUPS == 0:
-                weights = tl.load(stack + in_stack * INPUTS + column, is_output & (column < INPUTS), other=0.0)
+            if KIND == "plain":
+                weights = tl.load(typed + in_stack * INPUTS + column, is_output & (column < INPUTS), other=0.0)
             else:
-                weights = expanded_tile(stack, scales, in_stack, is_output, first, INPUTS, GROUPS, INT4, COLUMNS, STEP)
-            part = tl.load(x + row * INPUTS + column, (place < end) & (column < INPUTS), other=0.0)
+                weights = expanded_tile(
+                    typed, scales, zeros, in_stack, is_output, first, INPUTS, GROUPS, KIND, HAS_ZEROS, COLUMNS, STEP
+                )
+            part = tl.load(x + pair // SHARING * INPUTS + column, exists & (column < INPUTS), other=0.0)
             total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
-        inside = (place < end) & tl.trans(is_output)
-        tl.store(result + row * OUTPUTS + tl.trans(output), total.to(result.dtype.element_ty), inside)
+        inside = exists & tl.trans(is_output)
+        tl.store(result + pair * OUTPUTS + tl.trans(output), total.to(result.dtype.element_ty), inside)
         start += ROWS
-
-
-def product(x: Tensor, chosen: Tensor, stack: Tensor, scale: Tensor | None, experts: int) -> Tensor:
-    """As `routed.routed_product`."""
-    (rows, inputs), outputs = x.shape, len(stack) // experts
-    by_expert, order = chosen.sort()
-    bounds = torch.searchsorted(by_expert, torch.arange(experts + 1, device=x.device), out_int32=True)
-    is_round = rows <= 16 * experts or x.dtype == torch.float32  # an expert then seldom has more than one tile of rows
-    tile_rows, columns, step = (16, 32, 128) if is_round else (64, 64, 64)
-    result = x.new_empty(rows, outputs)
-    routed_kernel[(triton.cdiv(outputs, columns), experts)](
-        *(x.contiguous(), order, bounds, stack, stack if scale is None else scale, result),
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        GROUPS=0 if scale is None else scale.shape[1],
-        INT4=stack.dtype == torch.uint8,
-        ROWS=tile_rows,
-        COLUMNS=columns,
-        STEP=step,
-        num_warps=4,
-        num_stages=3 if x.dtype.itemsize == 2 else 1,
-    )
-    return result

@@ -20,8 +20,12 @@ TIMED_LENGTH = 4096
 
 
 def builds_by_speed(bundle: Bundle, records: list[EngineRecord], device: torch.device) -> list[EngineRecord]:
-    """The records that give the stored results, the fastest first. With no drafter to try, they are as given."""
-    if len(records) == 1 or not bundle.manifest.drafter:
+    """The records that give the stored results, the fastest first.
+
+    They stay as given, with the plugin first, if there is no drafter to try. So they do for a target with experts,
+    where the plugin saves far more than attention takes.
+    """
+    if len(records) == 1 or not bundle.manifest.drafter or bundle.manifest.target.experts:
         return records
     seconds: dict[str, tuple[float, EngineRecord]] = {}
     for record in records:

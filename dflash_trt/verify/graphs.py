@@ -19,6 +19,8 @@ from dflash_trt.runtime.loading import Models, largest_tree
 from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
 
 INTEGER_KERNEL_TOLERANCE = 0.25  # ONNX Runtime's also round the activations
+FEW_ROWS, OUTLIER_FACTOR = 5, 4
+
 # The shape that was run, the name of a stored tensor, what was found, and the rows of it that were expected.
 Comparison = tuple[str, str, Tensor, Tensor | slice | int]
 
@@ -42,8 +44,7 @@ class GraphChecks:
         self._expected = expected
         self._decoder = decoder = models.decoder()
         self._tokens, manifest = expected["tokens"].to(backend.device), backend.manifest
-        rounds_activations = manifest.quantization in ("int8", "int4") and backend.name == "onnxruntime"
-        self._tolerance = INTEGER_KERNEL_TOLERANCE if rounds_activations else TOLERANCES[manifest.dtype]
+        self._tolerance = INTEGER_KERNEL_TOLERANCE if backend.rounds_activations else TOLERANCES[manifest.dtype]
         # Rounding can send a row to another expert, and a recurrent layer's norm can magnify it in a row whose
         # output nearly cancels. Such rows are off by ten times as much as the rest, in Transformers too.
         is_sensitive = bool(manifest.target.experts or update_width(manifest.all_state))
@@ -140,7 +141,7 @@ class GraphChecks:
             yield shape, stored, hidden if name == "draft_hidden" else logits, slice(None)
 
     def _worst(self, graph: str, check: str, comparisons: Iterable[Comparison]) -> Finding:
-        worst, shapes, limit = 0.0, set(), self._tolerance
+        worst, shapes = 0.0, set()
         for shape, name, found, rows in comparisons:
             if not found.isfinite().all():
                 return Finding(
@@ -149,7 +150,10 @@ class GraphChecks:
             if name.endswith("logits"):
                 found = found[..., stored_columns(found.shape[-1])]
             expected = self._expected[name][rows]
-            if (error := relative_error(found, expected, typical=graph == "target" and self._has_outliers)) > limit:
+            has_outliers = graph == "target" and self._has_outliers
+            # Among a few rows, even the median may be one of them.
+            limit = self._tolerance * (OUTLIER_FACTOR if has_outliers and found.shape[:-1].numel() < FEW_ROWS else 1)
+            if (error := relative_error(found, expected, typical=has_outliers)) > limit:
                 return Finding(graph, check, "fault", f"{name} off by {error:.2g} with {shape}; the limit is {limit:g}")
             if name == "logits":
                 self.logit_error = max(self.logit_error, float((found.cpu() - expected).abs().max()))

@@ -1,4 +1,4 @@
-"""What Transformers' own model class computes from a checkpoint. Nothing here uses our definition of the model."""
+"""What Transformers' own model class computes from a checkpoint. Ours says only how the weights are rounded."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -12,8 +12,9 @@ from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config
 from dflash_trt.checkpoints.joined import JoinedTensors
-from dflash_trt.kernels.packed import expand
 from dflash_trt.models.config import FULL
+from dflash_trt.models.layers.linear import Linear
+from dflash_trt.models.layers.weighted import owned_weights
 
 LARGE_WEIGHT = 1 << 20  # elements
 
@@ -50,24 +51,26 @@ def transformers_results(
     names = {module: f"{path}.weight" for path, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
     stored, dtype = JoinedTensors(checkpoint, manifest.target), manifest.torch_dtype
+    keepers = {checkpoint.text_name(name): keeper for name, keeper in _keepers(manifest).items()}
 
     def read(name: str) -> Tensor:
         """Rounded as the bundle rounds it, so that any difference is a fault and not the cost of quantising."""
         is_tied = name == head and name not in stored.shapes
         stored_name = checkpoint.text_name(embedding if is_tied else name)
-        is_exact = name.endswith(manifest.target.exact_matrices)
-        if stored.is_packed(stored_name) and not is_exact and name not in (embedding, head):
-            codes, scale = stored.quantised(stored_name)
-            return expand(codes.flatten(0, -2), scale.to(dtype).float().flatten(0, -2)).view(codes.shape)
-        weight = stored.tensor(stored_name)
-        if name in (embedding, head):  # the two tables are cut down to the rows that are used
-            weight = weight[tokens if name == embedding else columns]
-        is_matrix = weight.dim() == 3 if ".experts." in name else weight.dim() == 2
-        if is_exact or not (is_matrix or name.endswith((".bias", "_proj_bias", "layer_scalar"))):
-            return weight
-        if manifest.quantization and not manifest.plain_matrices and is_matrix and name != embedding:
-            return quantization.rounded(weight.flatten(0, -2), manifest.quantization, dtype).reshape(weight.shape)
-        return weight.to(dtype)
+        # The two tables are cut down to the rows that are used.
+        rows: Any = {embedding: tokens, head: columns}.get(name, slice(None))
+        if name == embedding:
+            return stored.tensor(stored_name)[rows].to(dtype)
+
+        ours, owner = keepers[checkpoint.text_name(name)]
+        if not (isinstance(owner, Linear) and ours.dim() == 2):
+            return stored.tensor(stored_name).to(ours.dtype)
+        if quantization.keeps_its_codes(owner, manifest.quantization):
+            return stored.packed(stored_name).rows(rows).with_scales_in(dtype).expanded()
+        weight = stored.tensor(stored_name)[rows]
+        if format := quantization.format_of(owner, manifest.quantization):
+            return quantization.quantize(weight.flatten(0, -2), format.kind, dtype).expanded().view(weight.shape)
+        return weight.to(ours.dtype)
 
     def as_transformers_holds_it(name: str) -> Tensor:
         weight = read(name)
@@ -82,6 +85,16 @@ def transformers_results(
     layers = output.hidden_states[1:]  # the first entry is the embedding
     taps = torch.cat([layers[tap][0] for tap in manifest.taps], dim=-1)
     return {"taps": taps, "hidden": layers[-1][0], "logits": output.logits[0]}
+
+
+def _keepers(manifest: Manifest) -> dict[str, tuple[Tensor, nn.Module]]:
+    """For each of the checkpoint's tensors, the weight that it becomes in the bundle, and that weight's module."""
+    return {
+        manifest.target.stored_name(part): (weight, owner)
+        for graph in ("target", "head")
+        for name, weight, owner in owned_weights(manifest.module(graph))
+        for part in owner.source(name, tuple(weight.shape)).parts
+    }
 
 
 def transformers_class(model_type: str) -> Any:

@@ -113,16 +113,20 @@ class IExprBuilder:
         return Size(function(first.value, second.value), first.is_open or second.is_open)
 
 
-def open_shape(tensor):
+def open_shape(tensor, has_rows=True):
     """Slots and rows are not known when an engine is built."""
     is_cache = tensor.dim() == 4 and tensor.shape[2] % 64 == 0
-    return [Size(size, axis == 0 or (axis == 1 and not is_cache)) for axis, size in enumerate(tensor.shape)]
+    return [
+        Size(size, axis == 0 or (axis == 1 and has_rows and not is_cache)) for axis, size in enumerate(tensor.shape)
+    ]
 
 
 def outputs_for(plugin, inputs):
     """Tensors of the types and shapes that the plugin declares."""
     types = plugin.get_output_data_types([describe(tensor).type for tensor in inputs])
-    shapes = plugin.get_output_shapes(list(map(open_shape, inputs)), [], IExprBuilder())
+    shapes = plugin.get_output_shapes(
+        [open_shape(x, plugin.plugin_name.startswith("Kv")) for x in inputs], [], IExprBuilder()
+    )
     return [
         torch.zeros([size.value for size in shape], dtype=torch_dtype(kind))
         for shape, kind in zip(shapes, types, strict=True)
@@ -151,6 +155,14 @@ class KvAttend(KvInject):
 
 
 class KvJoin(KvInject):
+    calls = 0
+
+
+class ExpertLists(KvInject):
+    calls = 0
+
+
+class RoutedProduct(KvInject):
     calls = 0
 
 
@@ -195,10 +207,13 @@ class ICudaEngine:
             node.attribute.extend(kept)
         if any(node.op_type == "KvInject" for node in model.graph.node) and not model.functions:
             create_plugin("KvInject")
-            self._evaluator = ReferenceEvaluator(model, new_ops=[KvInject, KvAttend, KvJoin])
+            self._evaluator = ReferenceEvaluator(
+                model, new_ops=[KvInject, KvAttend, KvJoin, ExpertLists, RoutedProduct]
+            )
         else:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = 1, 3
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")  # no integer kernels
             self._evaluator = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     @property

@@ -18,9 +18,10 @@ class StackedLinear(Linear):
         self.experts = experts
 
     def routed(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """x [N, inputs] and chosen [N] -> [N, outputs]."""
-        stack, scale = (self.codes, self.scale) if self.is_packed else (self.weight, None)
-        product = routed_product(x, chosen, stack, scale, self.experts, self.use_kernel)
+        """x [N, k or 1, inputs] and chosen [N, k] -> [N, k, outputs]."""
+        packed = self.packed
+        stack = (packed.kind, packed.codes, packed.scale, packed.zero) if packed else ("plain", self.weight, None, None)
+        product = routed_product(x, chosen, self.experts, *stack, self.use_kernel)
         return product if self.bias is None else product + self.bias.view(self.experts, -1)[chosen]
 
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
@@ -54,9 +55,9 @@ class Experts(nn.Module):
             return self._onnx_node(x, scores, gains)
         best, chosen = scores.topk(self.sizes.chosen)
         shares = best.softmax(-1) if gains is None else best.softmax(-1) * gains[chosen]
-        pairs = self.gate_up_proj.routed(x.repeat_interleave(self.sizes.chosen, dim=0), chosen.flatten())
-        results = self.down_proj.routed(self._gated(pairs[:, 0::2], pairs[:, 1::2]), chosen.flatten())
-        return (results.unflatten(0, (-1, self.sizes.chosen)) * shares[:, :, None]).sum(1).to(x.dtype)
+        pairs = self.gate_up_proj.routed(x[:, None], chosen)
+        results = self.down_proj.routed(self._gated(pairs[..., 0::2], pairs[..., 1::2]), chosen)
+        return (results * shares[:, :, None]).sum(1).to(x.dtype)
 
     def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
         sizes = self.sizes

@@ -3,28 +3,29 @@
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.kernels.packed import packed_product
+from dflash_trt.kernels.packed import MatrixFormat, Packed, packed_product
 from dflash_trt.models.layers.weighted import Source, Weighted
 
 
 class Linear(nn.Linear, Weighted):
     may_be_quantised = True
-    is_packed = use_kernel = False
+    came_as: MatrixFormat | None = None  # how the checkpoint holds it, if that is quantised
+    packed: Packed | None = None
+    use_kernel = False
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.is_packed:
+        if (matrix := self.packed) is None:
             return super().forward(x)
-        product = packed_product(x, self.codes, self.scale, self.use_kernel)
+        product = packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, self.use_kernel)
         return product if self.bias is None else product + self.bias
 
-    def pack(self, codes: Tensor, scale: Tensor, use_kernel: bool) -> None:
-        """Hold a quantised matrix in place of the weight, in the layout of `kernels/packed.py`."""
+    def pack(self, matrix: Packed, use_kernel: bool) -> None:
+        """Hold a quantised matrix in place of the weight."""
         del self.weight
-        self.codes, self.scale = nn.Buffer(codes, persistent=False), nn.Buffer(scale, persistent=False)
-        self.is_packed, self.use_kernel = True, use_kernel
+        self.packed, self.use_kernel = matrix, use_kernel
 
     def reset_parameters(self) -> None:
         """The weight is left empty, since a checkpoint or the trainer always fills it."""
@@ -67,3 +68,10 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """hidden [N, H] -> float32 logits [N, V]."""
         return self.lm_head(hidden).float()
+
+
+def matrices(model: nn.Module) -> dict[str, Linear]:
+    """Those that may be quantised, by their paths."""
+    return {
+        name: module for name, module in model.named_modules() if isinstance(module, Linear) and module.may_be_quantised
+    }

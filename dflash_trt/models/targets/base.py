@@ -1,7 +1,7 @@
 """What a target family provides, and the module that every family's layers are stacked into."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -23,15 +23,11 @@ class TargetSettings(StackSettings):
     unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of a checkpoint's tensors that text does not need
     renamed: ClassVar[dict[str, str]] = {}  # parts of tensors' names on the hub, and what Transformers calls them now
     stores_experts_transposed: ClassVar[bool] = False  # as [E, inputs, outputs], unless they are quantised
-    exact_matrices: ClassVar[tuple[str, ...]] = ()  # how the stored names of its `ExactLinear` weights end
 
     family: str
     tied: bool
     windows: tuple[Positions | None, ...] = ()  # how many positions each layer sees; empty if all see all
     experts: ExpertSizes | None = None
-    int4_group: Literal[16, 32, 64, 128] | None = (
-        None  # how many inputs share a scale, if the checkpoint came quantised
-    )
 
     @classmethod
     @abstractmethod

@@ -188,7 +188,6 @@ class Gemma4(TargetSettings):
     config_class: ClassVar[type[StackConfig]] = Gemma4Config
     activation = "gelu"
     unused_prefixes = ("model.vision_", "model.embed_vision.", "model.audio_", "model.embed_audio.")
-    exact_matrices = ("router.proj.weight",)
 
     full_attention: FullAttention
     keys_are_values: bool  # in the layers of full attention

@@ -65,7 +65,6 @@ class GptOss(TargetSettings):
     architecture = "GptOssForCausalLM"
     config_class = GptOssConfig
     stores_experts_transposed = True
-    exact_matrices = ("router.weight", "router.bias")
 
     experts: ExpertSizes
 

@@ -43,7 +43,6 @@ class GraniteMoe(TargetSettings):
         "output_linear.weight": "experts.down_proj",
         "router.layer.": "router.",
     }
-    exact_matrices = ("router.weight",)
 
     experts: ExpertSizes
     residual_multiplier: float

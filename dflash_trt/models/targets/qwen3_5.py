@@ -78,7 +78,6 @@ class Qwen35(TargetSettings):
     config_class: ClassVar[type[StackConfig]] = Qwen35Config
     norm_offset = 1.0
     unused_prefixes = ("model.visual.", "mtp.")
-    exact_matrices: ClassVar[tuple[str, ...]] = ("in_proj_a.weight", "in_proj_b.weight")
 
     recurrent_layers: tuple[int, ...]
     recurrent_state: Recurrent

@@ -33,7 +33,6 @@ class WithSharedExpert(RoutedMlp):
 class Qwen35Moe(Qwen35):
     architecture = "Qwen3_5MoeForConditionalGeneration"
     config_class = Qwen35MoeConfig
-    exact_matrices = (*Qwen35.exact_matrices, "mlp.gate.weight", "shared_expert_gate.weight")
 
     experts: ExpertSizes
     shared_width: Width

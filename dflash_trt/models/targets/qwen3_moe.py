@@ -32,7 +32,6 @@ class Qwen3MoeConfig(ExpertsConfig, StackConfig):
 class Qwen3Moe(TargetSettings):
     architecture = "Qwen3MoeForCausalLM"
     config_class = Qwen3MoeConfig
-    exact_matrices = ("mlp.gate.weight",)
 
     experts: ExpertSizes
     dense_layers: tuple[int, ...]

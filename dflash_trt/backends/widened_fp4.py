@@ -1,0 +1,22 @@
+"""ONNX Runtime has no kernel for fp4. Twice each value is a whole number, so int8 holds it exactly."""
+
+import onnx_ir as ir
+
+from dflash_trt.bundle.builder import Builder
+from dflash_trt.bundle.graphs import CODE_TYPES
+from dflash_trt.bundle.stored_matrix import retyped
+from dflash_trt.kernels.packed import FP4_VALUES
+
+_DOUBLED = [[int(2 * FP4_VALUES[half]) for half in (byte & 15, byte >> 4)] for byte in range(256)]
+
+
+def widen_fp4(model: ir.Model) -> None:
+    """The nodes that this adds have constant inputs, so they run once, as the session starts."""
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        g, (codes, scale) = Builder(), node.inputs
+        if codes and scale and codes.shape and codes.dtype == CODE_TYPES["fp4"]:
+            pairs = g.cast(retyped(model.graph, codes, ir.DataType.UINT8), ir.DataType.INT32)
+            doubled = g.op("Gather", g.constant(_DOUBLED, ir.DataType.INT8), pairs, axis=0)
+            node.replace_input_with(0, g.reshape(doubled, *codes.shape.numpy()))
+            node.replace_input_with(1, g.op("Mul", scale, g.constant(0.5, scale.dtype)))
+            model.graph.insert_before(node, g.nodes)

@@ -1,0 +1,240 @@
+"""How each quantised format lays a matrix out. A class for each says which tensors it has, and reads them."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.kernels.packed import in_pairs, nibbles
+
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight adjacent outputs lies
+
+
+class Layout(ABC):
+    """Its methods raise ValueError for tensors that do not fit together."""
+
+    # What follows the matrix's stem in the names of its tensors. A layout is recognised by those that it needs.
+    needed: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, checkpoint: Checkpoint, stem: str) -> None:
+        self.checkpoint, self.stem = checkpoint, stem
+
+    @property
+    def name(self) -> str:
+        """That of the unquantised tensor."""
+        return f"{self.stem}.weight"
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """[outputs, inputs], with the experts before them for a stack."""
+
+    def codes(self) -> Tensor:
+        """As `Packed` has them."""
+        return self._read(self.needed[0]).view(torch.uint8)
+
+    @abstractmethod
+    def scale(self) -> Tensor:
+        """Float32 [blocks of outputs, blocks of inputs]."""
+
+    def zero(self) -> Tensor | None:
+        """Like the scales, and for signed codes."""
+        return None
+
+    def _has(self, suffix: str) -> bool:
+        return self.stem + suffix in self.checkpoint.shapes
+
+    def _read(self, suffix: str) -> Tensor:
+        return self.checkpoint.tensor(self.stem + suffix)
+
+    def _shape(self, suffix: str) -> tuple[int, ...]:
+        return self.checkpoint.shapes[self.stem + suffix]
+
+    def _kind_by_type(self, kinds: dict[str, str]) -> str:
+        if (stored := self.checkpoint.types[self.stem + self.needed[0]]) not in kinds:
+            raise ValueError(f"its codes have the type {stored}")
+        return kinds[stored]
+
+    def _floats(self, suffix: str) -> Tensor:
+        """Scales that are stored as bytes are powers of two."""
+        stored = self._read(suffix)
+        return torch.exp2(stored.float() - 127) if stored.dtype == torch.uint8 else stored.float()
+
+
+class Scaled(Layout):
+    """FP8 and int8 as compressed-tensors and ModelOpt write them, and ModelOpt's NVFP4 and MXFP4."""
+
+    needed: ClassVar[tuple[str, ...]] = (".weight", ".weight_scale")
+    optional = (".weight_scale_2",)
+
+    @property
+    def kind(self) -> str:
+        return self._kind_by_type({"F8_E4M3": "fp8", "I8": "int8", "U8": "fp4"})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        outputs, stored_inputs = self._shape(".weight")
+        return outputs, stored_inputs * (2 if self.kind == "fp4" else 1)
+
+    def scale(self) -> Tensor:
+        scale = self._floats(self.needed[1])
+        scale = scale.reshape(-1, 1) if scale.dim() < 2 else scale.reshape(len(scale), -1)
+        return scale * self._floats(".weight_scale_2") if self._has(".weight_scale_2") else scale
+
+
+class BlockFp8(Scaled):
+    needed = (".weight", ".weight_scale_inv")  # despite its name, it multiplies
+
+
+class CompressedTensors(Layout):
+    """Integers packed into words, or NVFP4 and MXFP4 packed into bytes."""
+
+    needed = (".weight_packed", ".weight_scale")
+    optional = (".weight_shape", ".weight_zero_point", ".weight_global_scale")
+
+    @cached_property
+    def kind(self) -> str:
+        if self._kind_by_type({"I32": "int", "U8": "fp4"}) == "fp4":
+            return "fp4"
+        inputs = (
+            int(self._read(".weight_shape")[1]) if self._has(".weight_shape") else self._shape(".weight_packed")[1] * 8
+        )
+        return _integer_kind(inputs / self._shape(".weight_packed")[1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        outputs, words = self._shape(".weight_packed")
+        return outputs, words * {"fp4": 2, "int4": 8, "int8": 4}[self.kind]
+
+    def codes(self) -> Tensor:
+        # Integers are stored unsigned, around the middle of their range. Signed ones differ in the top bit.
+        return super().codes() ^ {"fp4": 0, "int4": 0x88, "int8": 0x80}[self.kind]
+
+    def scale(self) -> Tensor:
+        scale = self._floats(".weight_scale")
+        return scale / self._floats(".weight_global_scale") if self._has(".weight_global_scale") else scale
+
+    def zero(self) -> Tensor | None:
+        if not self._has(".weight_zero_point"):
+            return None
+        stored = self._read(".weight_zero_point")
+        if stored.dtype != torch.int32:
+            return stored.float()
+        return _centred(_unpacked(stored.T, self.kind), self.kind).T[: self.shape[0]]  # packed along the outputs
+
+
+class Awq(Layout):
+    """Its words run along the outputs, in an order of their own."""
+
+    needed = (".qweight", ".scales", ".qzeros")
+
+    @property
+    def kind(self) -> str:
+        return self._kind_by_type({"I32": "int4"})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        inputs, words = self._shape(".qweight")
+        return 8 * words, inputs
+
+    def codes(self) -> Tensor:
+        return in_pairs(self._by_output(".qweight")).contiguous() ^ 0x88
+
+    def scale(self) -> Tensor:
+        return self._floats(".scales").T
+
+    def zero(self) -> Tensor:
+        return _centred(self._by_output(".qzeros"), "int4")
+
+    def _by_output(self, suffix: str) -> Tensor:
+        return _unpacked(self._read(suffix), "int4").unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1).T
+
+
+class Gptq(Layout):
+    """Its codes' words run along the inputs, and its zeros' along the outputs."""
+
+    needed = (".qweight", ".scales", ".qzeros")
+    optional = (".g_idx",)
+    zero_is_less_by = 1
+
+    @property
+    def kind(self) -> str:
+        self._kind_by_type({"I32": ""})
+        return _integer_kind(self._shape(".qweight")[1] / self._shape(".qzeros")[1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        words, outputs = self._shape(".qweight")
+        return outputs, words * (8 if self.kind == "int4" else 4)
+
+    def codes(self) -> Tensor:
+        if self._has(".g_idx") and self._read(".g_idx").diff().lt(0).any():
+            raise ValueError("the inputs of a group are not adjacent (`desc_act`)")
+        return self._read(".qweight").T.contiguous().view(torch.uint8) ^ (0x88 if self.kind == "int4" else 0x80)
+
+    def scale(self) -> Tensor:
+        return self._floats(".scales").T
+
+    def zero(self) -> Tensor:
+        stored = _unpacked(self._read(".qzeros"), self.kind).T + self.zero_is_less_by
+        return _centred(stored & 15 if self.kind == "int4" else stored, self.kind)
+
+
+class GptqV2(Gptq):
+    zero_is_less_by = 0
+
+
+class Mxfp4Stack(Layout):
+    """A layer's experts, as gpt-oss has them."""
+
+    needed = ("_blocks", "_scales")
+
+    @property
+    def name(self) -> str:
+        return self.stem
+
+    @property
+    def kind(self) -> str:
+        return self._kind_by_type({"U8": "fp4"})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, outputs, groups, pairs = self._shape("_blocks")
+        return experts, outputs, groups * pairs * 2
+
+    def codes(self) -> Tensor:
+        return super().codes().flatten(2).flatten(0, 1)
+
+    def scale(self) -> Tensor:
+        return self._floats("_scales").flatten(0, 1)
+
+
+def layouts_of(checkpoint: Checkpoint) -> list[type[Layout]]:
+    """AWQ and GPTQ name their tensors alike, so only the config tells them apart."""
+    stated = checkpoint.config.quantization
+    by_config: dict[str | None, list[type[Layout]]] = {"awq": [Awq], "gptq": [Gptq], "gptq_v2": [GptqV2], None: []}
+    return [CompressedTensors, Scaled, BlockFp8, Mxfp4Stack, *by_config[stated.words if stated else None]]
+
+
+def _integer_kind(codes_in_a_word: float) -> str:
+    if codes_in_a_word not in (4, 8):
+        raise ValueError("its codes have neither 4 nor 8 bits")
+    return "int4" if codes_in_a_word == 8 else "int8"
+
+
+def _unpacked(words: Tensor, kind: str) -> Tensor:
+    """int32 [m, n] -> uint8 [m, n * codes in a word], the lowest bits first."""
+    stored = words.reshape(-1).view(torch.uint8).view(len(words), -1)
+    return nibbles(stored) if kind == "int4" else stored
+
+
+def _centred(unsigned: Tensor, kind: str) -> Tensor:
+    return unsigned.float() - (8 if kind == "int4" else 128)
