@@ -1,10 +1,11 @@
 """`inspect` answers from the configs alone whether a pair fits a card."""
 
 import json
+import re
 
 import pytest
 
-from tests.pairs import HYBRID, REFERENCE, edit_json
+from tests.pairs import HYBRID, REFERENCE, ROOT, edit_json
 
 
 @pytest.fixture
@@ -33,6 +34,16 @@ def test_a_27b_hybrid_at_4_bits_fits_24_gb_with_32768_tokens(inspect):
     summary = inspect("--quantize", "int4", "--gpu-memory", 24)
     assert 20e9 < summary["memory"]["total_bytes"] < 23e9
     assert summary["fit"]["fits"] and summary["fit"]["would_fit_with"] == []
+
+
+@pytest.mark.parametrize(("preset", "kind"), [("rtx-4090-27b", "int4"), ("h100-27b", "fp8")])
+def test_presets_state_what_they_need(inspect, preset, kind):
+    text = (ROOT / "engines" / f"{preset}.toml").read_text()
+    flags = [f"--{flag}={value}" for flag, value in re.findall(r"(max-.*) = (\d+)", text)]
+    stated = re.search(rf"in {kind}: (.*) GB to run, and (.*) GB of host", text).groups()
+    memory = inspect("--quantize", kind, "--gpu-memory", 80, *flags)["memory"]
+    found = [memory["total_bytes"] / 1e9, memory["host_memory_to_build_bytes"] / 1e9]
+    assert found == pytest.approx(list(map(float, stated)), rel=0.01)
 
 
 def test_a_slot_and_the_weights_have_their_known_sizes(inspect):
