@@ -13,7 +13,7 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
-from dflash_trt.kernels import launches, packed_triton, routed_launches, sampling_triton, trees_triton
+from dflash_trt.kernels import launches, lookup_triton, packed_triton, routed_launches, sampling_triton, trees_triton
 from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows
 from dflash_trt.kernels.compiling import compile_for, without_scratch_parameters
 from dflash_trt.kernels.packed import Packed
@@ -41,6 +41,9 @@ def the_others():
     sampling_triton.penalise(logits, per_row, per_row.bool(), [logits, flags, flags, real, real, real])
     sampling_triton.gumbel(whole, per_row, empty(1, 16, 32, dtype=torch.long))
     trees_triton.best_tree(whole, per_row, empty(1, 15, 1, 32), 32)
+    history, pair = empty(1, 32896, dtype=torch.long), empty(1, 2, dtype=torch.long)
+    lookup_triton.note_tokens(history, whole, per_row, whole, pair, 16)
+    lookup_triton.with_continuation(per_row, empty(1, 15, 1, 31), history, whole, pair, empty(1, 32), 31, -1e30)
     trees_triton.accept_tree(per_row, per_row, per_row, 16)
     for rows, kind, groups, has_zeros in (
         (16, "int4", 64, False),

@@ -3,7 +3,7 @@
 import torch
 
 from dflash_trt.decode.policy import Fixed
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.trees import Candidates
 from dflash_trt.options import Options
 from dflash_trt.runtime.answer import Answer
@@ -13,7 +13,10 @@ from dflash_trt.runtime.sequence import Sequence
 
 class Driver:
     def __init__(self, models, plan=None, policy=None, prefix_caching=True):
-        self.models, self.decoder = models, models.decoder()
+        self.models, self.decoder = (
+            models,
+            models.decoder(lookup=any(each.lookup for each in (policy.plans if policy else [plan or PLAIN]))),
+        )
         plan = plan or Plan(self.decoder.drafter.settings.depth + 1 if self.decoder.drafter else 1)
         self.scheduler = Scheduler(self.decoder, policy or Fixed(plan), prefix_caching, max_queued=10_000)
 
@@ -52,11 +55,11 @@ class Cycling:
     def __init__(self, plans):
         self.plans, self.count = plans, -1
 
-    def choose(self, batch, length):
+    def choose(self, batch):
         self.count += 1
         return self.plans[self.count % len(self.plans)]
 
-    def observe(self, plan, emitted):
+    def observe(self, batch, plan, emitted, seconds):
         pass
 
 

@@ -65,12 +65,14 @@ def measure(monkeypatch):
     kernels = pytest.importorskip("dflash_trt.kernels.attention_triton")
     passed = Verdict(True, "")
     monkeypatch.setattr("dflash_trt.backends.pytorch.attention_trial", lambda *_: passed)
-    monkeypatch.setattr("dflash_trt.decode.decoder.round_trials", lambda *_: {"sampling": passed, "tree": passed})
+    monkeypatch.setattr(
+        "dflash_trt.decode.decoder.round_trials", lambda *_: dict.fromkeys(("sampling", "tree", "lookup"), passed)
+    )
 
-    def measured(slots, work):
+    def measured(slots, work, lookup=False):
         modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu(())
         backend = TorchBackend(MANIFEST, {g: module.get_parameter for g, module in modules.items()}, limits, META)
-        decoder = Models(backend, {"embedding": modules["head"].lm_head.weight}, None, limits).decoder()
+        decoder = Models(backend, {"embedding": modules["head"].lm_head.weight}, None, limits).decoder(lookup=lookup)
         meter, run = Meter(), backend.run
         meter.in_models = 0
 
@@ -104,6 +106,16 @@ def test_trees_and_sampling_add_few_launches_and_no_host_read(measure):
     )
     print(f"A chain has {chain} launches, a tree {tree} more and top-p {top_p} more")
     assert 0 < tree <= 30 and 0 < top_p <= 30
+
+
+def test_lookup_adds_at_most_10_launches_and_no_host_read(measure):
+    def with_lookup(decoder):
+        decoder.set_match_chances({0: [0.5] * 31})
+        decoder.launch(Plan(32, branching=True, lookup=True), Needs(), 1, 4000)
+
+    added = measure(1, with_lookup, lookup=True).launches - measure(1, one_round(TREE, Needs())).launches
+    print(f"Lookup adds {added} launches")
+    assert 0 < added <= 10
 
 
 def test_32_slots_with_every_option_need_under_2_gb_of_temporaries(measure):

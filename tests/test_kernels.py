@@ -154,7 +154,7 @@ def test_every_kernel_compiles_without_spills(sm, pytestconfig):
     command = [sys.executable, "-m", "tests.compile_kernel", str(sm)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     compiled = list(map(json.loads, done.stdout.splitlines()))
-    assert len(compiled) == 27, done.stderr
+    assert len(compiled) == 29, done.stderr
     assert [kernel for kernel in compiled if kernel["spilled"] or kernel["parameters"] != kernel["arguments"]] == []
     attending = [kernel for kernel in compiled if kernel["kernel"] == "attend_kernel"]
     assert all(kernel["shared"] <= 48 << 10 for kernel in attending)
@@ -219,7 +219,7 @@ class TestTrials:
         result = Driver(models).answer(row["prompt_ids"], limit=count)
         assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:6])
         assert same_answer(Driver(models, tree).answer(row["prompt_ids"], **seeded), expected)
-        assert len(models.backend.verdicts) == 5 and all(map(models.backend.uses, models.backend.verdicts))
+        assert len(models.backend.verdicts) == 6 and all(map(models.backend.uses, models.backend.verdicts))
         assert not models.backend.runner.reads_span
 
     @pytest.mark.parametrize(

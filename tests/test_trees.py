@@ -29,7 +29,10 @@ def paths_of(tree, slot):
 @given(drafts())
 def test_a_tree_is_the_best_first_one(case):
     candidates, rows = case
-    tree = trees.best_tree(torch.tensor([98, 99]), candidates, rows)
+    tree, by_beams = (
+        build(torch.tensor([98, 99]), candidates, rows) for build in (trees.best_tree, trees.tree_by_beams)
+    )
+    assert all(map(torch.equal, vars(tree).values(), vars(by_beams).values()))
     for slot in range(2):
         paths = paths_of(tree, slot)
         assert paths == best_first(candidates.tokens[slot].tolist(), candidates.scores[slot].tolist(), rows)

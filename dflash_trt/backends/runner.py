@@ -51,7 +51,7 @@ class GraphRunner:
         return DECODE_ROWS if rows <= DECODE_ROWS else -(-rows // 64) * 64
 
     def upload(self, values: list[Any]) -> Tensor:
-        """Whole numbers as a tensor on the device, without waiting for the work that is queued there."""
+        """Numbers as a tensor on the device, without waiting for the work that is queued there."""
         return torch.tensor(values, pin_memory=self.stream is not None).to(self._device, non_blocking=True)
 
     def buffers(self, graph: str, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

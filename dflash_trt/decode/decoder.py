@@ -1,6 +1,6 @@
 """Both models in every slot: prefill, and launching rounds of the right shape. The scheduler says what to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from dflash_trt.backends.state import SavedPoint, SlotMemory
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.round import Outcome, Plan, record, run_round
+from dflash_trt.decode.round import Outcome, Plan, emit, record, run_round
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.decode.slots import Slots
 from dflash_trt.decode.trials import round_trials
@@ -28,9 +28,10 @@ class Chunk:
 
 
 class Decoder:
-    def __init__(self, backend: Backend, target: Verifier, drafter: Proposer | None, slots: int) -> None:
+    def __init__(self, backend: Backend, target: Verifier, drafter: Proposer | None, slots: int, lookup: bool) -> None:
         self.backend, self.target, self.drafter, self.slot_count = backend, target, drafter, slots
-        self.slots = Slots.empty(slots, backend.manifest.target.vocab_size, backend.device)
+        history = backend.limits.cache_rows if lookup else 0
+        self.slots = Slots.empty(slots, backend.manifest.target.vocab_size, backend.device, history)
         backend.verdicts |= round_trials(backend.manifest.target.vocab_size, backend.device)
         self._first_slots = [self.slots.view(slice(count)) for count in range(slots + 1)]
         self._memories: list[SlotMemory] = [target.state, *([drafter.state] if drafter else [])]
@@ -89,8 +90,8 @@ class Decoder:
         own.allowance.fill_(chunk.limit)
         root, one = trees.chain_of(own.anchor[:, None]), torch.ones_like(own.length)
         first, best = sampling.choose(logits, root, own, needs, self.backend.uses("sampling"))
-        own.emit(first, one, needs.penalties)
-        return Outcome.read(record(one, None, first, best, logits if needs.logprobs else None).tolist()[0])
+        emit(own, first, one, needs, self.backend)
+        return Outcome.read(record(own, one, None, first, best, logits if needs.logprobs else None).tolist()[0])
 
     def release(self, slot: int) -> bool:
         """Stop decoding. The slot keeps its state, and the result says whether its prefill was finite."""
@@ -112,16 +113,22 @@ class Decoder:
         if self.drafter and plan.branching and (barrier := self.backend.tree_barrier):
             first_draft = max((length + 1) % barrier for length in lengths)  # the anchor's row is never moved
             if first_draft + plan.rows - 1 > barrier:
-                return Plan(self.drafter.settings.depth + 1)
+                return replace(plan, branching=False) if plan.lookup else Plan(self.drafter.settings.depth + 1)
         return plan
+
+    def set_match_chances(self, by_slot: dict[int, list[float]]) -> None:
+        """For a round that weighs lookup against the drafter."""
+        depth = len(next(iter(by_slot.values())))
+        rows = [by_slot.get(slot, [0.0] * depth) for slot in range(max(by_slot) + 1)]
+        self.slots.match_chances[: len(rows), :depth] = self.backend.runner.upload(rows)
 
     def launch(self, plan: Plan, needs: Needs, batch: int, length: int) -> None:
         """Start a round over the first `batch` slots, whose decoding ones hold at most `length` tokens."""
-        backend, drafts = self.backend, plan.rows > 1
+        backend, drafts = self.backend, plan.runs_drafter
         needs = needs.coarse() if backend.runner.captures else needs
         block = self.drafter.settings.block_size if self.drafter and drafts else 0
         span = self.span_for(length + max(plan.rows, block, self.target.min_rows))
-        if self.drafter and not self.drafter.has_room(batch, drafts):
+        if self.drafter and not self.drafter.has_room(batch, drafts, plan.rows):
             self.drafter.catch_up(slice(batch), self.slots.length)
         run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, backend)
         # The stopwatch waits for the device, which a CUDA graph cannot.

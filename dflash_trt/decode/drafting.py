@@ -9,7 +9,7 @@ from dflash_trt.backends.base import Backend
 from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN
 from dflash_trt.decode import ranking, sampling
 from dflash_trt.decode.slots import Slots
-from dflash_trt.decode.trees import Candidates
+from dflash_trt.decode.trees import UNLIKELY, Candidates
 from dflash_trt.models.tree import Path
 
 # The drafter knows the noise that the target will add. It leans on it this much; any value is exact.
@@ -51,9 +51,10 @@ class Proposer:
         for slot, count in enumerate(counts):
             self._pending_on_host[slot] = count + (0 if drafted else self._pending_on_host[slot])
 
-    def has_room(self, batch: int, drafts: bool) -> bool:
-        """Whether a round can take the pending taps along if it `drafts`, or else add one to them."""
-        return max(self._pending_on_host[:batch]) <= (self.settings.depth + 1 if drafts else self._pending.shape[1] - 1)
+    def has_room(self, batch: int, drafts: bool, rows: int) -> bool:
+        """Whether a round can take the pending taps along if it `drafts`, or else add that many rows to them."""
+        most = self.settings.depth + 1 if drafts else self._pending.shape[1] - rows
+        return max(self._pending_on_host[:batch]) <= most
 
     def catch_up(self, slots: slice, length: Tensor) -> None:
         """Inject those slots' pending taps, which end at `length` [all slots]."""
@@ -124,7 +125,7 @@ class Proposer:
             scores = scores.log_softmax(-1)
             if not self._head.pool_size:
                 scores = scores + (values.logsumexp(-1) - logits.logsumexp(-1))[:, :, None, None]
-            scores = scores.nan_to_num(-1e30).clamp(-1e30, 0)
+            scores = scores.nan_to_num(UNLIKELY).clamp(UNLIKELY, 0)
         return Candidates(tokens, scores), values.sum((1, 2))
 
     def _run(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor, block: Tensor, span: Tensor) -> Tensor:

@@ -8,20 +8,33 @@ from torch import Tensor
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
-from dflash_trt.decode import sampling, trees
+from dflash_trt.decode import lookup, sampling, trees
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.slots import Slots
+from dflash_trt.models.tree import Tree
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How many rows the target verifies, the anchor included. One row is plain decoding."""
+    """How many rows the target verifies, the anchor included, and where they come from. One row is plain decoding."""
 
     rows: int
     branching: bool = False
+    lookup: bool = False  # whether the match's continuation is offered, which may run deeper than the drafter
+    skips_drafter: bool = False
+
+    @classmethod
+    def looked_up(cls, rows: int) -> "Plan":
+        return cls(rows, lookup=True, skips_drafter=True)
+
+    @property
+    def runs_drafter(self) -> bool:
+        return self.rows > 1 and not self.skips_drafter
 
     def __str__(self) -> str:
-        return "plain" if self.rows == 1 else f"{'tree' if self.branching else 'chain'}:{self.rows}"
+        if not self.runs_drafter:
+            return f"lookup:{self.rows}" if self.lookup else "plain"
+        return f"{'tree' if self.branching else 'chain'}:{self.rows}{'+lookup' if self.lookup else ''}"
 
 
 PLAIN = Plan(1)
@@ -37,16 +50,17 @@ def run_round(
     backend: Backend,
 ) -> Tensor:
     """Advance those of `slots` that are decoding, and give the round's record (see `Outcome`)."""
-    phase, fused_trees = backend.phases, backend.uses("tree")
-    depth = min(plan.rows - 1, drafter.settings.depth) if drafter else 0
+    phase = backend.phases
+    depth = plan.rows - 1 if plan.lookup or not drafter else min(plan.rows - 1, drafter.settings.depth)
+
     with phase("draft"):
-        if drafter and depth:
-            tree_rows = plan.rows if plan.branching else None
-            candidates, draft_sum = drafter.propose(slots, span, depth, tree_rows, needs.sampling)
-            if plan.branching:
-                tree = trees.best_tree(slots.anchor, candidates, plan.rows, fused_trees)
-            else:
-                tree = trees.best_chain(slots.anchor, candidates)
+        if drafter and plan.runs_drafter:
+            tree, draft_sum = _drafted(drafter, slots, span, plan, depth, needs, backend)
+        elif plan.lookup:
+            tree, draft_sum = (
+                trees.chain_of(torch.cat([slots.anchor[:, None], lookup.continuation(slots, depth)], 1)),
+                None,
+            )
         else:
             tree, draft_sum = trees.chain_of(slots.anchor[:, None].expand(-1, target.min_rows)), None
 
@@ -56,7 +70,7 @@ def run_round(
     with phase("accept"):
         chosen, best = sampling.choose(logits, tree, slots, needs, backend.uses("sampling"))
         if plan.branching:
-            path = trees.accept_tree(tree, chosen, depth + 1, fused_trees)
+            path = trees.accept_tree(tree, chosen, depth + 1, backend.uses("tree"))
         else:
             path = trees.accept_chain(tree, chosen, depth + 1)
         tokens = path.take(chosen)
@@ -65,18 +79,41 @@ def run_round(
     with phase("commit"):
         target.commit(slots.length, path)
         if drafter:
-            drafter.queue_taps(path.take(taps), path.count, drafted=depth > 0)
-        slots.emit(tokens, path.count, needs.penalties)
-        return record(path.count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None)
+            drafter.queue_taps(path.take(taps), path.count, drafted=plan.runs_drafter)
+        emit(slots, tokens, path.count, needs, backend)
+        return record(
+            slots, path.count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None
+        )
 
 
-def record(count: Tensor, draft_sum: Tensor | None, tokens: Tensor, best: Tensor, logits: Tensor | None) -> Tensor:
+def _drafted(
+    drafter: Proposer, slots: Slots, span: Tensor, plan: Plan, depth: int, needs: sampling.Needs, backend: Backend
+) -> tuple[Tree, Tensor]:
+    """The step's rows, and the sum of the drafter's logits."""
+    tree_rows = plan.rows if plan.branching else 2 if plan.lookup else None  # lookup needs probabilities in a chain too
+    candidates, draft_sum = drafter.propose(slots, span, min(depth, drafter.settings.depth), tree_rows, needs.sampling)
+    if plan.lookup:
+        candidates = lookup.with_continuation(candidates, slots, depth, backend.uses("lookup"))
+    if plan.branching:
+        return trees.best_tree(slots.anchor, candidates, plan.rows, backend.uses("tree")), draft_sum
+    return trees.best_chain(slots.anchor, candidates), draft_sum
+
+
+def emit(slots: Slots, tokens: Tensor, count: Tensor, needs: sampling.Needs, backend: Backend) -> None:
+    slots.emit(tokens, count, needs.penalties)
+    if slots.keeps_history:
+        lookup.note_tokens(slots, tokens, count, backend.uses("lookup"))
+
+
+def record(
+    slots: Slots, count: Tensor, draft_sum: Tensor | None, tokens: Tensor, best: Tensor, logits: Tensor | None
+) -> Tensor:
     """[B, n, fields] in float32, which holds every token id exactly.
 
     The sum of the drafts' logits [B] and the target's best logits [B, n] show the host any overflow.
     """
-    header = [part[:, None].expand_as(tokens) for part in (count, count if draft_sum is None else draft_sum)]
-    fields = torch.stack([*header, best.float(), tokens], dim=-1)
+    header = (count, count if draft_sum is None else draft_sum, *slots.match.unbind(1))
+    fields = torch.stack([*(part[:, None].expand_as(tokens) for part in header), best.float(), tokens], dim=-1)
     return fields if logits is None else torch.cat([fields, sampling.log_probabilities(logits, tokens)], dim=-1)
 
 
@@ -96,14 +133,17 @@ class Outcome:
     finite: bool
     drafts_finite: bool
     logprobs: list[TokenLogprobs]
+    match: tuple[int, int]  # as in `Slots`, for the next round
 
     @classmethod
     def read(cls, rows: list[list[float]]) -> "Outcome":
-        count, draft_sum = rows[0][:2]
+        count, draft_sum, match_start, match_length = rows[0][:4]
         rows, logprobs = rows[: int(count)], []
         for row in rows:
-            if top := row[5:]:
+            if top := row[7:]:
                 half = len(top) // 2
-                logprobs.append(TokenLogprobs(row[4], list(zip(map(int, top[half:]), top[:half], strict=True))))
-        finite = all(isfinite(row[2]) for row in rows)
-        return cls([int(row[3]) for row in rows], finite, isfinite(draft_sum), logprobs)
+                logprobs.append(TokenLogprobs(row[6], list(zip(map(int, top[half:]), top[:half], strict=True))))
+        finite = all(isfinite(row[4]) for row in rows)
+        return cls(
+            [int(row[5]) for row in rows], finite, isfinite(draft_sum), logprobs, (int(match_start), int(match_length))
+        )

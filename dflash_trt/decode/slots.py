@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.options import Options
 
 _COPIED_FROM_OPTIONS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -30,21 +31,30 @@ class Slots:
     is_stop: Tensor  # [B, V]
     in_prompt: Tensor  # [B, V]
     counts: Tensor  # [B, V], of the generated tokens
+    history: Tensor  # [B, L], the prompt and the generated tokens, for lookup
+    match: Tensor  # [B, 2]: where in the history the latest match goes on, and the length of that match
+    match_chances: Tensor  # [B, DECODE_ROWS]: that each token of its continuation is right, if those before it are
 
     @classmethod
-    def empty(cls, slots: int, vocab_size: int, device: torch.device) -> "Slots":
+    def empty(cls, slots: int, vocab_size: int, device: torch.device, length: int = 0) -> "Slots":
         def zeros(names: tuple[str, ...], dtype: torch.dtype, *shape: int) -> dict[str, Tensor]:
             return {name: torch.zeros(slots, *shape, dtype=dtype, device=device) for name in names}
 
         empty = cls(
             **zeros(("allowance", "length", "anchor", "finite", "top_k", "min_length"), torch.long),
-            **zeros(("seed",), torch.long, 2),
+            **zeros(("seed", "match"), torch.long, 2),
+            **zeros(("history",), torch.long, length),
+            **zeros(("match_chances",), torch.float32, DECODE_ROWS),
             **zeros(_COPIED_FROM_OPTIONS, torch.float32),
             **zeros(("is_stop", "in_prompt"), torch.bool, vocab_size),
             **zeros(("counts",), torch.float32, vocab_size),
         )
         empty.repetition_penalty.fill_(1)
         return empty
+
+    @property
+    def keeps_history(self) -> bool:
+        return self.history.shape[1] > 0
 
     def view(self, slots: slice) -> "Slots":
         return Slots(*(getattr(self, field.name)[slots] for field in fields(self)))
@@ -76,7 +86,9 @@ class Slots:
         self.top_k[slot] = min(options.top_k, self.counts.shape[1])
         self.seed[slot, 0], self.seed[slot, 1] = seed & 0xFFFFFFFF, (seed >> 32) & 0xFFFFFFFF
         self.min_length[slot] = len(prompt) + options.min_tokens
-        self.counts[slot] = 0
+        self.counts[slot] = self.match[slot] = 0
+        if self.keeps_history:
+            self.history[slot, : len(prompt)] = torch.tensor(prompt)
         for flags, tokens in ((self.is_stop, stop_ids), (self.in_prompt, prompt)):
             flags[slot] = False
             flags[slot, torch.tensor(tokens, dtype=torch.long)] = True

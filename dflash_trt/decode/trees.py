@@ -1,12 +1,18 @@
 """Laying drafts out as a chain or a tree, and finding what the target accepts. All shapes are fixed."""
 
+import heapq
 from dataclasses import dataclass
 from functools import cache
+from itertools import repeat
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dflash_trt.models.tree import Path, Tree, chain_layout
+
+UNLIKELY = -1e30  # the lowest score of a draft that may be taken. Minus infinity marks one that never is
 
 
 @dataclass
@@ -43,15 +49,57 @@ def best_chain(anchor: Tensor, candidates: Candidates) -> Tree:
 
 
 def best_tree(anchor: Tensor, candidates: Candidates, rows: int, fused: bool = False) -> Tree:
-    """The anchor and its rows - 1 likeliest continuations, as a best-first search would find them.
+    """The anchor and its rows - 1 likeliest continuations, as a best-first search finds them.
 
-    The likeliest prefixes at one depth extend the likeliest at the depth before, so a beam for each
-    depth holds them all. Among equals the shallower comes first, then the child of the better parent.
+    Among equals the shallower comes first, then the child of the better parent, then the earlier candidate.
     """
     if fused:
         from dflash_trt.kernels import trees_triton
 
         return Tree(*trees_triton.best_tree(anchor, candidates.tokens, candidates.scores, rows))
+    return Tree(*_best_tree(anchor, candidates.tokens, candidates.scores, rows))
+
+
+@torch.library.custom_op("dflash_trt::best_tree", mutates_args=())
+def _best_tree(anchor: Tensor, tokens: Tensor, scores: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """It is one operation to torch, since a CPU is much quicker with a plain search, which reads values."""
+    if anchor.device.type != "cpu":
+        tree = tree_by_beams(anchor, Candidates(tokens, scores), rows)
+        return tree.tokens, tree.depth, tree.ancestors, tree.parents
+    found = [_search(*own, rows) for own in zip(anchor.tolist(), tokens.numpy(), scores.numpy(), strict=True)]
+    chosen, depth, ancestors, parents = (torch.from_numpy(np.array(part)) for part in zip(*found, strict=True))
+    return chosen, depth, ancestors, parents
+
+
+@_best_tree.register_fake
+def _shape_of_tree(anchor: Tensor, tokens: Tensor, scores: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    chosen, depth, parents = (anchor.new_empty(len(anchor), rows) for _ in range(3))
+    return chosen, depth, anchor.new_empty(len(anchor), rows, rows, dtype=torch.bool), parents
+
+
+def _search(anchor: int, tokens: np.ndarray, scores: np.ndarray, rows: int) -> tuple[Any, ...]:
+    """One slot's tree, as the fields of `Tree`."""
+    chosen, depth, parents, ancestors = [anchor], [0], [0], np.eye(rows, dtype=bool)
+    frontier: list[tuple[float, int, int, int]] = []  # (cost, depth, parent's row, candidate)
+    cost, pick = 0.0, 0
+    for row in range(1, rows):
+        if (level := depth[-1]) < len(tokens):
+            costs = (cost - scores[level, pick % scores.shape[1]]).tolist()
+            frontier += zip(costs, repeat(level + 1), repeat(row - 1), range(len(costs)))
+            heapq.heapify(frontier)
+        cost, level, parent, pick = heapq.heappop(frontier)
+        chosen.append(tokens[level - 1, pick])
+        depth.append(level)
+        parents.append(parent)
+        ancestors[row] |= ancestors[parent]
+    return chosen, depth, ancestors, parents
+
+
+def tree_by_beams(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
+    """The same in fixed shapes. A GPU runs it only if the tree kernel has failed its trial.
+
+    The likeliest prefixes at one depth extend the likeliest at the depth before, so one beam a depth holds them all.
+    """
     slots, depths, k = candidates.tokens.shape
     nodes, conditional = rows - 1, candidates.scores.shape[2] > 1
     beam = candidates.scores.new_zeros(slots, 1)

@@ -5,12 +5,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dflash_trt.decode import sampling, trees
+from dflash_trt.decode import lookup, sampling, trees
 from dflash_trt.decode.slots import Slots
 from dflash_trt.kernels.trials import Verdict, Work, try_kernel
 from dflash_trt.options import Options
 
-ROWS, DEPTH = 16, 7
+ROWS, DEPTH, HISTORY = 16, 7, 5000
 _REQUESTS = (
     Options(temperature=0.8, top_p=0.9),
     Options(temperature=1.2, top_k=40, min_p=0.01, repetition_penalty=1.2, presence_penalty=0.5, min_tokens=9),
@@ -23,6 +23,7 @@ def round_trials(vocab_size: int, device: torch.device) -> dict[str, Verdict]:
     return {
         "sampling": try_kernel("sampling", device, lambda: [_sampling_case(vocab_size, device)]),
         "tree": try_kernel("tree", device, lambda: [_tree_case(parents, device) for parents in (1, ROWS)]),
+        "lookup": try_kernel("lookup", device, lambda: [_lookup_case(device)]),
     }
 
 
@@ -53,5 +54,23 @@ def _tree_case(parents: int, device: torch.device) -> Work:
         tree = trees.best_tree(anchor, candidates, ROWS, fused)
         path = trees.accept_tree(tree, best.gather(1, tree.depth), DEPTH + 1, fused)
         return [*vars(tree).values(), path.count, path.take(tree.tokens)]
+
+    return work
+
+
+def _lookup_case(device: torch.device) -> Work:
+    """With so few different tokens, matches are long and the drafter often agrees with them."""
+    rng, slots = torch.Generator().manual_seed(0), Slots.empty(2, 2, device, HISTORY)
+    slots.history.copy_(torch.randint(3, (2, HISTORY), generator=rng))
+    slots.length.copy_(torch.tensor([HISTORY - 9, 40]))
+    slots.match_chances.copy_(torch.rand(slots.match_chances.shape, generator=rng))
+    tokens = torch.rand(2, DEPTH, 5, generator=rng).argsort()[..., :4].to(device)
+    drafts = trees.Candidates(tokens, torch.randn(2, DEPTH, 4, 4, generator=rng).log_softmax(-1).to(device))
+    count = torch.tensor([3, 1], device=device)
+
+    def work(fused: bool) -> list[Tensor]:
+        lookup.note_tokens(slots, tokens[:, 0], count, fused)
+        merged = lookup.with_continuation(drafts, slots, ROWS - 1, fused)
+        return [slots.match.clone(), merged.tokens, merged.scores.exp()]
 
     return work

@@ -37,7 +37,7 @@ class Graph(TorchDispatchMode):
 
         def step():
             for kept, new in zip(tree_leaves(result), tree_leaves(function(*arguments, **keywords)), strict=True):
-                if kept.data_ptr() != new.data_ptr():
+                if kept is not None and kept.data_ptr() != new.data_ptr():
                     kept.copy_(new)
 
         self.steps.append(step)
