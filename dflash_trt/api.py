@@ -117,6 +117,7 @@ def load(
     backend: str = "auto",
     speculation: str = "auto",
     verify_rows: int | None = None,
+    lookup: bool | None = None,
     max_model_len: int | None = None,
     max_num_seqs: int | None = None,
     max_queued: int = DEFAULT_QUEUE,
@@ -126,7 +127,7 @@ def load(
 ) -> Engine:
     """Load a bundle for generating. The arguments are the command line's flags."""
     models = Models.open(Bundle.open(bundle), backend, max_model_len, max_num_seqs, threads, cuda_graphs)
-    return models.start(speculation, verify_rows, prefix_caching=prefix_caching, max_queued=max_queued)
+    return models.start(speculation, verify_rows, lookup=lookup, prefix_caching=prefix_caching, max_queued=max_queued)
 
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -8,7 +8,8 @@ import torch
 
 from dflash_trt import Options, load
 from dflash_trt.decode import costs, trees
-from dflash_trt.decode.policy import Adaptive, Fixed, candidate_plans, expected_tokens
+from dflash_trt.decode.acceptance_model import NO_MATCH, QUALITIES, expected_tokens
+from dflash_trt.decode.policy import Adaptive, Batch, Fixed, Track, candidate_plans
 from dflash_trt.decode.round import PLAIN, Plan
 from tests.pairs import recorded
 
@@ -52,14 +53,16 @@ def outcomes(sureness):
 USELESS, POOR, FAIR, GOOD = 0.1, 2, 5, 20  # whose first drafts are right about 0.5%, 15%, 55% and 90% of the time
 
 
-def simulate(policy, table, sureness, rounds, batch=1, length=100):
-    """The speed against plain decoding, and how often each plan ran."""
+def simulate(policy, table, sureness, rounds, batch=1, length=100, tracks=None, noise=0.0):
+    """The speed against plain decoding, and how often each plan ran. Without `tracks`, requests last 50 rounds."""
     rng, tokens, seconds, used = random.Random(0), 0, 0.0, Counter()
-    for _ in range(rounds):
-        plan = policy.choose(batch, length)
-        emitted = rng.choices(outcomes(sureness)[plan], k=batch)
-        policy.observe(plan, emitted)
-        tokens, seconds, used[plan] = tokens + sum(emitted), seconds + table.of(plan, batch, length), used[plan] + 1
+    for number in range(rounds):
+        if number % 50 == 0:
+            requests = Batch(tracks or [Track() for _ in range(batch)], batch, length)
+        plan = policy.choose(requests)
+        emitted, cost = rng.choices(outcomes(sureness)[plan], k=batch), table.of(plan, batch, length)
+        policy.observe(requests, plan, emitted, cost * rng.lognormvariate(0, noise))
+        tokens, seconds, used[plan] = tokens + sum(emitted), seconds + cost, used[plan] + 1
     return tokens / seconds / (batch / table.of(PLAIN, batch, length)), used
 
 
@@ -81,10 +84,11 @@ def test_it_backs_off_and_comes_back():
 def test_short_hard_stretches_do_not_end_speculation():
     chain = Plan(4)
     table = costs.Costs(batches=(1,), lengths=(128, 2048), seconds={str(PLAIN): ((1, 1),), str(chain): ((1.5, 1.5),)})
-    policy = Adaptive([PLAIN, chain], table, 3)
+    policy, batch, used = Adaptive([PLAIN, chain], table, 3), Batch([Track()], 1, 100), Counter()
     for emitted in ([3] * 6 + [1] * 7) * 20:
-        assert policy.choose(1, 100) == chain
-        policy.observe(chain, [emitted])
+        used[plan := policy.choose(batch)] += 1
+        policy.observe(batch, plan, [min(emitted, plan.rows)], table.of(plan, 1, 100))
+    assert used[PLAIN] < 8
 
 
 @pytest.mark.parametrize("length", [100, 4000])
@@ -93,19 +97,61 @@ def test_a_good_past_costs_little_on_text_that_the_drafter_does_not_know(length)
     policy = Adaptive(PLANS, table, 7)
     simulate(policy, table, GOOD, 500)
     assert simulate(policy, table, USELESS, 100, length=length)[0] > 0.95
-    assert length == 100 or policy.choose(1, 100) != PLAIN
+    assert length == 100 or policy.choose(Batch([Track()], 1, 100)) != PLAIN
 
 
 def test_a_long_context_can_turn_speculation_off():
     table = device(6, long_factor=2.5)
-    assert not simulate(Adaptive(PLANS, table, 7), table, FAIR, 300, length=100)[1][PLAIN]
+    assert simulate(Adaptive(PLANS, table, 7), table, FAIR, 300, length=100)[1][PLAIN] < 3
     assert simulate(Adaptive(PLANS, table, 7), table, FAIR, 300, length=6000)[1][PLAIN] > 290
 
 
 def test_expected_tokens():
-    assert expected_tokens(Plan(3), 0.5, 7) == 1.75
-    assert expected_tokens(Plan(8), 0.5, 2) == 1.75
-    assert expected_tokens(Plan(8), 0.5, 7) < expected_tokens(Plan(8, branching=True), 0.5, 7) < 8
+    def tokens(plan, depth=7, odds=NO_MATCH):
+        return expected_tokens([plan], depth, odds)[0, 12]
+
+    q = QUALITIES[12]
+    assert tokens(Plan(3)) == tokens(Plan(8), depth=2) == pytest.approx(1 + q + q**2)
+    assert tokens(Plan(8)) < tokens(Plan(8, branching=True)) == tokens(Plan(8, True, lookup=True)) < 8
+    assert tokens(Plan.looked_up(12), odds=(0.9, 0.9)) == pytest.approx(sum(0.9**level for level in range(12)))
+    assert tokens(Plan(12, True, lookup=True), odds=(0.9, 0.9)) >= tokens(Plan.looked_up(12), odds=(0.9, 0.9))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_real_rounds_correct_a_noisy_start_up(seed):
+    """Each plan was measured up to 40% too slow or too fast, and real rounds are noisy too."""
+    truth, rng = device(6), random.Random(seed)
+    errors = {name: rng.uniform(0.6, 1.4) for name in truth.seconds}
+    errors["tree:6"] = 1.4  # the best
+    seconds = {name: tuple((a * errors[name], b * errors[name]) for a, b in own) for name, own in truth.seconds.items()}
+    policy = Adaptive(PLANS, truth.model_copy(update={"seconds": seconds}), 7)
+    simulate(policy, truth, FAIR, 3000, noise=0.1)
+    best = max(simulate(Fixed(plan), truth, FAIR, 1000)[0] for plan in PLANS)
+    assert simulate(policy, truth, FAIR, 1000, noise=0.1)[0] > 0.94 * best
+
+
+def test_each_request_is_judged_by_its_own_rounds():
+    table, easy, hard = device(3), [Track()], [Track()]
+    policy, used = Adaptive(PLANS, table, 7), {GOOD: Counter(), USELESS: Counter()}
+    for _ in range(40):
+        for sureness, tracks in ((GOOD, easy), (USELESS, hard)):
+            used[sureness] += simulate(policy, table, sureness, 5, tracks=tracks)[1]
+    assert used[GOOD][PLAIN] < 10 and used[USELESS][PLAIN] > 150
+
+
+def test_rows_go_to_a_long_match_and_none_to_a_missing_one():
+    plans = candidate_plans(0, 0, lookup_rows=32)
+    seconds = {str(plan): ((cost := 1 + plan.rows / 5, cost),) for plan in plans}
+    policy, track = Adaptive(plans, costs.Costs(batches=(1,), lengths=(128, 2048), seconds=seconds), 0), Track()
+
+    def rows(match_length):
+        track.match.length = match_length
+        return policy.choose(Batch([track], 1, 100, can_draft=False)).rows
+
+    assert rows(0) == 1 and rows(1) <= 2 and rows(16) >= 6
+    for _ in range(50):
+        track.match.judge([1, 2], [3])
+    assert rows(16) < 3
 
 
 def test_costs_are_measured_once_and_again_if_the_file_is_damaged(exported, monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
-"""What each kind of round costs on this device: measured once, then read from a cache."""
+"""What each kind of round costs on this device: measured once and kept in a cache, then corrected by real rounds."""
 
+import math
 import platform
 import time
 from contextlib import suppress
@@ -11,6 +12,7 @@ import torch
 from pydantic import PositiveFloat
 
 from dflash_trt import __version__
+from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
@@ -20,7 +22,10 @@ from dflash_trt.progress import log
 from dflash_trt.validation import Record, checked
 
 SHORT, LONG = 128, 2048
-REPEATS = (16, 5)  # at those lengths, for one slot; batches take long, and get two
+REPEATS = (5, 2)  # at those lengths, for one slot; batches take long, and get two. Real rounds correct the result
+DRIFT_RATE = 0.3
+LARGEST_ERROR = 0.25  # a round that is slower than this was probably interrupted
+MOST_COMPARISONS = 20
 
 
 class Costs(Record):
@@ -39,6 +44,39 @@ class Costs(Record):
         share = max(0, length - short) / max(1, long - short)
         costs = [near + max(0, far - near) * share for near, far in table]
         return float(np.interp(batch, self.batches[: len(table)], costs))
+
+
+class Corrections:
+    """How real rounds of one kind of batch differ from the table, which knows nothing of sampling or real routing.
+
+    Each error, as a logarithm, is a plan's own plus a drift that all plans share, such as that of a busy machine.
+    Only the first round after a change of plan can tell the two apart.
+    """
+
+    def __init__(self, plans: int) -> None:
+        self._own, self._drift, self._last_plan = np.zeros(plans), 0.0, -1
+        self.comparisons = np.zeros(plans)  # how often each plan has been held against another, of late
+
+    @property
+    def factors(self) -> np.ndarray:
+        return np.exp(self._own)
+
+    def add(self, plan: int, ratio: float) -> None:
+        """A round took `ratio` times as long as the table says."""
+        error = math.log(ratio) - self._own[plan] - self._drift
+        if self._last_plan < 0:
+            self._drift += error
+        elif plan == self._last_plan:
+            self._drift += DRIFT_RATE * min(error, LARGEST_ERROR)
+        else:
+            # The one that is known less takes more of the blame.
+            pair, signs = [plan, self._last_plan], np.array([1.0, -1.0])
+            doubts = 1 / (1 + self.comparisons[pair])
+            shifts = signs * doubts / (1 + doubts.sum()) * np.clip(error, -1, LARGEST_ERROR)
+            self._own[pair] += shifts
+            self._drift -= shifts[1]
+            self.comparisons[pair] = np.minimum(self.comparisons[pair] + 1, MOST_COMPARISONS)
+        self._last_plan = plan
 
 
 def processor_name() -> str:
@@ -83,6 +121,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
     def seconds(plan: Plan, batch: int, length: int) -> float:
         # Equal tokens would all choose the same experts, and make rows look cheaper than they are.
         decoder.slots.anchor.copy_(torch.randint(vocab_size, (decoder.slot_count,), generator=rng))
+        decoder.slots.history.copy_(torch.randint(vocab_size, decoder.slots.history.shape, generator=rng))
         decoder.slots.length.fill_(length)  # our kernel and TensorRT-LLM go by this, not by the span
         started = time.perf_counter()
         decoder.launch(plan, Needs(), batch, length)
@@ -95,8 +134,8 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         warm: list[float] = []
         for plan in plans:
             warm.append(min(seconds(plan, batch, lengths[0]) for _ in range(2)))
-            # More rows gain ever less, so once they have doubled the cost no larger plan can win.
-            if len(warm) > 3 and min(warm[-2:]) > 2 * warm[1]:
+            # By then the step is bound by its arithmetic, and more rows cannot make a token cheaper.
+            if len(warm) > 2 and batch * plan.rows >= DECODE_ROWS and warm[-1] > 2 * warm[0]:
                 break
         plans = plans[: len(warm)]
         repeats = REPEATS if batch == 1 else (2, 2)

@@ -1,134 +1,191 @@
 """Which kind of round to run next."""
 
-import heapq
 from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Protocol
 
 import numpy as np
 
 from dflash_trt.bundle.limits import DECODE_ROWS
-from dflash_trt.decode.costs import Costs
+from dflash_trt.decode.acceptance_model import QUALITIES, expected_tokens
+from dflash_trt.decode.costs import Corrections, Costs
+from dflash_trt.decode.lookup import LONGEST_MATCH
+from dflash_trt.decode.matches import Match
 from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.sampling import Needs
 
-# The chance that the drafter's first choice is right, given that the drafts before it were.
-QUALITIES = np.linspace(0, 0.98, 50)
 FIRST_GUESS = 0.5
 MEMORY = 0.975  # how much of the evidence a round leaves standing
-PROBE_BUDGET = 0.015  # the share of time spent finding out whether speculation pays again
+SHARED_WEIGHT = 16.0  # of what earlier requests have shown, for a new one. That is worth some six of its own rounds
+PROBE_BUDGET = 0.005  # the share of time spent on plans that seem worse, to find out whether they are
 # The plain rounds' worth of time that a losing streak may cost before older evidence is dropped. With less, the
 # hard stretches of any text would end speculation.
 PATIENCE = 4.0
 
 
-class Policy(Protocol):
-    plans: list[Plan]  # all that a round may run
-
-    def choose(self, batch: int, length: int) -> Plan: ...
-
-    def observe(self, plan: Plan, emitted: list[int]) -> None: ...
-
-
-class Fixed:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.plans = plan, list(dict.fromkeys([plan, PLAIN]))  # the latter past the drafter's positions
-
-    def choose(self, batch: int, length: int) -> Plan:
-        return self.plan
-
-    def observe(self, plan: Plan, emitted: list[int]) -> None:
-        pass
-
-
+@dataclass
 class Quality:
-    """A running estimate of the drafter's quality on one kind of text."""
+    """Evidence about the drafter: for each quality, the tokens seen less those it predicts. The estimate has none."""
 
-    def __init__(self) -> None:
-        # For each quality, the tokens seen less those it predicts. The estimate is where that is zero.
-        self._surplus = 4 * (FIRST_GUESS - QUALITIES)
-        self._streak, self._lost = 0 * QUALITIES, 0.0
+    surplus: np.ndarray
+    _streak: np.ndarray = field(default_factory=lambda: 0 * QUALITIES)
+    _lost: float = 0.0
+
+    @classmethod
+    def guessed(cls, quality: float, weight: float) -> "Quality":
+        return cls(weight * (quality - QUALITIES))
 
     @property
     def index(self) -> int:
-        return int(np.abs(self._surplus).argmin())
-
-    def fade(self) -> None:
-        self._surplus = MEMORY * self._surplus
+        return int(np.abs(self.surplus).argmin())
 
     def add(self, surplus: np.ndarray, loss: float) -> None:
         """One drafting round, which took `loss` plain rounds longer than its tokens were worth."""
-        self._surplus, self._streak, self._lost = self._surplus + surplus, self._streak + surplus, self._lost + loss
+        self.surplus, self._streak = MEMORY * self.surplus + surplus, self._streak + surplus
+        self._lost += min(loss, PATIENCE / 2)  # one round is no streak
         if self._lost > PATIENCE:  # the text has changed
-            self._surplus = self._streak
+            self.surplus = self._streak
         if not 0 < self._lost <= PATIENCE:
             self._streak, self._lost = 0 * QUALITIES, 0.0
 
 
-class Adaptive:
-    """Takes the plan with the most expected tokens a second, from measured costs and recent acceptance.
+@dataclass
+class Track:
+    """How each source of drafts has fared on one request."""
 
-    One number, the drafter's quality, predicts every plan's acceptance. So a round of any plan is
-    evidence about all of them. It is kept for each range of lengths, since a drafter fails beyond those
-    that it was trained on.
+    match: Match = field(default_factory=Match)
+    quality: Quality | None = None  # until the policy first sees the request
+
+
+@dataclass(frozen=True)
+class Batch:
+    tracks: list[Track]  # of the requests that are decoding
+    slots: int  # that the round covers
+    length: int  # of the longest of them
+    needs: Needs = field(default_factory=Needs)
+    can_draft: bool = True  # not past the drafter's positions
+
+
+class Policy(Protocol):
+    plans: list[Plan]  # all that a round may run
+
+    def choose(self, batch: Batch) -> Plan: ...
+
+    def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
+        """What became of the round after `choose`."""
+
+
+class Fixed:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.plans = plan, list(dict.fromkeys([plan, PLAIN]))
+
+    def choose(self, batch: Batch) -> Plan:
+        return self.plan if batch.can_draft or not self.plan.runs_drafter else PLAIN
+
+    def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
+        pass
+
+
+class Adaptive:
+    """Takes the plan whose expected tokens most exceed what its time is worth.
+
+    A request's match and the drafter's quality on it predict every plan's acceptance. So a round of any plan is
+    evidence about all of them. A request starts from what others of about its length have shown, since a drafter
+    fails beyond the lengths that it was trained on.
     """
 
     def __init__(self, plans: list[Plan], costs: Costs, depth: int) -> None:
-        self.plans = [plan for plan in plans if costs.of(plan, 1, 0) < np.inf]
-        self._plans, self._costs = [plan for plan in plans if plan != PLAIN], costs
-        self._expected = np.array([[expected_tokens(plan, q, depth) for q in QUALITIES] for plan in self._plans])
-        self._qualities: dict[int, Quality] = defaultdict(Quality)
-        self._quality, self._last_costs = self._qualities[0], np.ones(len(self._plans))
-        self._allowance = 0.0
-        self._relative_costs: dict[tuple[int, int], np.ndarray] = {}
+        self.plans, self._costs = [plan for plan in plans if costs.of(plan, 1, 0) < np.inf], costs
+        self._index = {plan: index for index, plan in enumerate(self.plans)}
+        self._runs_drafter = np.array([plan.runs_drafter for plan in self.plans])
+        self._expected = cache(partial(expected_tokens, self.plans, depth))
+        self._table_costs = cache(lambda slots, length: np.array([costs.of(p, slots, length) for p in self.plans]))
+        self._shared: dict[int, Quality] = defaultdict(lambda: Quality.guessed(FIRST_GUESS, 4))
+        self._corrections: dict[object, Corrections] = defaultdict(lambda: Corrections(len(self.plans)))
+        self._allowance, self._probes = 0.0, np.zeros(len(self.plans))
 
-    def choose(self, batch: int, length: int) -> Plan:
-        costs = self._last_costs = self._costs_at(batch, length)
-        self._quality = self._qualities[(length // 512).bit_length()]
-        tokens = self._expected[:, self._quality.index]
-        best = int((tokens / costs).argmax())
-        # Time lost against plain decoding, in plain rounds. Near the break-even point probes are frequent.
-        loss = costs[best] - tokens[best]
-        if loss <= 0:
-            return self._plans[best]
+    def choose(self, batch: Batch) -> Plan:
+        self._qualities = [self._quality_of(track, batch) for track in batch.tracks]
+        self._tables = [self._expected(_odds(track.match)) for track in batch.tracks]
+        by_request = [table[:, quality.index] for table, quality in zip(self._tables, self._qualities, strict=True)]
+        tokens = sum(by_request) / len(by_request)
+
+        costs = self._costs_for(batch) * self._corrections_for(batch).factors
+        self._relative_costs = costs = costs / costs[self._index[PLAIN]]
+        if not batch.can_draft:
+            costs = np.where(self._runs_drafter, np.inf, costs)
+        speeds = tokens / costs
+        best = int(speeds.argmax())
+        return self.plans[self._probe(best, costs - tokens / speeds[best])]
+
+    def _probe(self, best: int, losses: np.ndarray) -> int:
+        """Now and then another plan than the best. `losses` are the time that each would waste, in plain rounds."""
         self._allowance += PROBE_BUDGET
-        if self._allowance < loss:
-            return PLAIN
-        self._allowance = 0.0
-        return self._plans[best]
+        prices = (losses + PROBE_BUDGET) * (1 + self._probes)  # so that the near misses take turns
+        prices[best] = np.inf
+        if not self._runs_drafter[best]:  # lookup is judged for nothing in every round, and the drafter is not
+            prices = np.where(self._runs_drafter, prices / 4, prices)
+        if not losses[other := int(prices.argmin())] + 4 * PROBE_BUDGET < self._allowance or other == best:
+            return best
+        self._allowance, self._probes = 0.0, MEMORY * self._probes
+        self._probes[other] += 1
+        return other
 
-    def observe(self, plan: Plan, emitted: list[int]) -> None:
-        self._quality.fade()
-        if plan != PLAIN:
-            index, tokens = self._plans.index(plan), sum(emitted)
-            loss = min(self._last_costs[index] - tokens / len(emitted), PATIENCE / 2)  # one round is no streak
-            self._quality.add(tokens - len(emitted) * self._expected[index], loss)
+    def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
+        if (index := self._index.get(plan)) is None:  # the backend could not run what was chosen
+            return
+        self._corrections_for(batch).add(index, seconds / self._costs_for(batch)[index])
+        shared, cost = self._shared_for(batch), self._relative_costs[index]
+        if not plan.runs_drafter:
+            for quality in (shared, *self._qualities):
+                quality.surplus = MEMORY * quality.surplus
+            return
+        surpluses = [count - table[index] for count, table in zip(emitted, self._tables, strict=True)]
+        for quality, surplus, count in zip(self._qualities, surpluses, emitted, strict=True):
+            quality.add(surplus, cost - count)
+        shared.add(np.mean(surpluses, axis=0), cost - sum(emitted) / len(emitted))
 
-    def _costs_at(self, batch: int, length: int) -> np.ndarray:
-        key = (batch, length // 128 * 128)
-        if key not in self._relative_costs:
-            costs = np.array([self._costs.of(plan, *key) for plan in self._plans])
-            self._relative_costs[key] = costs / self._costs.of(PLAIN, *key)
-        return self._relative_costs[key]
+    def _quality_of(self, track: Track, batch: Batch) -> Quality:
+        if track.quality is None:
+            track.quality = Quality.guessed(QUALITIES[self._shared_for(batch).index], SHARED_WEIGHT)
+        return track.quality
+
+    def _shared_for(self, batch: Batch) -> Quality:
+        return self._shared[(batch.length // 512).bit_length()]
+
+    def _corrections_for(self, batch: Batch) -> Corrections:
+        return self._corrections[batch.slots, batch.needs, (batch.length // 2048).bit_length()]
+
+    def _costs_for(self, batch: Batch) -> np.ndarray:
+        return self._table_costs(batch.slots, batch.length // 128 * 128)
 
 
-def candidate_plans(depth: int, largest_tree: int, few: bool = False) -> list[Plan]:
-    """On a GPU there are `few`, since each is captured in many shapes and its rows are nearly free."""
+def _odds(match: Match) -> tuple[float, float]:
+    """Rounded, so that few tables are ever worked out. What counts for a long match is how seldom it ends."""
+    if not match.length:
+        return 0.0, 0.0
+    first, later = match.chance_at(match.length), match.chance_at(LONGEST_MATCH)
+    return min(round(first, 1), 0.95), 1 - 2.0 ** max(-5, round(np.log2(1 - later + 1e-6)))
+
+
+def candidate_plans(depth: int, largest_tree: int, few: bool = False, lookup_rows: int = 0) -> list[Plan]:
+    """For a drafter of that depth, which is 0 if there is none. Lookup may fill up to `lookup_rows` rows.
+
+    On a GPU there are `few`, since each is captured in many shapes and its rows are nearly free.
+    """
     chain_sizes, tree_sizes = ((4,), (16, DECODE_ROWS)) if few else ((2, 3, 4, 8), (4, 6, 8, 12, 16, 24, DECODE_ROWS))
-    chains = {rows for rows in chain_sizes if rows <= depth} | {depth + 1}
+    chains = {rows for rows in (*chain_sizes, depth + 1) if 1 < rows <= depth + 1}
     trees = [rows for rows in tree_sizes if rows <= largest_tree]
-    return [PLAIN, *(Plan(rows) for rows in sorted(chains)), *(Plan(rows, branching=True) for rows in trees)]
+    if not lookup_rows:
+        return [PLAIN, *(Plan(rows) for rows in sorted(chains)), *(Plan(rows, branching=True) for rows in trees)]
 
-
-def expected_tokens(plan: Plan, quality: float, depth: int) -> float:
-    """The tokens a round emits, if the candidates after the first are right by Zipf's law."""
-    runners_up = range(1, plan.rows - 1) if plan.branching else ()
-    chances = [quality, *(0.6 * quality * (1 - quality) / rank for rank in runners_up)]
-    # The chances cannot add up to more than 1. The last ranks give way, so that a larger tree never seems worse.
-    chances = np.diff(np.cumsum([0.0, *chances]).clip(max=1)).tolist()
-    total, frontier = 0.0, [(-1.0, 0)]
-    for _ in range(plan.rows):
-        if frontier:
-            negated, level = heapq.heappop(frontier)
-            total -= negated
-            for chance in chances if level < depth else ():
-                heapq.heappush(frontier, (negated * chance, level + 1))
-    return total
+    # With lookup, a small tree does all that a chain would, and a long match needs no drafter.
+    chains = {rows for rows in chains if not trees or rows < trees[0]}
+    alone = {min(rows, lookup_rows) for rows in (((8,) if depth else (4, 16, 32)) if few else (2, 3, 4, 6, 12, 18, 32))}
+    return [
+        PLAIN,
+        *(Plan.looked_up(rows) for rows in sorted(alone)),
+        *(Plan(rows, lookup=True) for rows in sorted(chains)),
+        *(Plan(rows, branching=True, lookup=True) for rows in trees),
+    ]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
@@ -33,6 +33,7 @@ class Result:
     timings: Timings
     cached_tokens: int  # of the prompt, which needed no prefill
     logprobs: list[TokenLogprobs]
+    looked_up: int = 0  # the accepted drafts that came from lookup. The others came from the drafter
 
     @property
     def acceptance_length(self) -> float:
@@ -49,6 +50,7 @@ class Update:
     drafted: int  # how many draft tokens the round verified
     logprobs: list[TokenLogprobs]
     result: Result | None = None
+    looked_up: int = 0  # how many of its accepted drafts came from lookup
 
 
 Send = Callable[[Update | Exception], object]
@@ -71,30 +73,30 @@ class Answer:
     def __post_init__(self) -> None:
         self._detokenizer = Detokenizer(self.tokenizer.decode, self.prompt_ids[-1:] if self.options.raw else ())
         self._stops = StopMatcher(self.options.stop_strings)
-        self._undelivered: list[tuple[Outcome, int, float]] = []
+        self._undelivered: list[tuple[Outcome, int, int, float]] = []
         self._updates: list[Update] = []
         self._count, self._first_token = 0, 0.0
 
     def note_admission(self, cached_tokens: int) -> None:
         self._admitted, self._cached_tokens = time.perf_counter(), cached_tokens
 
-    def take(self, outcome: Outcome, drafted: int) -> None:
-        self._undelivered.append((outcome, drafted, time.perf_counter()))
+    def take(self, outcome: Outcome, drafted: int, foretold: int) -> None:
+        self._undelivered.append((outcome, drafted, foretold, time.perf_counter()))
 
     def deliver(self) -> None:
         waiting, self._undelivered = self._undelivered, []
-        for outcome, drafted, moment in waiting:
+        for outcome, drafted, foretold, moment in waiting:
             if self.closed:
                 return
             self._first_token = self._first_token or moment
             text, kept, reason = self._read(outcome.tokens)
             top = self.options.logprobs
             logprobs = [] if top is None else [TokenLogprobs(e.logprob, e.top[:top]) for e in outcome.logprobs[:kept]]
-            update = Update(text, outcome.tokens[:kept], drafted, logprobs)
+            update = Update(text, outcome.tokens[:kept], drafted, logprobs, looked_up=min(foretold, kept - 1))
             self._updates.append(update)
             if reason:
                 self.closed = True
-                update = Update(text, update.token_ids, drafted, logprobs, self._result(reason, moment))
+                update = replace(update, result=self._result(reason, moment))
             if reason or self.streamed:
                 self.send(update)
 
@@ -133,6 +135,7 @@ class Answer:
             ),
             cached_tokens=self._cached_tokens,
             logprobs=[entry for update in updates for entry in update.logprobs],
+            looked_up=sum(update.looked_up for update in updates),
         )
 
 

@@ -63,17 +63,18 @@ class Models:
         tokenizer = Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size)
         return cls(backend, read_tensors(bundle.path(TABLES), backend.device), tokenizer, limits)
 
-    def decoder(self, *, drafting: bool = True, slots: int | None = None) -> Decoder:
+    def decoder(self, *, drafting: bool = True, slots: int | None = None, lookup: bool = False) -> Decoder:
         slots = slots or self.limits.max_num_seqs
         target = self.backend.verifier(self.tables["embedding"], slots)
         drafter = Proposer(self.backend, self.tables, slots) if drafting and self.backend.manifest.drafter else None
-        return Decoder(self.backend, target, drafter, slots)
+        return Decoder(self.backend, target, drafter, slots, lookup)
 
     def start(
         self,
         speculation: str = "auto",
         verify_rows: int | None = None,
         *,
+        lookup: bool | None = None,
         slots: int | None = None,
         prefix_caching: bool = True,
         max_queued: int = DEFAULT_QUEUE,
@@ -83,8 +84,13 @@ class Models:
         if speculation not in SPECULATIONS:
             raise DFlashError(f"There is no speculation {speculation!r}. Choose from {', '.join(SPECULATIONS)}.")
 
+        if lookup and speculation == "off":
+            raise DFlashError("--lookup is a kind of speculation. Leave out --speculation off.")
+        if lookup is None:
+            lookup = speculation == "auto" or (speculation != "off" and not self.backend.manifest.drafter)
+
         def build() -> Scheduler:
-            decoder = self.decoder(drafting=speculation != "off", slots=slots)
+            decoder = self.decoder(drafting=speculation != "off", slots=slots, lookup=lookup)
             policy = self._policy(decoder, speculation, verify_rows)
             if self.backend.runner.stream:  # memory that runs out should do so now, and not under load
                 run_the_largest(decoder, policy.plans, self.limits.max_model_len)
@@ -99,18 +105,28 @@ class Models:
     def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:
         if rows is not None and speculation in ("auto", "off"):
             raise DFlashError("--verify-rows goes with --speculation chain or tree.")
-        if decoder.drafter is None:
+        lookup, depth = decoder.slots.keeps_history, decoder.drafter.settings.depth if decoder.drafter else 0
+        if not depth and not lookup:
             return Fixed(PLAIN)
-        depth, largest = decoder.drafter.settings.depth, largest_tree(decoder)
+
+        # A TensorRT-LLM engine is built for chains of the usual depth.
+        longest_chain = DECODE_ROWS if self.backend.verifies_trees else self.backend.manifest.depth + 1
+        largest = largest_tree(decoder)
         if speculation == "auto":
-            plans = candidate_plans(depth, largest, few=self.backend.runner.captures)
+            plans = candidate_plans(depth, largest, self.backend.runner.captures, longest_chain if lookup else 0)
             return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
-        if speculation == "tree" and not largest:
+        if speculation == "tree" and not self.backend.verifies_trees:
             raise DFlashError("A TensorRT-LLM target cannot verify trees. Use --speculation chain or auto.")
-        most, usual = (largest, min(largest, DEFAULT_TREE_ROWS)) if speculation == "tree" else (depth + 1, depth + 1)
+
+        if not depth:  # lookup alone has a single branch
+            most, usual = longest_chain, DEFAULT_TREE_ROWS
+        elif speculation == "tree":
+            most, usual = largest, min(largest, DEFAULT_TREE_ROWS)
+        else:
+            most, usual = max(depth + 1, longest_chain * lookup), depth + 1
         if rows is not None and not 2 <= rows <= most:
             raise DFlashError(f"--verify-rows is {rows}. A {speculation} of this drafter has 2 to {most} rows.")
-        return Fixed(Plan(rows or usual, branching=speculation == "tree"))
+        return Fixed(Plan(rows or usual, speculation == "tree", lookup) if depth else Plan.looked_up(rows or usual))
 
 
 def largest_tree(decoder: Decoder) -> int:

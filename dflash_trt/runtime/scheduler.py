@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass
 
 from dflash_trt.decode.decoder import Chunk, Decoder
-from dflash_trt.decode.policy import Policy
-from dflash_trt.decode.round import PLAIN, Outcome
+from dflash_trt.decode.matches import Tally
+from dflash_trt.decode.policy import Batch, Policy
+from dflash_trt.decode.round import PLAIN, Outcome, Plan
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.errors import BusyError, DFlashError
 from dflash_trt.progress import log
@@ -35,10 +36,12 @@ class Scheduler:
         self._waiting: dict[Sequence, None] = {}
         self._admitting = threading.RLock()
         self._oldest_goes_first = False
+        self._matches = Tally()
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queue all of them or none."""
         for index, sequence in enumerate(sequences):
+            sequence.track.match.shared = self._matches
             if any(later.prompt == sequence.prompt for later in sequences[index + 1 :]):
                 self._placement.expect_copies(sequence)
         with self._admitting:
@@ -127,24 +130,36 @@ class Scheduler:
             if sequence.held in sequence.points_wanted:
                 sequence.keep_point(self.decoder.save(first_slot + index, sequence.held))
             if outcome:
-                self._hand_over(sequence, outcome, drafted=0, at_once=True)
+                self._hand_over(sequence, outcome, PLAIN, at_once=True)
 
     def _round(self, decoding: list[Sequence]) -> None:
         decoder, lengths = self.decoder, [sequence.held for sequence in decoding]
         slots = [sequence.slot or 0 for sequence in decoding]
-        batch, length = decoder.batch_for(max(slots) + 1), max(lengths)
-        can_draft = decoder.drafter is not None and length < decoder.drafter.settings.max_positions
-        plan = decoder.allowed(self.policy.choose(batch, length) if can_draft else PLAIN, lengths)
-        decoder.launch(plan, Needs.of(sequence.options for sequence in decoding), batch, length)
+        length = max(lengths)
+        batch = Batch(
+            tracks=[sequence.track for sequence in decoding],
+            slots=decoder.batch_for(max(slots) + 1),
+            length=length,
+            needs=Needs.of(sequence.options for sequence in decoding),
+            can_draft=decoder.drafter is not None and length < decoder.drafter.settings.max_positions,
+        )
+        plan = decoder.allowed(self.policy.choose(batch), lengths)
+        if plan.lookup and plan.runs_drafter:
+            chances = [track.match.chances(plan.rows - 1) for track in batch.tracks]
+            decoder.set_match_chances(dict(zip(slots, chances, strict=True)))
+
+        started = time.perf_counter()
+        decoder.launch(plan, batch.needs, batch.slots, length)
         for sequence in decoding:  # the text of the round before, while a GPU works on this one
             sequence.answer.deliver()
         outcomes = decoder.collect()
-        self.policy.observe(plan, [len(outcomes[slot].tokens) for slot in slots])
-        for sequence, slot in zip(decoding, slots, strict=True):
-            self._hand_over(sequence, outcomes[slot], plan.rows - 1, at_once=decoder.backend.device.type == "cpu")
 
-    def _hand_over(self, sequence: Sequence, outcome: Outcome, drafted: int, at_once: bool) -> None:
-        sequence.advance(outcome)
+        self.policy.observe(batch, plan, [len(outcomes[slot].tokens) for slot in slots], time.perf_counter() - started)
+        for sequence, slot in zip(decoding, slots, strict=True):
+            self._hand_over(sequence, outcomes[slot], plan, at_once=decoder.backend.device.type == "cpu")
+
+    def _hand_over(self, sequence: Sequence, outcome: Outcome, plan: Plan, at_once: bool) -> None:
+        foretold = sequence.advance(outcome)
         if not outcome.finite:
             sequence.answer.deliver()
             sequence.answer.fail(DFlashError(f"The target's logits are not finite. {_OVERFLOW}"))
@@ -152,7 +167,7 @@ class Scheduler:
         if not outcome.drafts_finite and not self.drafter_overflowed:
             self.drafter_overflowed = True
             log.warning("The drafter's logits are not finite: the text is right, but comes no sooner. %s", _OVERFLOW)
-        sequence.answer.take(outcome, drafted)
+        sequence.answer.take(outcome, plan.rows - 1, foretold if plan.lookup else 0)
         if at_once or sequence.is_done:
             sequence.answer.deliver()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dflash_trt.backends.state import SavedPoint
 from dflash_trt.decode.decoder import Chunk
+from dflash_trt.decode.policy import Track
 from dflash_trt.decode.round import Outcome
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.runtime.answer import Answer
@@ -22,6 +23,7 @@ class Sequence:
     held: int = 0  # how many of `tokens` the slot's state has committed
     points_wanted: set[int] = field(default_factory=set)  # lengths at which prefill is to save a point
     points: dict[int, list[SavedPoint]] = field(default_factory=dict)
+    track: Track = field(default_factory=Track)
     ended_at: float | None = None  # when it gave its slot up
     spoiled: bool = False  # something was not finite, so no other request may reuse its state
 
@@ -56,8 +58,15 @@ class Sequence:
         if len(self.points) > MAX_SAVED_POINTS:
             del self.points[sorted(self.points)[1]]  # the first one is likely to be the end of a system prompt
 
-    def advance(self, outcome: Outcome) -> None:
-        """Take what the last chunk or a round generated. The newest token is the anchor, and is not held yet."""
+    def advance(self, outcome: Outcome) -> int:
+        """Take what the last chunk or a round generated, and give how many of those tokens lookup foretold.
+
+        The newest token is the anchor, and is not held yet.
+        """
+        match = self.track.match
+        foretold = match.judge(self.tokens, outcome.tokens)
+        match.start, match.length = outcome.match
         self.tokens += outcome.tokens
         self.held = len(self.tokens) - 1
         self.spoiled |= not (outcome.finite and outcome.drafts_finite)
+        return foretold
