@@ -27,6 +27,7 @@ class Sample:
     token_ids: list[int] | None = None
     text: str | None = None
     rounds: list[int] | None = None
+    looked_up: int | None = None
 
     @property
     def token_s(self) -> float:
@@ -52,7 +53,13 @@ class OurArm(Arm):
         result = self.engine.generate(prompt_ids, options)
         first = result.timings.queue_s + result.timings.prefill_s
         return Sample(
-            len(result.token_ids), first, result.timings.decode_s, result.token_ids, result.text, result.rounds
+            len(result.token_ids),
+            first,
+            result.timings.decode_s,
+            result.token_ids,
+            result.text,
+            result.rounds,
+            result.looked_up,
         )
 
 

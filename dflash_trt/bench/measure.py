@@ -58,6 +58,7 @@ def summarise(samples: dict[str, list[Sample]], depth: int, sampled: bool) -> di
             "speedup_over_plain": _ratio(plain, own),
             "acceptance_length": fmean(map(fmean, rounds)) if rounds else None,
             "acceptance_by_position": acceptance_by_position(rounds, depth) if rounds else None,
+            "accepted_drafts": _by_source(own) if name.startswith("ours") else None,
             "same_output": sum(map(_agree, plain, own)) if comparable else None,
         }
     return rows
@@ -105,6 +106,12 @@ def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) ->
         "shares": {name: value / total for name, value in phases.items()},
         "outside_graphs": sum(value / total for name, value in phases.items() if not name.endswith(" graph")),
     }
+
+
+def _by_source(samples: list[Sample]) -> dict[str, int]:
+    accepted = sum(count - 1 for sample in samples for count in sample.rounds or ())
+    looked_up = sum(sample.looked_up or 0 for sample in samples)
+    return {"drafter": accepted - looked_up, "lookup": looked_up}
 
 
 def _token_s(samples: list[Sample]) -> float:

@@ -48,14 +48,17 @@ def tables(results: dict[str, Any]) -> list[Table]:
 
 
 def _latency(title: str, arms: dict[str, Any]) -> Table:
-    header = ["Arm", "First token ms", "ms/token", "Speed-up (p10 to p90)", "Over plain", "Acceptance", "Same output"]
+    header = ["Arm", "First token ms", "ms/token", "Speed-up (p10 to p90)", "Over plain", "Acceptance"]
+    header += ["Drafts from lookup", "Same output"]
     rows = []
     for name, row in arms.items():
         spread = " ({:.2f} to {:.2f})".format(*row["speedup_p10_p90"]) if row["speedup_p10_p90"] else ""
         accepted = f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "-"
         same = "-" if row["same_output"] is None else f"{row['same_output']}/{row['answers']}"
+        drafts = row["accepted_drafts"] or {}
+        looked_up = f"{drafts['lookup'] / sum(drafts.values()):.0%}" if any(drafts.values()) else "-"
         speedups = [_times(row["speedup"]) + spread, _times(row["speedup_over_plain"])]
-        rows.append([name, *_milliseconds(row), *speedups, accepted, same])
+        rows.append([name, *_milliseconds(row), *speedups, accepted, looked_up, same])
     return title, header, rows
 
 

@@ -28,14 +28,17 @@ from dflash_trt.runtime.loading import Models
 
 LONG_PROMPTS = 2  # for each context length
 
+Setting = tuple[str, int | None, bool | None]  # the speculation, the rows to verify, and lookup
+
 
 @dataclass(frozen=True)
 class Settings:
     options: Options
     speculation: str = "auto"
     verify_rows: int | None = None
+    lookup: bool | None = None
     baselines: Sequence[str] = ()
-    plans: Sequence[tuple[str, int | None]] = ()
+    plans: Sequence[Setting] = ()
     base_url: str | None = None
     concurrency: Sequence[int] | None = None
     context: Sequence[int] | None = None
@@ -46,10 +49,18 @@ class Settings:
     profile: bool = True
 
 
-def parse_plan(text: str) -> tuple[str, int | None]:
-    if not (match := re.fullmatch(r"(auto)|(chain|tree)(?::(\d{1,3}))?", text.strip())):
-        raise DFlashError(f"--compare has {text!r}. Write plans as chain, tree, chain:4 or tree:16.")
-    return match[1] or match[2], int(match[3]) if match[3] else None
+def parse_plan(text: str) -> Setting:
+    if not (match := re.fullmatch(r"(?:(auto)|(chain|tree)(?::(\d{1,3}))?)([+-]lookup)?", text.strip())):
+        raise DFlashError(
+            f"--compare has {text!r}. Write plans as chain, tree, chain:4, tree:16+lookup or auto-lookup."
+        )
+    return match[1] or match[2], int(match[3]) if match[3] else None, match[4] == "+lookup" if match[4] else None
+
+
+def _arm_name(speculation: str, rows: int | None, lookup: bool | None) -> str:
+    if speculation == "off":
+        return measure.PLAIN_ARM
+    return f"ours, {speculation}" + (f":{rows}" if rows else "") + {None: "", True: "+lookup", False: "-lookup"}[lookup]
 
 
 def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) -> dict[str, Any]:
@@ -59,12 +70,11 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
     models.backend.share_state()  # or every arm would take the memory of a whole server
     with ExitStack() as stack:
         ours = []
-        for speculation, rows in dict.fromkeys(
-            [("off", None), (settings.speculation, settings.verify_rows), *settings.plans]
-        ):
-            name = measure.PLAIN_ARM if speculation == "off" else f"ours, {speculation}" + (f":{rows}" if rows else "")
+        wanted = [("off", None, None), (settings.speculation, settings.verify_rows, settings.lookup), *settings.plans]
+        for name, (speculation, rows, lookup) in {_arm_name(*setting): setting for setting in wanted}.items():
             # Every answer is to pay for its own prefill.
-            ours.append(OurArm(name, stack.enter_context(models.start(speculation, rows, prefix_caching=False))))
+            engine = models.start(speculation, rows, lookup=lookup, prefix_caching=False)
+            ours.append(OurArm(name, stack.enter_context(engine)))
         main = ours[min(1, len(ours) - 1)]
         prompts = {
             name: [ids for entry in entries for ids in _turns(main.engine, entry, options)]

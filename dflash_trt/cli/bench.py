@@ -25,7 +25,7 @@ from dflash_trt.prompts import read_prompts
 @common.sampling_options
 @click.option("--baselines", default="transformers,dflash", show_default=True, help="Which others to run, or none.")
 @click.option(
-    "--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16."
+    "--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16+lookup."
 )
 @click.option("--base-url", help="An OpenAI-compatible server as a further arm. Its key is read from OPENAI_API_KEY.")
 @click.option("--concurrency", type=common.Numbers(1), help="Also sweep over this many requests at once.")
@@ -63,7 +63,17 @@ def bench(
     sets |= {name: load_dataset(name, count) for name in dataset}
     if dataset and flags["thinking"] is None:  # as in the paper
         flags["thinking"] = False
-    as_given = ("speculation", "verify_rows", "base_url", "concurrency", "context", "draft_cost", "model", "draft")
+    as_given = (
+        "speculation",
+        "verify_rows",
+        "lookup",
+        "base_url",
+        "concurrency",
+        "context",
+        "draft_cost",
+        "model",
+        "draft",
+    )
     settings = run.Settings(
         options=common.request_options(flags),
         baselines=baselines,

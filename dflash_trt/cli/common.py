@@ -114,6 +114,11 @@ runtime_options = stacked(
     click.option(
         "--verify-rows", type=POSITIVE, help="The size of a fixed chain or tree.  [default: the block, or 16]"
     ),
+    click.option(
+        "--lookup/--no-lookup",
+        default=None,
+        help="Also draft by repeating the request's own text.  [default: with auto, or if there is no drafter]",
+    ),
     limit_options,
     click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]"),
     click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),

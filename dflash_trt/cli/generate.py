@@ -33,7 +33,9 @@ def generate(bundle: Path, prompt: str | None, prompts: str | None, as_json: boo
     if longer := [entry.origin for entry in entries if entry.later_turns]:
         log.warning("%s has several turns. Only the first of each record is answered.", longer[0])
     options = common.request_options(flags)
-    with common.open_models(bundle, flags).start(flags["speculation"], flags["verify_rows"]) as engine:
+    with common.open_models(bundle, flags).start(
+        flags["speculation"], flags["verify_rows"], lookup=flags["lookup"]
+    ) as engine:
         encoded = common.encode_all(engine, entries, options)
         started, results = time.perf_counter(), []
         for stream in engine.streams(encoded, options):

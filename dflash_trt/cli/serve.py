@@ -52,7 +52,9 @@ def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any)
     with bind(host, port, has_key=api_key is not None) as listener:  # a port in use shows before the long load
         models = common.open_models(bundle, flags, default_slots=None)
         queueing = {"prefix_caching": flags["prefix_caching"], "max_queued": flags["max_num_queued_reqs"]}
-        with models.start(flags["speculation"], flags["verify_rows"], serving=True, **queueing) as engine:
+        with models.start(
+            flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], serving=True, **queueing
+        ) as engine:
             names = flags["served_model_name"] or default_names(bundle, models.backend.manifest)
             template = {} if flags["thinking"] is None else {"enable_thinking": flags["thinking"]}
             run_server(Service(engine, names, template), listener, api_key, flags["shutdown_timeout"])

@@ -54,6 +54,9 @@ class Metrics:
             Counter, "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted.", "position"
         )
 
+        by_source = self._make(Counter, "spec_decode_num_accepted_tokens_per_source", "Drafts accepted.", "source")
+        self._by_source = {source: by_source.labels(model, source) for source in ("drafter", "lookup")}
+
     def observe(self, update: Update, prompt_tokens: int, since: float, is_first: bool) -> None:
         """`since` is when the request arrived or, after its first update, when it had its last."""
         latency = "time_to_first_token_seconds" if is_first else "inter_token_latency_seconds"
@@ -66,6 +69,8 @@ class Metrics:
                 spec_decode_num_draft_tokens=update.drafted,
                 spec_decode_num_accepted_tokens=accepted,
             )
+            self._by_source["drafter"].inc(accepted - update.looked_up)
+            self._by_source["lookup"].inc(update.looked_up)
             for position in range(accepted):
                 self._by_position.labels(self._model, position).inc()
         if result := update.result:
