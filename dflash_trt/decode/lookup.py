@@ -23,15 +23,12 @@ def note_tokens(slots: Slots, tokens: Tensor, count: Tensor, fused: bool) -> Non
     if fused:
         _kernels().note_tokens(slots.history, slots.length, tokens, count, slots.match, LONGEST_MATCH)
     else:
-        _note_tokens(slots.history, slots.length, tokens, count, slots.match)
+        note = _note_on_host if tokens.device.type == "cpu" else note_in_fixed_shapes
+        note(slots.history, slots.length, tokens, count, slots.match)
 
 
-@torch.library.custom_op("dflash_trt::note_tokens", mutates_args=("history", "match"))
-def _note_tokens(history: Tensor, length: Tensor, tokens: Tensor, count: Tensor, match: Tensor) -> None:
-    """It is one operation to torch, since on a CPU it reads values to decide how much work to do."""
-    if history.device.type != "cpu":
-        note_in_fixed_shapes(history, length, tokens, count, match)
-        return
+def _note_on_host(history: Tensor, length: Tensor, tokens: Tensor, count: Tensor, match: Tensor) -> None:
+    """A CPU is much quicker with a search that reads values to decide how much work to do."""
     for slot, (end, new) in enumerate(zip(length.tolist(), count.tolist(), strict=True)):
         if new:
             text = history.numpy()[slot, : end + 1]

@@ -57,24 +57,14 @@ def best_tree(anchor: Tensor, candidates: Candidates, rows: int, fused: bool = F
         from dflash_trt.kernels import trees_triton
 
         return Tree(*trees_triton.best_tree(anchor, candidates.tokens, candidates.scores, rows))
-    return Tree(*_best_tree(anchor, candidates.tokens, candidates.scores, rows))
+    return (_tree_on_host if anchor.device.type == "cpu" else tree_by_beams)(anchor, candidates, rows)
 
 
-@torch.library.custom_op("dflash_trt::best_tree", mutates_args=())
-def _best_tree(anchor: Tensor, tokens: Tensor, scores: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """It is one operation to torch, since a CPU is much quicker with a plain search, which reads values."""
-    if anchor.device.type != "cpu":
-        tree = tree_by_beams(anchor, Candidates(tokens, scores), rows)
-        return tree.tokens, tree.depth, tree.ancestors, tree.parents
-    found = [_search(*own, rows) for own in zip(anchor.tolist(), tokens.numpy(), scores.numpy(), strict=True)]
-    chosen, depth, ancestors, parents = (torch.from_numpy(np.array(part)) for part in zip(*found, strict=True))
-    return chosen, depth, ancestors, parents
-
-
-@_best_tree.register_fake
-def _shape_of_tree(anchor: Tensor, tokens: Tensor, scores: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    chosen, depth, parents = (anchor.new_empty(len(anchor), rows) for _ in range(3))
-    return chosen, depth, anchor.new_empty(len(anchor), rows, rows, dtype=torch.bool), parents
+def _tree_on_host(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
+    """A CPU is much quicker with a plain search, which reads values."""
+    by_slot = zip(anchor.tolist(), candidates.tokens.numpy(), candidates.scores.numpy(), strict=True)
+    found = [_search(*own, rows) for own in by_slot]
+    return Tree(*(torch.from_numpy(np.array(part)) for part in zip(*found, strict=True)))
 
 
 def _search(anchor: int, tokens: np.ndarray, scores: np.ndarray, rows: int) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from dflash_trt.backends.trials import product_trial
-from dflash_trt.decode import ranking
+from dflash_trt.decode import lookup, ranking, trees
 from dflash_trt.decode.trials import round_trials
 from dflash_trt.kernels import trials
 
@@ -37,7 +37,7 @@ class Graph(TorchDispatchMode):
 
         def step():
             for kept, new in zip(tree_leaves(result), tree_leaves(function(*arguments, **keywords)), strict=True):
-                if kept is not None and kept.data_ptr() != new.data_ptr():
+                if kept.data_ptr() != new.data_ptr():
                     kept.copy_(new)
 
         self.steps.append(step)
@@ -79,7 +79,10 @@ def enable_graphs(monkeypatch, backend):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    monkeypatch.setattr(ranking, "_max_on_host", lambda logits: logits.max(-1))  # as on a GPU
+    # As on a GPU without Triton.
+    monkeypatch.setattr(ranking, "_max_on_host", lambda logits: logits.max(-1))
+    monkeypatch.setattr(trees, "_tree_on_host", trees.tree_by_beams)
+    monkeypatch.setattr(lookup, "_note_on_host", lookup.note_in_fixed_shapes)
     backend.runner.captures = True
 
 
