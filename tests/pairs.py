@@ -19,6 +19,7 @@ QUANTISED = ROOT / "tests" / "data" / "quantised"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
 HYBRID = "qwen3_5"
 WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe")
+SEQUENTIAL = ("dspark", "domino")
 WITH_WINDOWS = ("gemma4", "muse_glimmer", "gpt_oss")
 
 

@@ -9,13 +9,13 @@ from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.runtime.loading import Models
 from tests import device_checks
 from tests.driving import Driver, record_drafts, target_results
-from tests.pairs import HYBRID, PAIRS, REFERENCE, WITH_EXPERTS, WITH_WINDOWS, recorded
+from tests.pairs import HYBRID, PAIRS, REFERENCE, SEQUENTIAL, WITH_EXPERTS, WITH_WINDOWS, recorded
 from tests.stand_ins import cuda, tensorrt
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.parametrize("backend", ["onnxruntime", "torch", "tensorrt"], scope="module"),
-    pytest.mark.parametrize("name", [*PAIRS, HYBRID, *WITH_EXPERTS, *WITH_WINDOWS], scope="module"),
+    pytest.mark.parametrize("name", [*PAIRS, HYBRID, *WITH_EXPERTS, *WITH_WINDOWS, *SEQUENTIAL], scope="module"),
 ]
 
 

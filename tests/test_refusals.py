@@ -36,9 +36,9 @@ def refused(pair, message, model="target", draft="drafter", output="out", **opti
 @pytest.mark.parametrize(
     ("side", "changes", "message"),
     [
-        ("drafter", {"architectures": ["Qwen3DSparkModel"]}, "DSpark"),
-        ("drafter", {"dflash_config": {"markov_rank": 256}}, "DSpark"),
-        ("drafter", {"dflash_config": {"projector_type": "domino"}}, "Domino"),
+        ("drafter", {"architectures": ["Gemma4DSparkModel"]}, "`architectures` is"),
+        ("drafter", {"dflash_config": {"markov_rank": 256}}, "markov_w1.weight` is missing"),
+        ("drafter", {"dflash_config": {"projector_type": "domino"}}, "gru_hidden_dim"),
         ("drafter", {"gru_hidden_dim": 64}, "Domino"),
         ("drafter", {"dflash_config": {"attention_sink_bias": True}}, "MiMo"),
         ("drafter", {"architectures": ["LlamaForCausalLMEagle3"]}, "EAGLE"),

@@ -17,8 +17,6 @@ from dflash_trt.validation import Foreign, checked, without_nulls
 
 # These share DFlash's layers and would load, but compute more. Exporters rename architectures, so fields count too.
 _LOOK_ALIKES = {
-    "DSpark": ("markov_rank", "enable_confidence_head"),
-    "Domino": ("gru_hidden_dim", "emb_dim", "pure_draft_prefix_len", "shift_label"),
     "MiMo": ("attention_sink_bias", "attention_value_scale", "use_swa"),
     "Laguna": (),
     "EAGLE": ("eagle_config", "eagle_aux_hidden_state_layer_ids"),
@@ -36,15 +34,24 @@ class _Labels(Foreign):
     text_config: dict[str, Any] = Field(default_factory=dict)
 
 
+class _Proposal(Foreign):
+    speculative_tokens: int | None = None
+
+
+class _Proposals(Foreign):
+    proposal_methods: list[_Proposal] = Field(default_factory=list)
+
+
 class _Speculators(Foreign):
     """The layout of the `speculators` library."""
 
-    speculators_model_type: Literal["dflash"]
+    speculators_model_type: Literal["dflash", "dspark"]
     transformer_layer_config: dict[str, Any]
     aux_hidden_state_layer_ids: list[Annotated[int, Field(ge=1)]]  # the embedding counts as entry 0
     draft_vocab_size: int = Field(32000, ge=1)
     target_hidden_size: int | None = None
     sliding_window_non_causal: bool = False
+    speculators_config: _Proposals = _Proposals()
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,8 @@ def drafter_settings(config: Config) -> DrafterSettings:
     values, layout_fields = _speculators_layout(config) if is_speculators else (_authors_layout(config), {})
     config_class = KINDS[kind].config_class
     for other in KINDS.values():
-        if stray := (values.keys() & other.config_class.model_fields.keys()) - config_class.model_fields.keys():
+        stated = {name for name, value in values.items() if value}
+        if stray := (stated & other.config_class.model_fields.keys()) - config_class.model_fields.keys():
             raise DFlashError(
                 f"{config.source} has `{min(stray)}`, so `architectures` must be {other.architectures[0]}."
             )
@@ -135,7 +143,8 @@ def drafter_settings(config: Config) -> DrafterSettings:
 
 
 def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
-    drafter = drafter_settings(Config(target.drafter_defaults() | without_nulls(config.values), config.source))
+    defaults = {} if "speculators_model_type" in config.values else target.drafter_defaults()
+    drafter = drafter_settings(Config(defaults | without_nulls(config.values), config.source))
     check_pair(target, drafter)
     return drafter
 
@@ -163,7 +172,7 @@ def _drafter_kind(config: Config) -> str:
     if config.look_alike:
         raise DFlashError(
             f"{config.source} is a drafter of the {config.look_alike} kind, whose extra computations are not "
-            "implemented. Use a DFlash or DFlash2 drafter, or train one with `dflash-trt train`."
+            "implemented. Use a DFlash, DFlash2, DSpark or Domino drafter, or train one with `dflash-trt train`."
         )
     if not config.is_dflash:
         raise DFlashError(
@@ -176,7 +185,8 @@ def _drafter_kind(config: Config) -> str:
             f"{config.source}: `architectures` is {architectures!r:.60}. "
             f"It should be {' or '.join(_DRAFTER_ARCHITECTURES)}."
         )
-    return _DRAFTER_ARCHITECTURES[architectures[0]] if architectures else next(iter(KINDS))
+    values = _authors_layout(config)
+    return next((name for name in reversed(KINDS) if KINDS[name].claims(values)), next(iter(KINDS)))
 
 
 def _authors_layout(config: Config) -> dict[str, Any]:
@@ -195,4 +205,8 @@ def _speculators_layout(config: Config) -> tuple[dict[str, Any], dict[str, Any]]
     values["causal"] = None
     if "layer_types" in layers:  # a sliding layer slides here even without this switch
         values["use_sliding_window"] = True
+    if layout.speculators_model_type == "dspark" and "sample_from_anchor" not in values:
+        # Libraries disagree on what its absence means. The number of drafts tells.
+        counts = [method.speculative_tokens for method in layout.speculators_config.proposal_methods]
+        values["sample_from_anchor"] = not counts or counts[0] is None or counts[0] + 1 != values["block_size"]
     return values, {"head_vocab_size": layout.draft_vocab_size}

@@ -121,7 +121,9 @@ class DrafterWeights(_Weights):
         self.settings, self._tables = settings, settings.candidate_head().stored_tables()
         vocab, hidden = settings.vocab_size, settings.hidden_size
         needed: Shapes = dict(self._tables.values())
-        optional: Shapes = {}
+        optional: Shapes = (
+            dict.fromkeys((EMBEDDING, HEAD), (vocab, hidden)) if settings.may_copy_the_targets_tables else {}
+        )
         if kept := settings.head_vocab_size:
             optional = {EMBEDDING: (vocab, hidden), HEAD: (kept, hidden), "d2t": (kept,), "t2d": (vocab,)}
             if kept != vocab:
@@ -129,7 +131,13 @@ class DrafterWeights(_Weights):
         super().__init__(checkpoint, without_weights(lambda: Drafter(settings)), needed, optional)
 
     def head_tables(self) -> dict[str, Tensor]:
-        return {table: self._read(name) for table, (name, _) in self._tables.items()}
+        tables = {table: self._read(name) for table, (name, _) in self._tables.items()}
+        if "successors" in tables and (ids := self.head_vocabulary()) is not None:  # a row for each of the head's
+            reduced = tables["successors"]
+            tables["successors"] = reduced.new_zeros(self.settings.vocab_size, reduced.shape[1]).index_copy_(
+                0, ids, reduced
+            )
+        return tables
 
     def head_vocabulary(self) -> Tensor | None:
         """The target's id for each row of a reduced head."""
@@ -147,9 +155,10 @@ class DrafterWeights(_Weights):
         return ids
 
     def _stored_name(self, name: str) -> str:
-        """Released files store some tables without the `.weight` that saving a module adds."""
-        bare = name.removesuffix(".weight")
-        return bare if bare in self.checkpoint.shapes else name
+        return next((own for own in self.settings.spellings(name) if own in self.checkpoint.shapes), name)
+
+    def _is_unused(self, stored: str) -> bool:
+        return super()._is_unused(stored) or stored.startswith(self.settings.unused_prefixes)
 
     def _read(self, name: str) -> Tensor:
         tensor = super()._read(name)

@@ -18,6 +18,8 @@ SAMPLED_CANDIDATES = 32
 
 
 class Proposer:
+    exact_chains = True  # as the authors draft them, even where that takes a pass over the vocabulary at each depth
+
     def __init__(self, backend: Backend, tables: Mapping[str, Tensor], slots: int) -> None:
         self._backend, self._tables = backend, tables
         assert backend.manifest.drafter is not None
@@ -43,7 +45,7 @@ class Proposer:
             waiting.copy_(count)
         else:
             rows = waiting[:, None] + torch.arange(taps.shape[1], device=taps.device)
-            pending.scatter_(1, rows[:, :, None].expand_as(taps), taps)
+            pending.scatter_(1, (rows % pending.shape[1])[:, :, None].expand_as(taps), taps)
             waiting.add_(count)
 
     def count_taps(self, counts: list[int], drafted: bool) -> None:
@@ -108,6 +110,10 @@ class Proposer:
         """
         wanted = tree_rows - 1 if tree_rows else 1
         hidden, logits = self.logits(slots, span, depth)
+        if self.exact_chains and not tree_rows and not sampled:
+            chain = self._head.exact_chain(self._tables, hidden, logits, slots.anchor)
+            if chain is not None:
+                return Candidates(chain[:, :, None], logits[:, :, None, :1]), logits[:, :, 0].sum(1)
         if (width := self.width(wanted, sampled)) == 1:
             values, tokens = (part[..., None] for part in ranking.argmax(logits))
         else:

@@ -113,6 +113,8 @@ class Models:
         longest_chain = DECODE_ROWS if self.backend.verifies_trees else self.backend.manifest.depth + 1
         largest = largest_tree(decoder)
         if speculation == "auto":
+            if decoder.drafter:
+                decoder.drafter.exact_chains = False
             plans = candidate_plans(depth, largest, self.backend.runner.captures, longest_chain if lookup else 0)
             return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
         if speculation == "tree" and not self.backend.verifies_trees:

@@ -32,7 +32,9 @@ class DrafterConfig(QwenConfig):
     is_causal: bool | None = None
     causal: bool | None = None
     is_neox_style: bool = True
-    sample_from_anchor: bool = False
+    # Two names for drafting from the anchor's row too.
+    sample_from_anchor: bool | None = None
+    shift_label: bool | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "DrafterConfig":
@@ -42,7 +44,12 @@ class DrafterConfig(QwenConfig):
             raise ValueError("`target_layer_ids` and `num_target_layers` are both missing. Add one")
         if {self.causal, self.is_causal} == {True, False}:
             raise ValueError("`causal` should be the same as `is_causal`")
+        if {self.sample_from_anchor, self.shift_label} == {True, False}:
+            raise ValueError("`sample_from_anchor` should be the same as `shift_label`")
         return self
+
+    def drafts_from_anchor(self) -> bool:
+        return bool(self.sample_from_anchor or self.shift_label)
 
     def drafter_fields(self) -> dict[str, Any]:
         """The fields of DrafterSettings, but for the kind's own."""
@@ -64,5 +71,5 @@ class DrafterConfig(QwenConfig):
             "logit_multiplier": self.output_multiplier,
             "logit_cap": self.final_logit_softcapping or None,
             "interleaved_rope": not self.is_neox_style,
-            "drafts_from_anchor": self.sample_from_anchor,
+            "drafts_from_anchor": self.drafts_from_anchor(),
         }

@@ -1,6 +1,7 @@
 """DFlash2: convolutions along the block in every layer, and a selector that scores a candidate given its parent."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from dflash_trt.models.drafters.base import CandidateHead, DrafterSettings
+from dflash_trt.models.drafters.base import CandidateHead, DrafterSettings, Tables, parents_of, token_codes
 from dflash_trt.models.drafters.config import MAX_BLOCK_SIZE, DrafterConfig
 from dflash_trt.models.layers.context_attention import ContextAttention
 from dflash_trt.models.layers.decoder import DecoderLayer
@@ -50,6 +51,14 @@ class DFlash2(DrafterSettings):
 
     dflash2: Sizes
 
+    @classmethod
+    def new_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """The sizes of the released ones, with a smaller rank for a small target."""
+        hidden = config["hidden_size"]
+        sizes = {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16), "selector_top_k": 16}
+        sizes["selector_rank"] = min(256, hidden // 8)
+        return config | {"architectures": list(cls.architectures), "dflash_config": config["dflash_config"] | sizes}
+
     def layer(self, index: int) -> nn.Module:
         return ConvolvedLayer(self, index)
 
@@ -65,6 +74,11 @@ class DynamicConvolution(nn.Module):
         self.kernel_size, self.groups = sizes.kernel_size, hidden_size // sizes.group_size
         self.base_kernel = nn.Parameter(torch.empty(2, self.kernel_size, hidden_size))
         self.kernel_projection = Linear(hidden_size, 2 * self.kernel_size * self.groups)
+
+    def pass_through(self) -> None:
+        """Where training starts."""
+        self.kernel_projection.weight.zero_()
+        self.base_kernel.zero_()[:, 0] = 1
 
     def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
         """x [B, K, H]. Each row adds its own part to the kernels, one value for each group of channels."""
@@ -94,6 +108,8 @@ class ConvolvedLayer(DecoderLayer):
 
 
 class Selector(CandidateHead):
+    trains_body_alone = True  # since only what the body ranks high gets into the pool
+
     def __init__(self, settings: DFlash2) -> None:
         self._settings, self.pool_size = settings, settings.dflash2.selector_top_k
 
@@ -106,12 +122,20 @@ class Selector(CandidateHead):
         }
         return {name: (f"candidate_selector.{name}.weight", shape) for name, shape in shapes.items()}
 
-    def scores(
-        self, tables: Mapping[str, Tensor], hidden: Tensor, logits: Tensor, tokens: Tensor, anchor: Tensor
-    ) -> Tensor:
-        anchors = anchor[:, None, None].expand(-1, 1, tokens.shape[2])
-        parents = torch.cat([anchors, tokens[:, :-1]], dim=1)
+    def scores(self, tables: Tables, hidden: Tensor, logits: Tensor, tokens: Tensor, anchor: Tensor) -> Tensor:
         gate = hidden.float() @ tables["hidden_projection"].float().T
-        gated = tables["predecessor_codebook"][parents].float() * gate[:, :, None]
+        gated = tables["predecessor_codebook"][parents_of(tokens, anchor)].float() * gate[:, :, None]
         affinity = gated @ tables["successor_codebook"][tokens].float().transpose(2, 3)
         return logits[:, :, None] + affinity
+
+    def first_tables(self, embedding: Tensor, rng: torch.Generator) -> dict[str, Tensor]:
+        rank, size = self._settings.dflash2.selector_rank, self._settings.hidden_size
+        return {
+            "predecessor_codebook": token_codes(embedding, rank, rng),
+            "successor_codebook": torch.zeros(len(embedding), rank),
+            "hidden_projection": torch.randn(rank, size, generator=rng) / size**0.5,
+        }
+
+    def bias(self, tables: Tables, hidden: Tensor, previous: Tensor, vocabulary: Tensor | slice) -> Tensor:
+        gated = tables["predecessor_codebook"][previous] * (hidden.float() @ tables["hidden_projection"].T)
+        return gated @ tables["successor_codebook"][vocabulary].T
