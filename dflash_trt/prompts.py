@@ -18,6 +18,7 @@ Prompt = str | list[int] | list[Message]
 MAX_FILE_BYTES = 1 << 30
 # In order of preference, where a record has several.
 KEYS = ("prompt_ids", "messages", "conversations", "prompt", "question", "turns", "text")
+ANSWER_KEYS = ("answer", "response", "completion", "output")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -34,6 +35,7 @@ class Entry:
     prompt: Prompt
     origin: str
     later_turns: tuple[str, ...] = ()
+    answer: str | None = None  # that the file records
 
 
 def read_prompts(path: str | Path) -> list[Entry]:
@@ -123,30 +125,34 @@ def _csv_records(lines: list[str], name: str) -> Iterator[tuple[str, Any]]:
         if any(cells[len(columns) :]):
             raise DFlashError(f"{origin} has more cells than the header. Quote text that holds {delimiter!r}.")
         if any(cells) and [cell.lower() for cell in cells] != columns:
-            cell = dict(zip(columns, cells, strict=False)).get(key, "")
-            yield origin, {key: cell if key in ("prompt", "question", "text") else parse_json(cell, origin)}
+            record = dict(zip(columns, cells, strict=False))
+            cell, answers = record.get(key, ""), {name: record.get(name) for name in ANSWER_KEYS}
+            yield origin, answers | {key: cell if key in ("prompt", "question", "text") else parse_json(cell, origin)}
 
 
 def to_entry(record: Any, origin: str) -> Entry:
     """Interpret one record: a string, a list, or an object with one of the known keys."""
-    key, value = "prompt", record
+    key, value, answer = "prompt", record, None
     if isinstance(record, dict):
         fields = {str(name).strip().lower(): item for name, item in record.items() if item is not None}
         if not (key := next((name for name in KEYS if name in fields), "")):
             raise DFlashError(f"{origin} has none of the keys {', '.join(KEYS)}. Add one.")
         value = fields[key]
+        answer = next((fields[name] for name in ANSWER_KEYS if isinstance(fields.get(name), str)), None)
     items = value if isinstance(value, list) else [value]
     if items and isinstance(value, list) and all(type(item) is int and item >= 0 for item in items):
-        return Entry(value, origin)
+        return Entry(value, origin, answer=answer)
     if items and key != "prompt_ids":
         if all(isinstance(item, str) and item.strip() for item in items):
-            return Entry(items[0], origin, tuple(items[1:]))
+            return Entry(items[0], origin, tuple(items[1:]), answer)
         if all(isinstance(item, dict) for item in items):
-            return Entry(_conversation(items, origin), origin)
+            messages, recorded = _conversation(items, origin)
+            return Entry(messages, origin, answer=recorded or answer)
     raise DFlashError(f"{origin}: `{key}` is {value!r:.40}. Give text, chat messages or token ids.")
 
 
-def _conversation(turns: list[dict[str, Any]], origin: str) -> list[Message]:
+def _conversation(turns: list[dict[str, Any]], origin: str) -> tuple[list[Message], str | None]:
+    """The messages, and the answer that follows them if there is one."""
     messages = []
     for turn in turns:
         role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
@@ -156,11 +162,12 @@ def _conversation(turns: list[dict[str, Any]], origin: str) -> list[Message]:
             raise DFlashError(f"{origin}: the role {role!r:.40} is unknown. Use system, user or assistant.")
         messages.append({"role": ROLES[role.lower()], "content": text})
     # Data sets end with a recorded answer; the model is to give its own.
+    answer = None
     while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
+        answer = messages.pop()["content"]
     if not any(message["role"] == "user" for message in messages):
         raise DFlashError(f"{origin} has no message from the user. Add one.")
-    return messages
+    return messages, answer
 
 
 def message_text(content: object) -> str | None:

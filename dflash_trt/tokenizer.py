@@ -64,6 +64,10 @@ class Tokenizer:
         except RequestError as error:
             raise DFlashError(f"{entry.origin}: {error}") from None
 
+    def continuation(self, text: str) -> list[int]:
+        """Text that follows a prompt, and so gets no opening token."""
+        return self._tokenize(text, add_special_tokens=False)
+
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
         return str(self.backend.backend_tokenizer.decode(ids, skip_special_tokens=skip_special))
 

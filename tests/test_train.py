@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import random
@@ -13,12 +14,19 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_trt import DFlashError
-from dflash_trt.train import objective
+from dflash_trt.bench.synthetic import qwen3_manifest
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import target_settings
+from dflash_trt.checkpoints.weights import TargetWeights
+from dflash_trt.models.drafters.base import CandidateHead
+from dflash_trt.train import budget, objective
 from dflash_trt.train import run as training
+from dflash_trt.train.answers import read_examples
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from dflash_trt.train.group import Group
 from dflash_trt.train.loop import Loop
 from dflash_trt.train.options import TrainOptions
+from dflash_trt.train.teacher import Teacher
 from tests.driving import Driver, record_drafts, target_results
 from tests.pairs import HYBRID, REFERENCE, authors_run, copy_pair, edit_json, recorded, snapshot, torch_models
 
@@ -43,7 +51,14 @@ def weights(folder):
 
 @pytest.mark.parametrize("flex", [False, True])
 @pytest.mark.parametrize(
-    ("name", "changes"), [("qwen3", {}), ("window", {}), ("window", {"is_causal": False, "sliding_window": 3})]
+    ("name", "changes"),
+    [
+        ("qwen3", {}),
+        ("window", {}),
+        ("dflash2", {}),
+        ("dspark", {}),
+        ("window", {"is_causal": False, "sliding_window": 3}),
+    ],
 )
 def test_blocks_under_the_training_mask_equal_the_runtimes(tmp_path, name, changes, flex):
     """The runtime knows neither the future nor any other block, so nothing leaks from them."""
@@ -277,3 +292,75 @@ def test_a_drafter_for_a_hybrid_target_trains_and_drafts(tmp_path, prompts):
     row = recorded(HYBRID)[0]
     result = Driver(torch_models(pair)).answer(row["prompt_ids"], limit=48)
     assert result.token_ids == row["token_ids"] and max(result.rounds) > 1
+
+
+@pytest.mark.parametrize(("kind", "weighting"), [("dflash", "dpace"), ("dflash2", "decay"), ("dspark", "decay")])
+def test_each_kind_learns_and_decodes_as_it_was_measured(tmp_path, prompts, monkeypatch, kind, weighting):
+    """The runtime's rounds on the held-out prompts must be those that training worked out from the answers."""
+    held_out, real = [], objective.Objective.acceptance_length
+    monkeypatch.setattr(
+        objective.Objective, "acceptance_length", lambda s, examples: held_out.append(examples) or real(s, examples)
+    )
+    shutil.copytree(TARGET, tmp_path / "target")
+    history = training.train(options_for(tmp_path, prompts, kind=kind, weighting=weighting, epochs=6))
+    driver = Driver(torch_models(tmp_path))
+    answers = [driver.answer(e.tokens[: e.prompt_length].tolist(), limit=len(e.choices)) for e in held_out[-1]]
+    assert driver.decoder.drafter.settings.kind == kind and history.acceptance[-1][1] > 1.2
+    assert sum(a.acceptance_length for a in answers) / len(answers) == pytest.approx(
+        history.acceptance[-1][1], rel=0.05
+    )
+    if kind == "dflash2":
+        prompt = answers[0].prompt_ids
+        assert authors_run(tmp_path, prompt, 24)[1][:4] == answers[0].rounds[:4]
+
+
+def test_a_dflash_drafter_is_continued_as_dspark(trained, tmp_path, prompts):
+    options = options_for(tmp_path, prompts, init=str(trained[0] / "drafter"), kind="dspark", learning_rate=1e-9)
+    assert training.train(options).acceptance[-1][1] == pytest.approx(trained[1].acceptance[-1][1], rel=0.05)
+    assert "markov_head.markov_w2.weight" in weights(tmp_path)
+
+
+def test_dpace_weighs_a_draft_by_what_it_and_the_later_ones_add():
+    scorer = SimpleNamespace(options=SimpleNamespace(weighting="dpace"), _tables=dict, candidate_head=CandidateHead())
+    scorer.drafter = SimpleNamespace(settings=SimpleNamespace(finished_logits=lambda logits: logits))
+    chances = torch.tensor([0.8, 0.5, 0.2])
+    logits, labels = torch.stack([chances, 1 - chances], dim=-1).log()[None], torch.zeros(1, 3, 1, dtype=torch.long)
+    loss, total = objective.Objective._loss(scorer, torch.eye(2), None, logits, None, labels, 1, torch.ones(1, 3))
+    reached = torch.tensor([0.9, 0.9 * 0.75, 0.9 * 0.75 * 0.6])
+    by_hand = torch.stack([reached.sum(), reached[1:].sum(), reached[2]])
+    assert float(loss) == pytest.approx(float(-(by_hand * chances.log()).sum())) and total == 1
+
+
+def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
+    rows = [{"prompt_ids": row["prompt_ids"], "answer": "abc" * 9} for row in recorded("qwen3")]
+    (path := tmp_path / "answered.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr(Teacher, "answer", None)
+    training.train(options_for(tmp_path, path, use_answers=True))
+    monkeypatch.undo()
+    example = read_examples(next(tmp_path.glob("drafter.cache/*/*.safetensors")))[0]
+    assert example.tokens[example.prompt_length :].tolist() == example.choices[:, 0].tolist()
+    assert torch_models(REFERENCE / "qwen3").tokenizer.decode(example.choices[:, 0].tolist()) == "abc" * 8
+
+    checkpoint = Checkpoint(TARGET)
+    settings = target_settings(checkpoint.config)
+    teacher = Teacher(TargetWeights(checkpoint, settings), settings, (0, 2), torch.float32, torch.device("cpu"))
+    (fresh,) = teacher.answer([[1, 2, 3]], 9, (), True)
+    torch.testing.assert_close(
+        vars(teacher.read([1, 2, 3], fresh.tokens[3:].tolist(), True)), vars(fresh), atol=0.07, rtol=0.01
+    )
+
+    path.write_text(json.dumps(rows[0]) + '\n{"prompt": "Hi"}')
+    with pytest.raises(DFlashError, match="line 2 has no answer"):
+        training.train(options_for(tmp_path, path, use_answers=True))
+
+
+def test_sizes_follow_the_time_but_not_against_a_flag(tmp_path):
+    target, options = qwen3_manifest("8B").target, TrainOptions("", (), tmp_path, minutes=7 * 24 * 60)
+    assert budget.sized_for_the_time(options, (), target, 8 * 4e14) == options
+    short = budget.sized_for_the_time(dataclasses.replace(options, minutes=6), ["anchors"], target, 1e11)
+    assert (short.layers, short.max_new_tokens, short.anchors) == (1, 64, 512)
+
+
+def test_a_useless_drafter_is_called_so(tmp_path, prompts, caplog):
+    training.train(options_for(tmp_path, prompts, learning_rate=1e-9))
+    assert "will not speed anything up" in caplog.text and "--init" in caplog.text

@@ -1,9 +1,11 @@
 """`train`."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from dflash_trt.cli import common
 from dflash_trt.cli.common import POSITIVE
@@ -24,7 +26,7 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @click.option("--prompts", required=True, multiple=True, metavar="FILE...", help="What the target is to answer.")
 @click.argument("more_prompts", nargs=-1, metavar="")
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The drafter's folder.")
-@_option("--minutes", ABOVE_ZERO, "Fit answering and training into about this time.")
+@_option("--minutes", ABOVE_ZERO, "End within this time. Sizes that you do not give are chosen to suit it.")
 @_option("--answer-minutes", ABOVE_ZERO, "Stop answering after this time.  [default: 40% of --minutes]")
 @_option("--init", str, "Continue from this drafter.")
 @_option("--revision", str, "The target's branch, tag or commit on the hub.")
@@ -36,6 +38,8 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--features", click.Choice(["disk", "online"]), "Keep the target's features, or recompute them at every step.")
 @click.option("--raw", is_flag=True, help="Use text as it is, without the chat template.")
 @click.option("--thinking", is_flag=True, help="Have the target answer in thinking mode.")
+@click.option("--use-answers", is_flag=True, help="Learn from the answers in the files, which the target gave earlier.")
+@_option("--kind", click.Choice(["dflash", "dflash2", "dspark"]), "[default: dflash, or that of --init]")
 @_option("--block-size", int, "[default: 16]")
 @_option("--layers", POSITIVE, "[default: 5]")
 @_option("--intermediate-size", POSITIVE, "[default: the target's]")
@@ -46,6 +50,7 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option(
     "--gamma", click.FloatRange(0, min_open=True), "Loss decay along the block; inf is none.  [default: by block size]"
 )
+@_option("--weighting", click.Choice(["decay", "dpace"]), "Weight drafts by --gamma, or by what each adds to a round.")
 @_option("--miss-weight", SHARE, "Scale a row's loss by this for each wrong draft before it.")
 @_option("--distill", SHARE, "The share of the loss against the target's probabilities.")
 @_option("--loss-vocab", POSITIVE, "Take the loss over this many common tokens and the batch's own.  [default: all]")
@@ -63,8 +68,11 @@ def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], **flags: Any)
     if not_numbers := [name for name, value in flags.items() if value != value]:
         raise DFlashError(f"--{not_numbers[0].replace('_', '-')} is not a number.")
 
+    started, context = time.monotonic(), click.get_current_context()
+    given = {name for name in flags if context.get_parameter_source(name) != ParameterSource.DEFAULT}
+    log.info("Loading %s.", flags["model"])
     from dflash_trt.train.run import train as run
 
-    history = run(TrainOptions(prompts=prompts + more_prompts, **flags))
+    history = run(TrainOptions(prompts=prompts + more_prompts, **flags), given, started)
     if history.acceptance:  # under torchrun, only the first process measures it
         log.info("Wrote %s. Its held-out acceptance length is %.2f.", flags["output"], history.acceptance[-1][1])

@@ -4,6 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from safetensors import safe_open
@@ -17,6 +18,8 @@ MAX_BATCH = 256
 CACHE_BYTES = 4 << 30
 BATCHES_SORTED_TOGETHER = 6
 
+Answers = dict[tuple[int, ...], list[int]]  # for each prompt
+
 
 @dataclass
 class AnswerStore:
@@ -25,11 +28,14 @@ class AnswerStore:
     stop_ids: tuple[int, ...]
     limit: int
     keep_features: bool
+    given: Answers | None = None  # if so, the target only reads them
 
-    def batches(self, prompts: list[list[int]], seconds: float) -> list[list[list[int]]]:
+    def batches(self, prompts: list[list[int]], seconds: float, tokens_a_second: float) -> list[list[list[int]]]:
         """Batches of similar length, in an order whose every beginning is a fair sample."""
         # Time is checked between batches, so a short budget needs small ones.
         largest = MAX_BATCH if seconds >= 600 else MAX_BATCH // 8
+        mean_length = fmean(map(len, prompts)) + self.limit
+        largest = int(max(2, min(largest, seconds * tokens_a_second / mean_length / 2)))
         shuffled = random.Random(0).sample(prompts, len(prompts))
         window = largest * BATCHES_SORTED_TOGETHER
         batches: list[list[list[int]]] = []
@@ -44,7 +50,8 @@ class AnswerStore:
 
     def path(self, batch: list[list[int]]) -> Path:
         taps = self.teacher.model.taps if self.keep_features else None
-        return self.folder / f"{fingerprint(batch, self.limit, self.stop_ids, taps)}.safetensors"
+        answers = [[self.given[tuple(prompt)] for prompt in batch]] if self.given else []
+        return self.folder / f"{fingerprint(batch, self.limit, self.stop_ids, taps, *answers)}.safetensors"
 
     def check_space(self, batches: list[list[list[int]]]) -> None:
         width = len(self.teacher.model.taps) * self.teacher.settings.hidden_size if self.keep_features else 0
@@ -54,18 +61,30 @@ class AnswerStore:
 
     def fill(self, batches: list[list[list[int]]], seconds: float) -> None:
         """Answer the batches that are not on disk, until those on disk have taken `seconds`."""
-        spent = 0.0
+        spent = last = 0.0
         with progress_bar("Answering", sum(map(len, batches)), unit="prompt") as bar:
             for batch in batches:
-                if spent < seconds or self.path(batch).exists():
-                    spent += self.answer(batch)
+                if spent + last / 2 < seconds or self.path(batch).exists():  # one that would be cut short is not begun
+                    spent += (last := self.answer(batch, seconds - spent))
                     bar.update(len(batch))
 
-    def answer(self, batch: list[list[int]]) -> float:
-        """Put the batch's answers on disk unless they are there, and give the seconds that they took."""
+    def answer(self, batch: list[list[int]], seconds: float) -> float:
+        """Put the batch's answers on disk unless they are there, and give the seconds that they took.
+
+        Answers that are still going after `seconds` are cut short.
+        """
         if not (path := self.path(batch)).exists():
             started = time.monotonic()
-            examples = self.teacher.answer(batch, self.limit, self.stop_ids, self.keep_features)
+            with progress_bar(f"A batch of {len(batch)}", self.limit, unit="token", leave=False) as bar:
+
+                def goes_on() -> bool:
+                    bar.update()
+                    return time.monotonic() - started < seconds
+
+                if self.given:
+                    examples = [self.teacher.read(p, self.given[tuple(p)], self.keep_features) for p in batch]
+                else:
+                    examples = self.teacher.answer(batch, self.limit, self.stop_ids, self.keep_features, goes_on)
             _write(path, examples, time.monotonic() - started)
         return seconds_taken(path)
 

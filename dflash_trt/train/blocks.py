@@ -39,14 +39,14 @@ def visibility(mask: LayerMask, anchors: Tensor, context: int, block_size: int) 
 
 
 def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, flex: bool = False) -> Tensor:
-    """Final hidden states [blocks, K - 1, H] of all the batch's blocks, in order."""
+    """Final hidden states [blocks, depth, H] of all the batch's blocks, in order."""
     size, device = drafter.settings.block_size, embedding.device
     context_sizes = [len(blocks.features) for blocks in batch]
     row_counts = [len(blocks.anchors) * size for blocks in batch]
     anchors = torch.cat([blocks.anchors for blocks in batch])
     tokens = torch.full((len(anchors), size), drafter.settings.mask_token_id, device=device)
     tokens[:, 0] = torch.cat([blocks.anchor_tokens for blocks in batch])
-    positions = (anchors[:, None] + torch.arange(size, device=device)).view(1, -1)
+    positions = anchors[:, None] + torch.arange(size, device=device)
 
     # Projections run over all sequences packed end to end, and attention over each on its own.
     context = drafter.fuse(torch.cat([blocks.features for blocks in batch])[None])
@@ -59,20 +59,25 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
     def attend(layer: ContextAttention, own_queries: Rows, x: Tensor) -> Tensor:
         contexts = _keys_and_values(layer, context, context_rotation).split(context_sizes, dim=3)
         own = _keys_and_values(layer, x, block_rotation).split(row_counts, dim=3)
-        queries = normed_and_rotated(own_queries, layer.spec.epsilon).transpose(1, 2).split(row_counts, dim=2)
+        queries = (
+            normed_and_rotated(own_queries, layer.spec.epsilon)
+            .flatten(0, 1)[None]
+            .transpose(1, 2)
+            .split(row_counts, dim=2)
+        )
         parts = zip(attention[layer.mask], queries, contexts, own, strict=True)
         mixed = [run(rows, *torch.cat([before, block], dim=3)) for run, rows, before, block in parts]
-        return torch.cat(mixed, dim=2).transpose(1, 2).flatten(2)
+        return torch.cat(mixed, dim=2).transpose(1, 2).reshape(*x.shape[:2], -1)
 
-    hidden = drafter.decode(embedding[tokens].view(1, tokens.numel(), -1).float(), positions, attend)
-    return hidden.view(len(anchors), size, -1)[:, 1:]
+    hidden = drafter.decode(embedding[tokens].float(), positions, attend)
+    return hidden if drafter.settings.drafts_from_anchor else hidden[:, 1:]
 
 
 def _keys_and_values(layer: ContextAttention, x: Tensor, rotation: Rotation) -> Tensor:
-    """x [1, R, H] -> [2, 1, kv heads, R, d]."""
+    """x [n, R, H] -> [2, 1, kv heads, n * R, d]."""
     key, value = layer.kv_proj.parts(x)
     key = normed_and_rotated(layer.keys(key, rotation), layer.spec.epsilon)
-    return torch.stack([key, layer.by_head(value)]).transpose(2, 3)
+    return torch.stack([key, layer.by_head(value)]).flatten(1, 2)[:, None].transpose(2, 3)
 
 
 def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callable[..., Tensor]:

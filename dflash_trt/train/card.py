@@ -55,7 +55,7 @@ base_model: "{target}"
 tags: [dflash, speculative-decoding]
 ---
 
-# A DFlash drafter for `{target}`
+# A {type(settings).__name__} drafter for `{target}`
 
 It drafts {settings.depth} tokens a round for that target, and is of no use without it.
 

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from dflash_trt.decode import ranking
+from dflash_trt.decode.trees import Candidates, best_chain
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from dflash_trt.train.options import TrainOptions
@@ -15,6 +16,7 @@ from dflash_trt.train.teacher import Example, Teacher
 
 ROWS_AT_ONCE = 8192  # of blocks, through the drafter
 LOGITS_AT_ONCE = 1 << 27  # half a gigabyte in float32
+DPACE_FLOOR = 0.5  # of the chance that a draft is counted as having, so that late drafts are never starved
 
 
 class Objective(nn.Module):
@@ -27,7 +29,9 @@ class Objective(nn.Module):
         self.drafter, self.teacher, self.options = drafter, teacher, options
         self.feature_scale = feature_scale.to(teacher.device)
         self.shortlist = None if shortlist is None else shortlist.to(teacher.device)
-        self.depth = drafter.settings.depth
+        self.depth, self.candidate_head = drafter.settings.depth, drafter.settings.candidate_head()
+        first = self.candidate_head.first_tables(teacher.embedding, torch.Generator().manual_seed(options.seed))
+        self.tables = nn.ParameterDict(first).to(teacher.device)
 
     def backward(self, examples: list[Example], rng: torch.Generator) -> Tensor:
         """Set the gradients of a batch's loss, and give that loss. A few examples at a time bound the activations."""
@@ -50,39 +54,81 @@ class Objective(nn.Module):
         starts = [torch.randperm(len(e.choices) - 1, generator=rng)[: options.anchors].sort().values for e in examples]
         hidden = self._draft(examples, starts, rng)
 
-        choices, shares, inside = [], [], []
+        choices, shares, inside, previous = [], [], [], []
         for example, start in zip(examples, starts, strict=True):
             rows = start[:, None] + torch.arange(1, self.depth + 1)
             inside.append(rows < len(example.choices))
             rows = rows.clamp(max=len(example.choices) - 1)
             choices.append(example.choices[rows])
+            previous.append(example.choices[rows - 1, 0])
             shares.append(example.probabilities[rows] * options.distill)
-        labels, share, weight = (torch.cat(part).to(device) for part in (choices, shares, inside))
+        labels, share, weight, before = (torch.cat(part).to(device) for part in (choices, shares, inside, previous))
         share[..., 0] += 1 - options.distill
 
-        head = self.teacher.head
+        vocabulary: Tensor | slice = slice(None)
         if self.shortlist is not None:
             # Rare runners-up would fill the batch's vocabulary and teach little.
             labels = torch.where(share > 0.02, labels, labels[..., :1])
             vocabulary, places = torch.cat([labels.flatten(), self.shortlist]).unique(return_inverse=True)
-            head, labels = head[vocabulary], places[: labels.numel()].view_as(labels)
-        weight = weight * torch.exp(-torch.arange(self.depth, device=device) / options.loss_decay(self.depth + 1))
+            labels = places[: labels.numel()].view_as(labels)
+        if options.weighting == "decay":
+            weight = weight * torch.exp(-torch.arange(self.depth, device=device) / options.loss_decay(self.depth + 1))
+        head = self.teacher.head[vocabulary]
         blocks = max(1, LOGITS_AT_ONCE // (self.depth * len(head)))
         if len(hidden) <= blocks:
-            return self._loss(head, hidden, labels, share, weight)
+            return self._loss(head, vocabulary, hidden, before, labels, share, weight)
         # All the logits together would take far more memory than the models. Each part's are computed again going back.
-        parts = zip(*(tensor.split(blocks) for tensor in (hidden, labels, share, weight)), strict=True)
-        return torch.stack([checkpoint(self._loss, head, *part, use_reentrant=False) for part in parts]).sum(0)
+        parts = zip(*(tensor.split(blocks) for tensor in (hidden, before, labels, share, weight)), strict=True)
+        return torch.stack(
+            [checkpoint(self._loss, head, vocabulary, *part, use_reentrant=False) for part in parts]
+        ).sum(0)
 
-    def _loss(self, head: Tensor, hidden: Tensor, labels: Tensor, share: Tensor, weight: Tensor) -> Tensor:
+    def _loss(
+        self,
+        head: Tensor,
+        vocabulary: Tensor | slice,
+        hidden: Tensor,
+        previous: Tensor,
+        labels: Tensor,
+        share: Tensor,
+        weight: Tensor,
+    ) -> Tensor:
         """As `forward`, for hidden states [blocks, depth, H]. Each draft has several labels, with a share each."""
-        log_probabilities = (hidden.to(head.dtype) @ head.T).float().log_softmax(-1)
+        logits = self.drafter.settings.finished_logits((hidden.to(head.dtype) @ head.T).float())
+        bias = self.candidate_head.bias(self._tables(), hidden, previous, vocabulary)
+        log_probabilities = (logits if bias is None else logits + bias).log_softmax(-1)
         picked = log_probabilities.gather(-1, labels)
-        if self.options.miss_weight < 1:
-            # A row counts at run time only if those before it are right.
-            missed = (picked[..., 0] < log_probabilities.detach().amax(-1)).long()
-            weight = weight * self.options.miss_weight ** (missed.cumsum(-1) - missed)
-        return torch.stack([-((picked * share).sum(-1) * weight).sum(), weight.sum()])
+
+        if self.options.weighting == "dpace":
+            # Each draft counts for what it and the drafts after it add to the expected length of a round.
+            reached = (DPACE_FLOOR + (1 - DPACE_FLOOR) * picked[..., 0].detach().exp()).cumprod(-1) * weight
+            weight, total = reached.flip(-1).cumsum(-1).flip(-1), weight[:, 0].float().sum()
+        else:
+            if self.options.miss_weight < 1:
+                # A row counts at run time only if those before it are right.
+                missed = (picked[..., 0] < log_probabilities.detach().amax(-1)).long()
+                weight = weight * self.options.miss_weight ** (missed.cumsum(-1) - missed)
+            total = weight.sum()
+
+        if self.candidate_head.trains_body_alone:
+            picked = (picked + logits.log_softmax(-1).gather(-1, labels)) / 2
+        return torch.stack([-((picked * share).sum(-1) * weight).sum(), total])
+
+    def _tables(self) -> dict[str, Tensor]:
+        return dict(self.tables)
+
+    def _chain(self, hidden: Tensor, anchors: Tensor) -> Tensor:
+        """The greedy drafts [blocks, depth] that decoding would make."""
+        head, tables = self.candidate_head, self._tables()
+        logits = self.drafter.settings.finished_logits((hidden.to(self.teacher.dtype) @ self.teacher.head.T).float())
+        if not head.pool_size:
+            return ranking.argmax(logits)[1]
+        if (exact := head.exact_chain(tables, hidden.float(), logits, anchors)) is not None:
+            return exact
+        values, tokens = ranking.top_k(logits, head.pool_size)
+        return best_chain(anchors, Candidates(tokens, head.scores(tables, hidden, values, tokens, anchors))).tokens[
+            :, 1:
+        ]
 
     @torch.no_grad()
     def acceptance_length(self, examples: list[Example]) -> float:
@@ -92,8 +138,8 @@ class Objective(nn.Module):
             answer = example.choices[:, 0].tolist()
             drafts: list[list[int]] = []
             for start in torch.arange(len(answer) - 1).split(256):
-                hidden = self._draft([example], [start], None).to(self.teacher.dtype)
-                drafts += ranking.argmax(hidden @ self.teacher.head.T)[1].tolist()
+                anchors = example.choices[start, 0].to(self.teacher.device)
+                drafts += self._chain(self._draft([example], [start], None), anchors).tolist()
             anchor = rounds = 0
             while anchor < len(drafts):
                 right = [a == b for a, b in zip(drafts[anchor], answer[anchor + 1 :], strict=False)]

@@ -1,6 +1,6 @@
 """What a training run can be told. The defaults are the paper's recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -42,6 +42,15 @@ class TrainOptions:
     epochs: float = 6
     seed: int = 0
     save_every: int = 200
+    # These came after release 0.1.0, whose saved states are named after the others.
+    kind: str | None = field(default=None, repr=False)  # None is DFlash, or the kind of `init`
+    weighting: str = field(default="decay", repr=False)
+    use_answers: bool = field(default=False, repr=False)
+
+    def identity(self) -> object:
+        """What a saved state belongs to."""
+        later = (self.kind, self.weighting, self.use_answers)
+        return self if later == (None, "decay", False) else (self, later)
 
     def loss_decay(self, block_size: int) -> float:
         """Gamma. The default passes through the paper's 4, 5 and 7 for blocks of 8, 10 and 16."""

@@ -4,6 +4,8 @@ import dataclasses
 import logging
 import math
 import random
+import time
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -12,13 +14,14 @@ from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.errors import DFlashError
+from dflash_trt.export.pair import SHORTLIST_SIZE
 from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
 from dflash_trt.tokenizer import Tokenizer
-from dflash_trt.train import student
-from dflash_trt.train.answers import AnswerStore, read_examples, seconds_taken
+from dflash_trt.train import budget, student
+from dflash_trt.train.answers import Answers, AnswerStore, read_examples, seconds_taken
 from dflash_trt.train.card import RECORD, DataSummary, write_card
 from dflash_trt.train.group import Group, joined_group
 from dflash_trt.train.loop import History, Loop, try_the_largest_step
@@ -26,11 +29,13 @@ from dflash_trt.train.objective import Objective, commonest_tokens, feature_scal
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.teacher import Example, Teacher
 
-ANSWER_SHARE = 0.4  # of --minutes
+FINISHING_SHARE = 0.04  # of --minutes, left for the last evaluation and checkpoint
 MAX_HELD_OUT = 32
 
 
-def train(options: TrainOptions) -> History:
+def train(options: TrainOptions, given: Collection[str] = (), started: float | None = None) -> History:
+    """With `minutes`, the options that are not `given` may be changed, and the time counts from when it `started`."""
+    started = time.monotonic() if started is None else started
     require_replaceable(options.output, (options.output / RECORD).is_file(), "a drafter trained by this command")
     if options.cache_dir and options.cache_dir.resolve().is_relative_to(options.output.resolve()):
         raise DFlashError("--cache-dir lies in --output, which each checkpoint replaces. Put it elsewhere.")
@@ -38,30 +43,46 @@ def train(options: TrainOptions) -> History:
     with joined_group() as group:
         if not group.leads:
             log.setLevel(logging.WARNING)
-        return _train(options, entries, group)
+        return _train(options, entries, group, given, started)
 
 
-def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History:
+def _train(
+    options: TrainOptions, entries: list[Entry], group: Group, given: Collection[str], started: float
+) -> History:
     checkpoint = Checkpoint(options.model, options.revision)
     target = target_settings(checkpoint.config)
     tokenizer = checkpoint.tokenizer(target.vocab_size)
+    use_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if use_bfloat16 else torch.float32
+    output = options.output.resolve()
+    cache = options.cache_dir or output.with_name(f"{output.name}.cache")
+    speed = budget.recorded_speed(record := cache / "speed.json")
+    # Release 0.1.0 measured nothing and chose no sizes. New ones would orphan the answers and the state that it left.
+    if speed is None and not any(cache.glob("*/*.safetensors")):
+        speed = group.mean(budget.measured_speed(group.device, dtype))
+    if options.minutes and speed:
+        options = budget.sized_for_the_time(options, given, target, speed * group.size)
+
     start = Checkpoint(options.init) if options.init else None
     config = student.continued_config(start, options) if start else student.new_config(target, options, tokenizer)
     settings = drafter_for(target, Config(config, "The drafter's options"))
-    prompts = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions))
+    stop_ids = checkpoint.stop_token_ids(tokenizer)
+    prompts, answers = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions), stop_ids)
 
-    use_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if use_bfloat16 else torch.float32
     teacher = Teacher(TargetWeights(checkpoint, target), target, settings.taps, dtype, group.device)
     if group.device.type != "cpu":
         _try_memory(settings, teacher, options, max(map(len, prompts)))
-    output = options.output.resolve()
-    cache = options.cache_dir or output.with_name(f"{output.name}.cache")
-    stop_ids = checkpoint.stop_token_ids(tokenizer)
     store = AnswerStore(
-        cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk"
+        cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk", answers
     )
-    files, examples = _answers(store, prompts, options, group)
+    setting_up = time.monotonic() - started
+    seconds = budget.answer_seconds(options)
+    batches = store.batches(prompts, seconds, (speed or math.inf) / (2 * budget.weights_for_a_token(target)))
+    store.check_space(batches[:1] if seconds < math.inf else batches)
+    if speed and group.leads:
+        budget.record_speed(record, speed)
+    files, examples = _answers(store, batches, seconds, group)
+    answered = time.monotonic()
 
     held = max(1, min(MAX_HELD_OUT, len(examples) // 10))
     held_out, examples = examples[:held], examples[held:]
@@ -74,6 +95,8 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
     require_space(cache, 24 * sum(weight.numel() for weight in drafter.parameters()), "the training state")
     shortlist = common[: options.loss_vocab] if options.loss_vocab else None
     objective = Objective(drafter.to(group.device), teacher, options, scale, shortlist)
+    if start:
+        objective.tables.update(student.continued_tables(start, group.device))
 
     answer_seconds = sum(map(seconds_taken, files)) / group.size
     tokens = sum(len(example.choices) for example in examples)
@@ -81,7 +104,7 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
 
     def publish(history: History) -> None:
         with staged_folder(output) as folder:
-            student.write_checkpoint(folder, drafter, objective.feature_scale, config)
+            student.write_checkpoint(folder, drafter, dict(objective.tables), objective.feature_scale, config)
             write_card(folder, settings, options, data, history)
             if options.loss_vocab:
                 write_json(folder / SHORTLIST, {"token_ids": common.tolist()}, indent=None)
@@ -89,10 +112,27 @@ def _train(options: TrainOptions, entries: list[Entry], group: Group) -> History
 
     # A state belongs to one run. With other options, training starts anew on the same answers.
     run = dataclasses.replace(options, prompts=(), cache_dir=None, output=output, save_every=0)
-    state_path = store.folder / f"state-{fingerprint(run, [path.name for path in files], group.size)}.pt"
+    state_path = store.folder / f"state-{fingerprint(run.identity(), [path.name for path in files], group.size)}.pt"
     total = 60 * (options.minutes or math.inf)
-    seconds = max(total - answer_seconds, total / 10)
-    return Loop(objective, examples, held_out, group, state_path).run(seconds, publish)
+    spent = group.mean(setting_up + answer_seconds + time.monotonic() - answered)
+    seconds = max((1 - FINISHING_SHARE) * total - spent, total / 10) if options.minutes else total
+    history = Loop(objective, examples, held_out, group, state_path).run(seconds, publish)
+    if group.leads:
+        _judge(
+            history.acceptance[-1][1], budget.break_even(target, settings, options.loss_vocab and SHORTLIST_SIZE), data
+        )
+    return history
+
+
+def _judge(acceptance: float, needed: float, data: DataSummary) -> None:
+    if acceptance < needed:
+        log.warning(
+            "This drafter will not speed anything up: it gets %.2f tokens a round, and needs about %.2f to pay for "
+            "itself. It learnt from %d answers. Give it more --minutes and more prompts, of the kind that you will "
+            "serve, or start from a released drafter with --init. Until then, export with no --draft, and lookup "
+            "will do the drafting.",
+            *(acceptance, needed, data.answers),
+        )
 
 
 def _try_memory(settings: DrafterSettings, teacher: Teacher, options: TrainOptions, prompt_length: int) -> None:
@@ -108,31 +148,43 @@ def _identity(checkpoint: Checkpoint) -> str:
     return fingerprint(checkpoint.revision or [(p.resolve(), p.stat().st_size, p.stat().st_mtime_ns) for p in files])
 
 
-def _encode(entries: list[Entry], tokenizer: Tokenizer, options: TrainOptions, max_length: int) -> list[list[int]]:
+def _encode(
+    entries: list[Entry], tokenizer: Tokenizer, options: TrainOptions, max_length: int, stop_ids: tuple[int, ...]
+) -> tuple[list[list[int]], Answers | None]:
+    """The prompts, and with `use_answers` each one's answer."""
     template = {"enable_thinking": options.thinking}
     encoded = (tokenizer.encode_entry(entry, raw=options.raw, template_options=template) for entry in entries)
-    distinct = dict.fromkeys(map(tuple, encoded))  # a repeat could end up on both sides of the split
+    distinct = dict(zip(map(tuple, encoded), entries, strict=True))  # a repeat could end up on both sides of the split
     prompts = [list(ids) for ids in distinct if len(ids) + options.max_new_tokens <= max_length]
     reason = f"leave no room for {options.max_new_tokens} new tokens within {max_length}"
     if not prompts:
         raise DFlashError(f"All the prompts {reason}. Lower --max-new-tokens or raise --max-length.")
     if len(prompts) < len(distinct):
         log.warning("Skipping %d prompts that %s.", len(distinct) - len(prompts), reason)
-    return prompts
+    if not options.use_answers:
+        return prompts, None
+    return prompts, {
+        ids: _answer_of(entry, tokenizer, stop_ids)[: options.max_new_tokens] for ids, entry in distinct.items()
+    }
+
+
+def _answer_of(entry: Entry, tokenizer: Tokenizer, stop_ids: tuple[int, ...]) -> list[int]:
+    if not entry.answer:
+        raise DFlashError(
+            f"{entry.origin} has no answer. End its messages with the assistant's, give it a key `answer`, "
+            "or leave out --use-answers."
+        )
+    ending = tokenizer.backend.eos_token_id
+    return [*tokenizer.continuation(entry.answer), *([ending] if ending in stop_ids else stop_ids[:1])]
 
 
 def _answers(
-    store: AnswerStore, prompts: list[list[int]], options: TrainOptions, group: Group
+    store: AnswerStore, batches: list[list[list[int]]], seconds: float, group: Group
 ) -> tuple[list[Path], list[Example]]:
     """Have the target answer, and give the files and their examples, shuffled."""
-    seconds = 60 * (options.answer_minutes or ANSWER_SHARE * (options.minutes or math.inf))
-    batches = expected = store.batches(prompts, seconds)
     own = batches[group.rank :: group.size]
-    if own and seconds < math.inf:
-        log.info("Answering a first batch, to see how many the time allows.")
-        store.check_space(own[:1])
-        expected = batches[: group.size * math.ceil(seconds / store.answer(own[0]))]
-    store.check_space(expected)
+    if own and seconds < math.inf:  # a first batch shows how many the time allows
+        store.check_space(batches[: group.size * math.ceil(seconds / store.answer(own[0], seconds))])
     store.fill(own, seconds)
     group.wait()
     files = [path for path in map(store.path, batches) if path.exists()]

@@ -14,6 +14,7 @@ from dflash_trt.checkpoints.weights import DrafterWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import write_json
 from dflash_trt.models.config import FULL
+from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.drafters.config import default_taps
@@ -29,7 +30,7 @@ from dflash_trt.validation import without_nulls
 
 def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokenizer) -> dict[str, Any]:
     layers = options.layers or min(5, target.layers)
-    return {
+    config = {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "dtype": "bfloat16",
@@ -55,28 +56,34 @@ def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokeniz
         "rope_theta": target.rope["rope_theta"],
         "tie_word_embeddings": False,
     }
+    return KINDS[options.kind or "dflash"].new_config(config) or config
 
 
 def continued_config(start: Checkpoint, options: TrainOptions) -> dict[str, Any]:
     settings = drafter_settings(start.config)
-    changes = (
-        settings.logit_cap,
-        settings.logit_multiplier != 1,
-        settings.interleaved_rope,
-        settings.drafts_from_anchor,
-    )
-    if not settings.can_be_trained or settings.head_vocab_size or any(changes):
-        raise DFlashError(f"{start.source} can be exported but not trained. Give --init a plain DFlash drafter.")
+    head = settings.candidate_head()
+    has_its_weights = head.stored_tables().keys() == head.first_tables(torch.ones(2, 2), torch.Generator()).keys()
+    if not has_its_weights or settings.head_vocab_size or settings.interleaved_rope:
+        raise DFlashError(
+            f"{start.source} can be exported but not trained. Give --init a plain DFlash, DFlash2 or DSpark drafter."
+        )
+    adds_a_head = (settings.kind, options.kind) == ("dflash", "dspark")
+    if options.kind not in (None, settings.kind) and not adds_a_head:
+        raise DFlashError(f"--kind differs from the drafter given as --init, which is {settings.kind}. Leave it out.")
     for name in ("layers", "intermediate_size", "kv_heads", "taps", "mask_token_id"):
         if getattr(options, name) not in (None, getattr(settings, name)):
             raise DFlashError(f"--{name.replace('_', '-')} differs from the drafter given as --init. Leave it out.")
     config = {
         key: value for key, value in without_nulls(start.config.values).items() if key not in ("auto_map", "block_size")
     }
-    return config | {
+    config |= {
         "dflash_config": config.get("dflash_config", {}) | {"block_size": options.block_size or settings.block_size},
         "max_position_embeddings": max(settings.max_positions, options.max_length),
     }
+    if adds_a_head:  # its body has learnt which rows draft
+        config["dflash_config"]["sample_from_anchor"] = settings.drafts_from_anchor
+        return KINDS["dspark"].new_config(config) or config
+    return config
 
 
 def _spare_token(tokenizer: Tokenizer) -> int:
@@ -97,6 +104,10 @@ def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Draf
     for module in drafter.modules():
         if isinstance(module, Linear):
             module.weight.normal_(0, 0.6 / math.sqrt(module.weight.shape[1]), generator=rng)
+    for module in drafter.modules():
+        if hasattr(module, "pass_through"):
+            module.pass_through()  # type: ignore[operator]
+
     # The first tap tells the token, and the last one what comes next.
     shares = [0.5 if index in (0, len(settings.taps) - 1) else 0.15 for index in range(len(settings.taps))]
     drafter.fc.weight.mul_(0.3).add_(torch.cat([share * torch.eye(size) for share in shares], dim=1))
@@ -128,14 +139,22 @@ def _wire_attention(layer: ContextAttention, s: DrafterSettings, frequencies: Te
 
 @torch.no_grad()
 def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scale: Tensor) -> Drafter:
-    drafter, weights = Drafter(settings), DrafterWeights(start, settings)
+    drafter, weights = Drafter(settings), DrafterWeights(start, drafter_settings(start.config))
     drafter.load_state_dict({name: weights(name) for name in weights.sources})
     drafter.fc.weight.div_(feature_scale)
     return drafter
 
 
-def write_checkpoint(folder: Path, drafter: Drafter, feature_scale: Tensor, config: dict[str, Any]) -> None:
-    tensors: dict[str, Tensor] = {}
+def continued_tables(start: Checkpoint, device: torch.device) -> dict[str, Tensor]:
+    tables = DrafterWeights(start, drafter_settings(start.config)).head_tables()
+    return {name: table.to(device, torch.float32, copy=True) for name, table in tables.items()}
+
+
+def write_checkpoint(
+    folder: Path, drafter: Drafter, tables: dict[str, Tensor], feature_scale: Tensor, config: dict[str, Any]
+) -> None:
+    stored = drafter.settings.candidate_head().stored_tables()
+    tensors = {stored[name][0]: table.detach().to("cpu", torch.bfloat16) for name, table in tables.items()}
     for name, source in sources(drafter).items():
         weight = drafter.get_parameter(name).detach()
         weight = (weight * feature_scale if name == "fc.weight" else weight).to("cpu", torch.bfloat16)

@@ -1,5 +1,6 @@
 """The frozen target as a source of training data: its greedy answers, its choices and its features."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from os.path import commonprefix
 
@@ -17,6 +18,7 @@ from dflash_trt.models.targets.base import Target, TargetSettings
 from dflash_trt.models.tree import Path, chain_layout
 
 CHOICES = 8
+SHORTEST_ANSWER = 16  # tokens. However little time there is, no answer is cut shorter
 ROWS_AT_ONCE = 768  # over all the prompts that are prefilled together
 
 
@@ -60,9 +62,14 @@ class Teacher:
 
     @torch.no_grad()
     def answer(
-        self, prompts: list[list[int]], limit: int, stop_ids: tuple[int, ...], keep_features: bool
+        self,
+        prompts: list[list[int]],
+        limit: int,
+        stop_ids: tuple[int, ...],
+        keep_features: bool,
+        goes_on: Callable[[], bool] = lambda: True,
     ) -> list[Example]:
-        """Answer greedily, all prompts at once. Similar lengths waste the least."""
+        """Answer greedily, all prompts at once, for as long as it `goes_on`. Similar lengths waste the least."""
         count, lengths = len(prompts), torch.tensor([len(prompt) for prompt in prompts])
         longest = int(lengths.max()) + limit
         state = self._new_state(count, longest)
@@ -80,7 +87,7 @@ class Teacher:
             choices[live, step], probabilities[live, step] = tokens, logits.softmax(-1)
             answered[live] += 1
             going = ~torch.isin(tokens[:, 0], torch.tensor(stop_ids, dtype=torch.long))
-            if step + 1 == limit or not going.any():
+            if step + 1 == limit or not going.any() or not (goes_on() or step < SHORTEST_ANSWER):
                 break
             live = _close_gaps(live, going, state, longest)
             position = lengths[live] + step
@@ -98,6 +105,17 @@ class Teacher:
             )
             for i, (prompt, size) in enumerate(zip(prompts, answered.tolist(), strict=True))
         ]
+
+    @torch.no_grad()
+    def read(self, prompt: list[int], answer: list[int], keep_features: bool) -> Example:
+        """An answer that is given. Its own token is the first choice at each position, even where it was sampled."""
+        tokens, own = torch.tensor(prompt + answer), torch.tensor(answer, device=self.device)[:, None]
+        fed, state = tokens[None, :-1], self._new_state(1, len(tokens))
+        hidden, taps = self._run(fed, 0, torch.tensor([fed.shape[1]]), state, slice(1))
+        logits = self.settings.finished_logits((hidden[0, len(prompt) - 1 :] @ self.head.T).float())
+        choices = torch.cat([own, ranking.top_k(logits.scatter(1, own, -torch.inf), CHOICES - 1)[1]], dim=1)
+        probabilities = logits.gather(1, choices).softmax(-1)
+        return Example(tokens, choices.cpu(), probabilities.cpu(), taps[0].cpu() if keep_features else None)
 
     def _new_state(self, slots: int, length: int) -> ModelState:
         return ModelState(declared_state(self.model), Limits(length, slots), self.dtype, self.device)
