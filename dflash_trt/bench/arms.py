@@ -139,10 +139,10 @@ class ReferenceArm(Arm):
 class ServerArm(Arm):
     """An OpenAI-compatible server. It is sent token ids, so its own chat template plays no part."""
 
-    name = "server"
     takes_concurrent_requests = True
 
-    def __init__(self, base_url: str) -> None:
+    def __init__(self, base_url: str, name: str) -> None:
+        self.name = name
         try:
             self._openai: Any = import_module("openai")
         except ImportError:

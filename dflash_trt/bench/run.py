@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from itertools import cycle, islice
 from typing import Any
@@ -20,6 +20,7 @@ from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.decode.costs import processor_name
 from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.options import Options
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, Message
@@ -39,7 +40,7 @@ class Settings:
     lookup: bool | None = None
     baselines: Sequence[str] = ()
     plans: Sequence[Setting] = ()
-    base_url: str | None = None
+    base_url: Sequence[str] = ()
     concurrency: Sequence[int] | None = None
     context: Sequence[int] | None = None
     draft_cost: bool = False
@@ -82,7 +83,8 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
         }
         first = next(iter(prompts.values()))
         long = {length: _long_prompts(main.engine, first, length, options) for length in settings.context or ()}
-        arms = [*_baselines(models, settings), *ours, *([ServerArm(settings.base_url)] if settings.base_url else [])]
+        servers = [ServerArm(url, f"server {n}" if n > 1 else "server") for n, url in enumerate(settings.base_url, 1)]
+        arms = [*_baselines(models, settings), *ours, *servers]
         measure.warm_up(arms, first[-1], options)
 
         def compare(ids: list[list[int]], title: str, how: Options = options) -> dict[str, Any]:
@@ -155,13 +157,16 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
     if "dflash" in settings.baselines and (drafter := manifest.drafter) and (source := manifest.drafter_source):
         if not find_spec("dflash"):
             log.info("The authors' package is left out. To compare with it, run `pip install --no-deps dflash`.")
-        elif (
-            drafter.head_vocab_size or drafter.drafts_from_anchor or drafter.interleaved_rope or settings.options.min_p
-        ):
+        elif not _package_runs(drafter) or settings.options.min_p:
             log.info("The authors' package is left out: it does not implement this drafter's layout, or min-p.")
         else:
             arms.append(ReferenceArm(checkpoint(settings.draft, source, "--draft"), target, models.backend))
     return arms
+
+
+def _package_runs(drafter: DrafterSettings) -> bool:
+    has_its_class = hasattr(import_module("dflash.model"), drafter.architectures[0])
+    return has_its_class and not (drafter.head_vocab_size or drafter.drafts_from_anchor or drafter.interleaved_rope)
 
 
 def _conditions(models: Models, options: Options) -> dict[str, Any]:
