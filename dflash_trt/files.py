@@ -1,19 +1,16 @@
-"""Reading files as people save them, and writing so that nothing is left half-written."""
+"""Reading files as people save them, and naming them by their content."""
 
-import errno
 import hashlib
 import io
 import json
 import mmap
 import os
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dflash_trt.errors import DFlashError
+from dflash_trt.staging import staged_file
 
 MAX_SETTINGS_BYTES = 16 << 20
 MAX_NESTING = 32
@@ -114,87 +111,3 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("DFLASH_TRT_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash-trt"
-
-
-def require_space(folder: Path, needed: int, purpose: str, remedy: str = "choose another disk") -> None:
-    existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise DFlashError(
-            f"Not enough disk space for {purpose}: {needed / 1e9:.2f} GB needed in {folder}, "
-            f"{free / 1e9:.2f} GB free. Free some space or {remedy}."
-        )
-
-
-def require_replaceable(folder: Path, is_ours: bool, kind: str) -> None:
-    """Refuse an output folder unless it is new, empty or our own earlier output."""
-    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
-        raise DFlashError(f"{folder} holds something that is not {kind}. Choose a new or empty folder.")
-    if Path.cwd().is_relative_to(folder.resolve()) or os.path.ismount(folder.resolve()):
-        raise DFlashError(
-            f"{folder} is replaced as a whole, which a working directory or a mount point cannot be. "
-            "Name a new folder inside it."
-        )
-
-
-def carry_over(old: Path, new: Path, ours: Collection[str]) -> None:
-    """Copy what the user added to an output folder into the one that replaces it."""
-    for path in old.iterdir() if old.exists() else ():
-        if path.name in ours or (new / path.name).exists():
-            continue
-        if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, new / path.name, symlinks=True, copy_function=_link_or_copy)
-        else:
-            _link_or_copy(path, new / path.name)
-
-
-def _link_or_copy(source: str | Path, destination: str | Path) -> None:
-    """Engines are large, and a hard link takes no space."""
-    try:
-        os.link(source, destination, follow_symlinks=False)
-    except (OSError, NotImplementedError):
-        shutil.copy2(source, destination, follow_symlinks=False)
-
-
-@contextmanager
-def _explaining_write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise DFlashError(f"The disk filled up while writing {path}. Free some space.") from None
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-            raise DFlashError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-        raise
-
-
-@contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """Yield a temporary sibling, which becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with _explaining_write_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield temporary
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def staged_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty temporary sibling, which replaces `folder` if the block succeeds."""
-    folder = folder.resolve()
-    with _explaining_write_errors(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        stage = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", suffix=".partial", dir=folder.parent))
-        new, old = stage / "new", stage / "old"
-        try:
-            new.mkdir()
-            yield new
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
-        finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            shutil.rmtree(stage, ignore_errors=True)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash_trt.bench import plots
-from dflash_trt.files import carry_over, staged_folder, write_json
+from dflash_trt.files import write_json
+from dflash_trt.staging import carry_over, staged_folder
 
 RESULTS, PAGE = "bench.json", "bench.md"
 Table = tuple[str, list[str], list[list[str]]]

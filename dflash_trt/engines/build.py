@@ -17,8 +17,9 @@ from dflash_trt.engines import embedded_plugin, formats, plugin, trt_llm
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import cache_folder, require_space, staged_folder
+from dflash_trt.files import cache_folder
 from dflash_trt.progress import log, progress_bar
+from dflash_trt.staging import require_space, staged_folder
 
 
 def possible_builds(

@@ -10,8 +10,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
-from dflash_trt.files import fingerprint, require_space, staged_file
+from dflash_trt.files import fingerprint
 from dflash_trt.progress import progress_bar
+from dflash_trt.staging import require_space, staged_file
 from dflash_trt.train.teacher import CHOICES, Example, Teacher
 
 MAX_BATCH = 256

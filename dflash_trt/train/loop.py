@@ -15,8 +15,8 @@ from torch import nn
 
 from dflash_trt.bundle import format_1
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import staged_file
 from dflash_trt.progress import log, progress_bar
+from dflash_trt.staging import staged_file
 from dflash_trt.train.group import Group
 from dflash_trt.train.objective import Objective
 from dflash_trt.train.options import TrainOptions

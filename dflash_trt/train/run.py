@@ -15,10 +15,11 @@ from dflash_trt.checkpoints.config import Config, drafter_for, target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.export.pair import SHORTLIST_SIZE
-from dflash_trt.files import carry_over, fingerprint, require_replaceable, require_space, staged_folder, write_json
+from dflash_trt.files import fingerprint, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
+from dflash_trt.staging import carry_over, require_replaceable, require_space, staged_folder
 from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.train import budget, student
 from dflash_trt.train.answers import Answers, AnswerStore, read_examples, seconds_taken
@@ -65,6 +66,7 @@ def _train(
 
     start = Checkpoint(options.init) if options.init else None
     config = student.continued_config(start, options) if start else student.new_config(target, options, tokenizer)
+    config["trained_with_thinking"] = None if options.raw else options.thinking
     settings = drafter_for(target, Config(config, "The drafter's options"))
     stop_ids = checkpoint.stop_token_ids(tokenizer)
     prompts, answers = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions), stop_ids)
