@@ -13,5 +13,9 @@ class RequestError(DFlashError):
         self.field = field
 
 
+class PromptTooLongError(RequestError):
+    """Clients shorten their history when they recognise this one."""
+
+
 class BusyError(DFlashError):
     """The request is fine, but the queue is full or the engine is closing."""

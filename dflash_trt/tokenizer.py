@@ -1,7 +1,10 @@
 """Prompts to token ids and back: the one rendering that every command and the server share."""
 
+import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ from dflash_trt.prompts import Entry, Prompt
 _RESERVED_OPTIONS = {
     "chat_template", "conversation", "messages", "tokenize", "add_generation_prompt", "return_dict",
     "continue_final_message", "return_tensors", "return_assistant_tokens_mask", "tokenizer_kwargs",
-    "padding", "truncation", "max_length", "self",
+    "padding", "truncation", "max_length", "self", "sanitize_control_tokens",
 }  # fmt: skip
 # Byte-level BPE writes each printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -48,10 +51,10 @@ class Tokenizer:
         if not isinstance(prompt, str | list | tuple) or not prompt:
             raise RequestError("The prompt is empty. Give text, chat messages or token ids.", "prompt")
         if isinstance(prompt, str) and raw:
-            ids = self._tokenize(prompt, add_special_tokens=True)
+            ids = self.tokenize(prompt, add_special_tokens=True)
         elif isinstance(prompt, str) or isinstance(prompt[0], dict):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids = self._tokenize(self._render(messages, template_options or {}), add_special_tokens=False)
+            ids = self.encode_chat(messages, template_options or {})
         else:
             ids = list(prompt)
         if not ids or not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
@@ -64,12 +67,20 @@ class Tokenizer:
         except RequestError as error:
             raise DFlashError(f"{entry.origin}: {error}") from None
 
-    def continuation(self, text: str) -> list[int]:
+    def continuation(self, text: str, *, keep_text: bool = False) -> list[int]:
         """Text that follows a prompt, and so gets no opening token."""
-        return self._tokenize(text, add_special_tokens=False)
+        if not keep_text:
+            return self.tokenize(text, add_special_tokens=False)
+        # Cut inside each control token, where no piece can be taken for one.
+        inside = "|".join(f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in self.special_tokens.values())
+        return [token for piece in re.split(inside or "(?!)", text) for token in self.continuation(piece)]
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
         return str(self.backend.backend_tokenizer.decode(ids, skip_special_tokens=skip_special))
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {token: added.content for token, added in self.backend.added_tokens_decoder.items() if added.special}
 
     def token_bytes(self, token: int) -> bytes:
         """A token's own bytes, which need not be a whole character."""
@@ -81,26 +92,53 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
-    def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[Any]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The prompt is not valid Unicode text. Send it as UTF-8.", "prompt") from None
+    def tokenize(self, text: str, *, add_special_tokens: bool) -> list[Any]:
+        _require_unicode(text)
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _render(self, messages: Sequence[Any], options: Mapping[str, Any]) -> str:
+    def encode_chat(
+        self, messages: Sequence[Any], options: Mapping[str, Any], *, keep_text: bool = False, prelude: str = ""
+    ) -> list[int]:
+        """With `keep_text`, control tokens that the messages spell out are encoded as text. `prelude` is Jinja."""
         from jinja2 import TemplateError
 
         if not self.backend.chat_template:
             raise RequestError("This model has no chat template. Send a raw prompt (--raw).", "messages")
         if reserved := _RESERVED_OPTIONS & options.keys():
             raise RequestError(f"`{min(reserved)}` is not a template option. Remove it.", "chat_template_kwargs")
-        try:
-            return str(
-                self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+        _require_unicode(given := json.dumps([messages, dict(options)], ensure_ascii=False, default=str))
+        if keep_text and self._can_keep_text:
+            options = {**options, "sanitize_control_tokens": True}
+        elif keep_text and (spelt := [text for text in self.special_tokens.values() if text in given]):
+            raise RequestError(
+                f"A message holds the control token {spelt[0]}, which this Transformers cannot keep as text.",
+                "messages",
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        try:
+            template = prelude + self.backend.get_chat_template(tools=options.get("tools"))
+            return list(
+                self.backend.apply_chat_template(
+                    messages,
+                    chat_template=template,
+                    add_generation_prompt=True,
+                    return_dict=False,
+                    tokenizer_kwargs={"verbose": False},
+                    **options,
+                )
+            )
+        except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
             raise RequestError(f"The chat template refuses these messages: {error}", "messages") from None
+
+    @cached_property
+    def _can_keep_text(self) -> bool:
+        return "sanitize_control_tokens" in inspect.signature(self.backend.apply_chat_template).parameters
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("The prompt is not valid Unicode text. Send it as UTF-8.", "prompt") from None
 
 
 def _configuration(folder: Path) -> str:

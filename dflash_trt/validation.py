@@ -1,5 +1,6 @@
 """Checking JSON against pydantic models, with messages that name the field and say what it should be."""
 
+import reprlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -51,12 +52,13 @@ def checked(kind: type[Model], values: object, source: object) -> Model:
         raise DFlashError(f"{source}: {_first_fault(error)}") from None
 
 
-def checked_request(kind: type[Model], values: object) -> Model:
+def checked_request(kind: type[Model], values: object, field: str | None = None) -> Model:
+    """`values` are the request, or else a part of that `field`."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         path = error.errors()[0]["loc"]
-        raise RequestError(_first_fault(error), str(path[0]) if path else None) from None
+        raise RequestError(_first_fault(error), field or (str(path[0]) if path else None)) from None
 
 
 def _first_fault(error: ValidationError) -> str:
@@ -67,6 +69,8 @@ def _first_fault(error: ValidationError) -> str:
         return f"`{field}` is missing. Add it."
     if fault["type"] == "extra_forbidden":
         return f"`{field}` is not supported. Leave it out."
+    if fault["type"] == "too_long":  # which is not shown, since that alone could take seconds
+        return f"`{field}` is over the limit of {fault['ctx']['max_length']:,} items. Send fewer."
     if fault["type"] == "model_type":
         problem = "It should be a JSON object"
-    return f"`{field}` is {fault['input']!r:.60}. {problem}." if field else f"{problem}."
+    return f"`{field}` is {reprlib.repr(fault['input']):.60}. {problem}." if field else f"{problem}."

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_trt.runtime.text import Detokenizer, StopMatcher
-from dflash_trt.serve.reasoning import ReasoningSplitter
+from dflash_trt.chat.reasoning import ReasoningSplitter
+from dflash_trt.text import Detokenizer, StopMatcher
 from dflash_trt.tokenizer import Tokenizer
 from tests.pairs import REFERENCE
 
@@ -57,7 +57,8 @@ def test_text_ends_before_the_stop_string_that_completes_first(text, stops, data
         if not matcher.stopped:
             sent += matcher.push(piece)
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
-    assert (sent + matcher.flush(), matcher.stopped) == (text[: min(found)[1]] if found else text, bool(found))
+    end, start = min(found, default=(len(text), len(text)))
+    assert (sent + matcher.flush(), matcher.stopped) == (text[:start], text[start:end] or None)
 
 
 @pytest.mark.parametrize(

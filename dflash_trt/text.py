@@ -34,7 +34,7 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that was found
 
     def push(self, text: str, *, armed: bool = True) -> str:
         """While not `armed`, a complete stop string is ordinary text."""
@@ -42,8 +42,9 @@ class StopMatcher:
         # Those that ended within the held text were passed over already.
         starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops if armed)
         if found := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self._held = text[start:end], ""
+            return text[:start]
         partial = (n for s in self._stops for n in range(1, min(len(s), len(text) + 1)) if text.endswith(s[:n]))
         cut = len(text) - max(partial, default=0)
         self._held = text[cut:]

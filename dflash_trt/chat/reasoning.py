@@ -1,4 +1,4 @@
-"""Telling a thinking model's reasoning from its answer, as the text streams."""
+"""Telling a thinking model's reasoning from its answer, as the text streams, where Transformers has no parser."""
 
 OPEN, CLOSE = "<think>", "</think>"
 

@@ -1,0 +1,249 @@
+"""Each family's markup: the regions that Transformers' `ResponseParser` reads, and the grammar of a call."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from dflash_trt.chat.lark import SPACE, Lark, any_of, literal
+from dflash_trt.chat.tools import Json, Tool
+from dflash_trt.errors import RequestError
+
+_NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_AS_JSON = {"content": "json", "content_args": {"allow_non_json": True}, "repeats": True}
+_AS_TEXT = {"content": "text", "content_args": {"strip": False}, "repeats": True}
+# What a schema may say about a parameter that is written as bare text.
+_OF_BARE_TEXT = {"type", "enum", "const", "title", "description", "default", "examples", "anyOf", "nullable"}
+
+
+class Format:
+    """Qwen2.5's and Qwen3's: JSON between tags. A model whose template knows no tools is taught this one."""
+
+    sign: ClassVar[str] = ""  # what a chat template of this format holds
+    reasoning: ClassVar[tuple[str, str]] = ("<think>", "</think>")
+    call_opening: ClassVar[str] = "<tool_call>"
+    between_calls: ClassVar[str | None] = f"{SPACE}?"  # None if the opening stands only once
+    answer_opening: ClassVar[str | None] = None  # if set, a message is either calls or an answer
+    one_call_a_turn: ClassVar[bool] = False
+    effort_option: ClassVar[str | None] = None  # the template's name for how long to reason
+    template_prelude: ClassVar[str] = ""
+
+    def regions(self) -> dict[str, Json]:
+        opening, closing = self.reasoning
+        reasoning = {"open": opening, "close": closing, **_AS_TEXT}
+        return {"reasoning": reasoning, "tool_calls": self.call_region(), "content": _AS_TEXT}
+
+    def call_region(self) -> Json:
+        return {"open": "<tool_call>", "close": "</tool_call>", **_AS_JSON}
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        """The grammar of what follows `call_opening`."""
+        return f"{SPACE}? {_call_as_json(g, tools, 'arguments')} {SPACE}? {g.markup('</tool_call>')}"
+
+
+class QwenXml(Format):
+    """Qwen3-Coder's and Qwen3.5's. A value is bare text on lines of its own, and its type comes from the schema."""
+
+    sign = "<function="
+
+    def call_region(self) -> Json:
+        return {
+            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+            "close_pattern": r"</function>\s*</tool_call>",
+            # Only one newline at each end is markup. Any other space is part of the value, as in an edit of code.
+            **_as_parameters(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"),
+        }
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        calls = (
+            literal(f"\n<function={tool.name}>\n") + _parameters(g, tool, "<parameter={}>\n", "\n</parameter>\n")
+            for tool in tools
+        )
+        return any_of(calls) + " " + g.markup("</function>\n</tool_call>")
+
+
+class Granite(Format):
+    """One token, and then a JSON list of calls. Its template leaves past calls out, so the prelude writes them."""
+
+    sign = call_opening = "<|tool_call|>"
+    between_calls = None
+    template_prelude = (
+        "{%- set rewritten = namespace(messages=[]) -%}"
+        "{%- for message in messages -%}"
+        "{%- set calls = message.get('tool_calls', []) | map(attribute='function') | list -%}"
+        "{%- set content = message.content ~ ('<|tool_call|>' ~ calls | tojson if calls else '') -%}"
+        "{%- set role = 'tool_response' if message.role == 'tool' else message.role -%}"
+        "{%- set rewritten.messages = rewritten.messages + [dict(message, role=role, content=content)] -%}"
+        "{%- endfor -%}"
+        "{%- set messages = rewritten.messages -%}"
+    )
+
+    def call_region(self) -> Json:
+        return {"open": self.call_opening, **_AS_JSON}
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        call = g.named(_call_as_json(g, tools, "arguments"))
+        return f'"[" {call} ' + (f'(", " {call})* ' if parallel else "") + '"]"'
+
+
+class Llama(Format):
+    """A message that is nothing but JSON."""
+
+    sign = "<|start_header_id|>"
+    call_opening = answer_opening = ""
+    between_calls = None
+    one_call_a_turn = True
+
+    def call_region(self) -> Json:
+        return {"open_pattern": r'(?<![^\n])(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', **_AS_JSON}
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        return _call_as_json(g, tools, "parameters")
+
+
+class Gemma(Format):
+    """Its arguments have bare keys and a token for a quote. Enforced ones are plain JSON, which reads the same."""
+
+    sign = call_opening = "<|tool_call>"
+    reasoning = ("<|channel>thought\n", "<channel|>")
+
+    def call_region(self) -> Json:
+        dialect = {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']], "allow_non_json": True}
+        region = {"open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)", "close": "<tool_call|>", **_AS_JSON}
+        return region | {"content_args": dialect, "transform": _NAMED_CALL}
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        calls = (f"{literal(f'call:{tool.name}')} {_as_json(g, tool, tool.schema)}" for tool in tools)
+        return f"{any_of(calls)} {g.markup('<tool_call|>')}"
+
+
+class Harmony(Format):
+    """gpt-oss's: messages on channels. A call's recipient may stand before its channel or after it."""
+
+    sign = "<|channel|>"
+    reasoning = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+    call_opening, answer_opening = "<|channel|>commentary to=functions.", "<|channel|>final<|message|>"
+    between_calls = None
+    one_call_a_turn = True
+    effort_option = "reasoning_effort"
+
+    def regions(self) -> dict[str, Json]:
+        start = r"(?:<\|start\|>assistant)?"
+        answer = start + r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>"
+        call = (
+            start
+            + r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^\s<]+)(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>"
+        )
+        return {
+            "reasoning": {"open_pattern": start + re.escape(self.reasoning[0]), "close": "<|end|>", **_AS_TEXT},
+            "tool_calls": {
+                "open_pattern": call,
+                "close": ["<|call|>", "<|end|>"],
+                "transform": _NAMED_CALL,
+                **_AS_JSON,
+            },
+            "content": {"open_pattern": answer, "close": ["<|end|>", "<|return|>"], **_AS_TEXT},
+        }
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        header = g.markup(" <|constrain|>json<|message|>")
+        return any_of(f"{literal(tool.name)} {header} {_as_json(g, tool, tool.schema)}" for tool in tools)
+
+
+class Muse(Format):
+    """Messages to itself, to a tool or to the user. A call's values are bare text."""
+
+    sign = "<atem:function_calls>"
+    reasoning = (" to=self<|message|>", "<|eom|><|start|>assistant")
+    call_opening, answer_opening = " to=", " to=user<|message|>"
+    between_calls = None
+    effort_option = "reasoning_strength"
+
+    def regions(self) -> dict[str, Json]:
+        start, ends = r"(?:<\|start\|>assistant)?", ["<|eom|>", "<|eot|>"]
+        parameter = (
+            r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>(?=\s*(?:<atem:parameter |\Z))'
+        )
+        call = {"open_pattern": r'<atem:invoke name="(?P<name>[^"]+)">', "close": "</atem:invoke>"}
+        return {
+            "reasoning": {"open_pattern": start + re.escape(self.reasoning[0]), "close": ends, **_AS_TEXT},
+            "tool_calls": call | _as_parameters(parameter),
+            "content": {
+                "open_pattern": start + r"(?: to=user|\A|(?<=assistant))<\|message\|>",
+                "close": ends,
+                **_AS_TEXT,
+            },
+        }
+
+    def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        def one(tool: Tool) -> str:
+            opening = f"{literal(tool.name)} " + g.markup('<|message|><atem:function_calls>\n<atem:invoke name="')
+            values = _parameters(g, tool, '<atem:parameter name="{}">', "</atem:parameter>\n")
+            return opening + " " + literal(f'{tool.name}">\n') + values
+
+        call = g.named(any_of(map(one, tools)) + " " + g.markup("</atem:invoke>\n</atem:function_calls>"))
+        return call + (f" ({g.markup('<|eom|><|start|>assistant to=')} {call})*" if parallel else "")
+
+
+def format_of(chat_template: str) -> Format | None:
+    """None if the template shows none of them."""
+    for kind in (Muse, Harmony, Gemma, QwenXml, Granite):
+        if kind.sign in chat_template:
+            return kind()
+    if Format.call_opening in chat_template:
+        return Format()
+    return Llama() if Llama.sign in chat_template and "tools" in chat_template else None
+
+
+def _as_parameters(pattern: str) -> Json:
+    return {
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": pattern},
+        "transform": _NAMED_CALL,
+        "repeats": True,
+    }
+
+
+def _as_json(g: Lark, tool: Tool, schema: Json) -> str:
+    """Spaced as templates write it, so that the next turn's prompt matches the cache."""
+    options = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+    options |= {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
+    definitions = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
+    if schema.get("properties"):  # a forced call should not make up arguments
+        schema = {"additionalProperties": False} | schema
+    return g.inner({"json_schema": schema | definitions | {"x-guidance": options}})
+
+
+def _call_as_json(g: Lark, tools: Sequence[Tool], key: str) -> str:
+    openings = (literal(f'{{"name": {literal(tool.name)}, "{key}": ') for tool in tools)
+    return any_of(
+        f'{opening} {_as_json(g, tool, tool.schema)} "}}"' for opening, tool in zip(openings, tools, strict=True)
+    )
+
+
+def _parameters(g: Lark, tool: Tool, opening: str, closing: str) -> str:
+    """Each parameter between two tags, in the schema's order. `opening` has {} where the name goes."""
+    expression, required = "", tool.schema.get("required")
+    for name, schema in tool.properties().items():
+        value = _bare_value(g, tool, name, schema, closing)
+        is_required = isinstance(required, list) and name in required
+        expression += f" ({literal(opening.format(name))} {value})" + ("" if is_required else "?")
+    return expression
+
+
+def _bare_value(g: Lark, tool: Tool, name: str, schema: Json, closing: str) -> str:
+    forms: list[Any] = schema.get("anyOf") if isinstance(schema.get("anyOf"), list) else [schema]  # type: ignore[assignment]
+    texts = [form for form in forms if "string" in str(form.get("type", "string")) and "$ref" not in form]
+    if not texts:
+        return f"{_as_json(g, tool, schema)} {g.markup(closing)}"
+    if tool.strict and (unknown := {keyword for form in texts for keyword in form} - _OF_BARE_TEXT):
+        raise RequestError(
+            f"This model writes the text of `{name:.40}` without quotes, where `{min(unknown):.40}` cannot be "
+            "enforced. Leave that out, or do not make the tool strict.",
+            "tools",
+        )
+    choices = [form.get("enum") or ([form["const"]] if "const" in form else None) for form in texts]
+    if not all(isinstance(own, list) for own in choices):
+        return g.until(closing)
+    values = [value for own in choices for value in own or ()] + [None] * (len(texts) < len(forms))
+    return f"{any_of(literal(v if isinstance(v, str) else json.dumps(v)) for v in values)} {g.markup(closing)}"
