@@ -11,6 +11,8 @@ from dflash_trt.validation import checked_request, expecting
 
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logit_bias`
+MAX_CHOICES, MAX_GRAMMAR_LENGTH = 4096, 1 << 20
 _MAX_COUNT = 2**31 - 1
 
 
@@ -20,6 +22,7 @@ def _within(low: float, high: float) -> Any:
 
 _Switch = Annotated[bool, BeforeValidator(bool)]  # as anywhere in Python, None or 0 is false
 _Stop = Annotated[str, Field(strict=True, min_length=1, max_length=MAX_STOP_LENGTH)]
+_Source = Annotated[str, Field(strict=True, min_length=1, max_length=MAX_GRAMMAR_LENGTH)]
 _Stops = Annotated[
     _Stop | Annotated[Sequence[_Stop], Field(max_length=MAX_STOPS)],
     expecting(f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"),
@@ -46,11 +49,29 @@ class Options:
     logprobs: Annotated[int, _within(0, MAX_LOGPROBS)] | None = None
     raw: _Switch = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+    logit_bias: (
+        Annotated[Mapping[int, Annotated[float, _within(-100, 100)]], Field(max_length=MAX_LISTED_TOKENS)] | None
+    ) = None
+    prompt_logprobs: Annotated[int, _within(0, MAX_LOGPROBS)] | None = None
+    # At most one of these four, which the answer then keeps to.
+    json_schema: Mapping[str, Any] | None = None
+    regex: _Source | None = None
+    choice: Annotated[Sequence[_Source], Field(min_length=1, max_length=MAX_CHOICES)] | None = None
+    grammar: _Source | None = None
 
     def __post_init__(self) -> None:
         checked_request(_OptionsModel, vars(self))
         if self.min_tokens > (self.max_new_tokens or _MAX_COUNT):
             raise RequestError("`min_tokens` is above the limit on new tokens. Lower it.", "min_tokens")
+        if len(given := self._constraints()) > 1:
+            raise RequestError(f"`{given[0]}` and `{given[1]}` cannot both hold. Give one.", given[1])
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self._constraints())
+
+    def _constraints(self) -> list[str]:
+        return [name for name in ("json_schema", "regex", "choice", "grammar") if getattr(self, name) is not None]
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

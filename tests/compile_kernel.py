@@ -38,7 +38,7 @@ def the_others():
     logits, per_row, real = empty(1, 16, VOCAB), empty(1, 16, dtype=torch.long), empty(1)
     whole, flags = real.long(), empty(1, VOCAB, dtype=torch.bool)
     sampling_triton.draw(logits, per_row.float(), per_row, per_row, [whole, real, whole, real, real])
-    sampling_triton.penalise(logits, per_row, per_row.bool(), [logits, flags, flags, real, real, real])
+    sampling_triton.penalise(logits, per_row, per_row.bool(), [logits, logits, flags, flags, real, real, real])
     sampling_triton.gumbel(whole, per_row, empty(1, 16, 32, dtype=torch.long))
     trees_triton.best_tree(whole, per_row, empty(1, 15, 1, 32), 32)
     history, pair = empty(1, 32896, dtype=torch.long), empty(1, 2, dtype=torch.long)

@@ -22,7 +22,7 @@ from dflash_trt.kernels.trials import Verdict
 class Backend(ABC):
     name: str
     min_rows = 1  # the fewest rows that a graph takes
-    verifies_trees = True
+    verifies_trees = scores_prompts = True
     rounds_activations = False  # to 8 bits, as integer kernels do
     tree_barrier = 0  # if set, a tree's cache rows must not cross a multiple of it
 

@@ -14,6 +14,8 @@ from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN, SPARE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.progress import log
 
+_Recording = list[tuple[torch.cuda.CUDAGraph, Tensor]]
+
 
 class GraphRunner:
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool) -> None:
@@ -26,7 +28,7 @@ class GraphRunner:
         self.reads_span = True  # if not, attention finds each slot's length on the device
         self.failed = self._paused = False
         self.recording = False  # while true, whatever a backend launches is being recorded or is about to be
-        self._recorded: WeakKeyDictionary[object, dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]]]
+        self._recorded: WeakKeyDictionary[object, dict[Hashable, _Recording]]
         self._recorded = WeakKeyDictionary()
         # Destroying a graph frees the cuBLAS workspace that all the stream's graphs use, so none is dropped.
         self._kept: list[torch.cuda.CUDAGraph] = []
@@ -71,28 +73,33 @@ class GraphRunner:
         return views[: len(inputs)], views[len(inputs) :]
 
     def run(self, owner: object, key: Hashable, function: Callable[[], Tensor]) -> Tensor:
-        """Call a function whose shapes and addresses are always the same for this key of this owner.
-
-        The first call runs as usual, which is the warm-up, and then records. Later calls replay, and
-        their result is overwritten by the next replay of any graph.
-        """
-        if not self.captures or self._paused:
-            return function()
-        recorded = self._recorded.setdefault(owner, {})
-        if key in recorded:
-            graph, result = recorded[key]
-            graph.replay()
-            return result
-        if self.failed:
-            return function()
-        self.recording = True
-        try:
-            result = function()
-            if new := self._record(function):
-                recorded[key] = new
-        finally:
-            self.recording = False
+        """As `stages`, for work in one piece."""
+        (result,) = self.stages(owner, key, lambda: (function() for _ in range(1)))
         return result
+
+    def stages(self, owner: object, key: Hashable, work: Callable[[], Iterator[Tensor]]) -> Iterator[Tensor]:
+        """Do work whose shapes and addresses are always the same for this key of this owner. Each yield ends a graph.
+
+        The first time it runs as usual, which is the warm-up, and is then recorded. Later it is replayed, and
+        what it yields is overwritten by the next replay of any other work.
+        """
+        recorded = self._recorded.setdefault(owner, {})
+        if self.captures and not self._paused and key in recorded:
+            for graph, result in recorded[key]:
+                graph.replay()
+                yield result
+        elif not self.captures or self._paused or self.failed:
+            yield from work()
+        else:
+            self.recording, count = True, 0
+            try:
+                for result in work():
+                    count += 1
+                    yield result
+                if new := self._record(work(), count):
+                    recorded[key] = new
+            finally:
+                self.recording = False
 
     @contextmanager
     def without_graphs(self) -> Iterator[None]:
@@ -111,20 +118,26 @@ class GraphRunner:
             self._on_host = torch.empty(2 * result.numel(), pin_memory=True)
         return self._on_host[: result.numel()].view(result.shape).copy_(result, non_blocking=True)
 
+    def mark(self) -> Callable[[], object]:
+        """Gives a function that waits for what has been launched so far, and for nothing later."""
+        return self.stream.record_event().synchronize if self.stream else lambda: None
+
     def wait(self) -> None:
         if self.stream:
             self.stream.synchronize()
 
-    def _record(self, function: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor] | None:
-        """Recording launches nothing, so the function's state does not advance a second time."""
+    def _record(self, stages: Iterator[Tensor], count: int) -> _Recording | None:
+        """Recording launches nothing, so the work's state does not advance a second time."""
         if not self._kept:
-            self._pool = torch.cuda.graph_pool_handle()  # shared, since only one graph runs at a time
-        self._kept.append(graph := torch.cuda.CUDAGraph())
+            self._pool = torch.cuda.graph_pool_handle()  # shared, since only one piece of work runs at a time
+        recording = []
         try:
-            with torch.cuda.graph(graph, pool=self._pool, stream=self.stream, capture_error_mode="thread_local"):
-                result = function()
+            for _ in range(count):
+                self._kept.append(graph := torch.cuda.CUDAGraph())
+                with torch.cuda.graph(graph, pool=self._pool, stream=self.stream, capture_error_mode="thread_local"):
+                    recording.append((graph, next(stages)))
         except RuntimeError as error:
             self.failed = True
             log.warning("CUDA graph capture failed, so new kinds of round are launched kernel by kernel: %s", error)
             return None
-        return graph, result
+        return recording

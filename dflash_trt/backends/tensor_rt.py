@@ -15,7 +15,8 @@ from dflash_trt.bundle.graph_io import Port
 from dflash_trt.bundle.limits import DECODE_ROWS, LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import mapped, staged_file
+from dflash_trt.files import mapped
+from dflash_trt.staging import staged_file
 
 
 class TensorRtBackend(Backend):

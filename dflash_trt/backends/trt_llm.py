@@ -82,6 +82,7 @@ class PagedCache:
 
 class TrtLlmBackend(TensorRtBackend):
     verifies_trees = False  # a context request is causal
+    scores_prompts = False  # its engine gives logits for only a few rows
 
     @property
     def description(self) -> str:

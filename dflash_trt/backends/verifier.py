@@ -28,6 +28,10 @@ class Verifier(ABC):
         Gives the logits [B, V] of the last committed rows, if they are wanted, and taps [B, S, n * H].
         """
 
+    def prefill_logits(self, index: int, rows: slice) -> Tensor:
+        """[1, n, V], for some rows of that slot among those of the last prefill. Not every target has them."""
+        raise NotImplementedError
+
     @abstractmethod
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         """Run a tree at position [B] in the first B slots. Gives logits [B, S, V] and taps [B, S, n * H]."""
@@ -51,9 +55,13 @@ class GraphVerifier(Verifier):
         inputs = (self._embed(tokens), position, *chain_layout(len(tokens), tokens.shape[1], tokens.device), span)
         hidden, taps, *updates = self._backend.run("target", inputs, self.state.tensors(slots))
         self.state.commit(slots, position, Path(count, tokens.shape[1]), *updates)
+        self._prefilled = hidden
         if not wants_logits:
             return None, taps
         return self._backend.target_logits(take_rows(hidden, count[:, None] - 1))[:, 0], taps
+
+    def prefill_logits(self, index: int, rows: slice) -> Tensor:
+        return self._backend.target_logits(self._prefilled[index, None, rows])
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)

@@ -81,7 +81,7 @@ class Footprint:
         """An estimate of what the largest round and the largest chunk of a prompt take on a GPU."""
         stack, states, itemsize = self.stack, self.states, self.dtype.itemsize
         limits, rows = limits.on_gpu(states), limits.max_num_seqs * DECODE_ROWS
-        # Logits as the head gives them and in float32, then with penalties, and for the drafts and log-probabilities.
+        # Logits as the head gives them, in float32, with penalties or masks, and for drafts or log-probabilities.
         logits = rows * stack.vocab_size * (itemsize + 3 * 4)
         # A layer's widest activations and the taps, for the most rows that an engine's profile admits.
         widest = 3 * stack.intermediate_size + 16 * stack.hidden_size
@@ -96,9 +96,7 @@ class Footprint:
 def require_memory_to_run(manifest: Manifest, limits: Limits, device: torch.device) -> None:
     """Before anything is loaded. On a CPU, running out would get the process killed, with no message."""
     plan, on_gpu = Footprint.of(manifest).plan(limits), device.type == "cuda"
-    # A Jetson's GPU shares the host's memory, and counts the file cache there as taken.
-    is_discrete = on_gpu and not torch.cuda.get_device_properties(device).is_integrated
-    available = _gpu_memory(device) if is_discrete else _host_memory()
+    available = device_memory(device)
     if plan.total_bytes - (0 if on_gpu else plan.scratch_bytes) > available:
         raise DFlashError(
             f"This bundle needs {plan}, and {'the GPU' if on_gpu else 'this machine'} has {available / 1e9:.1f} GB. "
@@ -107,19 +105,22 @@ def require_memory_to_run(manifest: Manifest, limits: Limits, device: torch.devi
 
 
 def require_memory_to_build(manifest: Manifest) -> None:
-    if (needed := Footprint.of(manifest).build_bytes) > (available := _host_memory()):
+    if (needed := Footprint.of(manifest).build_bytes) > (available := host_memory()):
         raise DFlashError(
             f"The builder needs about {needed / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
             "GB with its swap. Add swap, export with --quantize, or run without engines, with --backend torch."
         )
 
 
-def _gpu_memory(device: torch.device) -> int:
+def device_memory(device: torch.device) -> int:
+    # A Jetson's GPU shares the host's memory, and counts the file cache there as taken.
+    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
+        return host_memory()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     import psutil
 
     return int(psutil.virtual_memory().total + psutil.swap_memory().total)

@@ -1,5 +1,7 @@
 """Both models in every slot: prefill, and launching rounds of the right shape. The scheduler says what to run."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,12 +11,16 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.state import SavedPoint, SlotMemory
 from dflash_trt.backends.verifier import Verifier
+from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.round import Outcome, Plan, emit, record, run_round
+from dflash_trt.decode.masks import Constraint
+from dflash_trt.decode.round import Outcome, Plan, TokenLogprobs, emit, record, run_round
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.decode.slots import Slots
 from dflash_trt.decode.trials import round_trials
+
+MASKS_S = 0.005  # for all the drafts' masks in one round
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Chunk:
     tokens: list[int]
     needs: Needs | None = None
     limit: int = 0
+    constraint: Constraint | None = None
+    scored: list[int] | None = None  # the prompt's tokens that follow these, if their log-probabilities are wanted
 
 
 class Decoder:
@@ -81,11 +89,24 @@ class Decoder:
             return [None] * len(chunks)
         return [self._first_token(first_slot + index, chunk, logits[index]) for index, chunk in enumerate(chunks)]
 
+    def prompt_logprobs(self, index: int, following: list[int]) -> list[TokenLogprobs]:
+        """Of the tokens that follow the rows of that chunk of the last `prefill`."""
+        found = []
+        for start in range(0, len(following), DECODE_ROWS):
+            tokens = self.backend.runner.upload([following[start : start + DECODE_ROWS]])
+            logits = self.target.prefill_logits(index, slice(start, start + tokens.shape[1]))
+            found += sampling.log_probabilities(logits, tokens)[0].tolist()
+        return list(map(TokenLogprobs.read, found))
+
     def _first_token(self, slot: int, chunk: Chunk, logits: Tensor) -> Outcome | None:
         """The prompt's last token is taken as the root of a chain with no drafts, whose one row is accepted."""
         if (needs := chunk.needs) is None:
             return None
         own, logits = self.slots.view(slice(slot, slot + 1)), logits[None, None]
+        if chunk.constraint:
+            own.allowed[0, 0] = torch.from_numpy(chunk.constraint.next_mask)
+        elif needs.masks:
+            own.allowed[0, 0] = 255
         own.length.sub_(1)
         own.allowance.fill_(chunk.limit)
         root, one = trees.chain_of(own.anchor[:, None]), torch.ones_like(own.length)
@@ -122,8 +143,18 @@ class Decoder:
         rows = [by_slot.get(slot, [0.0] * depth) for slot in range(max(by_slot) + 1)]
         self.slots.match_chances[: len(rows), :depth] = self.backend.runner.upload(rows)
 
-    def launch(self, plan: Plan, needs: Needs, batch: int, length: int) -> None:
-        """Start a round over the first `batch` slots, whose decoding ones hold at most `length` tokens."""
+    def launch(
+        self,
+        plan: Plan,
+        needs: Needs,
+        batch: int,
+        length: int,
+        constraints: Mapping[int, Constraint | None] | None = None,
+    ) -> None:
+        """Start a round over the first `batch` slots, whose decoding ones hold at most `length` tokens.
+
+        `constraints` are by slot. One that is None sits this round out.
+        """
         backend, drafts = self.backend, plan.runs_drafter
         needs = needs.coarse() if backend.runner.captures else needs
         block = self.drafter.settings.block_size if self.drafter and drafts else 0
@@ -132,8 +163,30 @@ class Decoder:
             self.drafter.catch_up(slice(batch), self.slots.length)
         run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, backend)
         # The stopwatch waits for the device, which a CUDA graph cannot.
-        result = run() if backend.phases.is_timing else backend.runner.run(self, (plan, needs, batch, len(span)), run)
+        stages = (
+            run() if backend.phases.is_timing else backend.runner.stages(self, (plan, needs, batch, len(span)), run)
+        )
+        if needs.masks:
+            rows, wait_for_rows = backend.runner.fetch(next(stages)), backend.runner.mark()
+            next(stages)  # a GPU verifies while the masks are worked out
+            wait_for_rows()
+            with backend.phases("masks"):
+                self._set_masks(rows.long().tolist(), constraints or {})
+        (result,) = stages
         self._launched = drafts, backend.runner.fetch(result)
+
+    def _set_masks(self, steps: list[list[list[int]]], constraints: Mapping[int, Constraint | None]) -> None:
+        """For each slot's tokens and parents."""
+        batch, rows, pinned = len(steps), len(steps[0][0]), self.backend.runner.stream is not None
+        allowed = torch.full((batch, rows, self.slots.allowed.shape[2]), 255, dtype=torch.uint8, pin_memory=pinned)
+        reached = torch.ones(batch, rows, dtype=torch.bool, pin_memory=pinned)
+        for slot, constraint in constraints.items():
+            reached[slot] = False
+            if constraint:
+                deadline = time.perf_counter() + MASKS_S / len(constraints)
+                constraint.walk(steps[slot][0], steps[slot][1], allowed[slot].numpy(), reached[slot].numpy(), deadline)
+        self.slots.allowed[:batch, :rows].copy_(allowed, non_blocking=True)
+        self.slots.reached[:batch, :rows].copy_(reached, non_blocking=True)
 
     def collect(self) -> list[Outcome]:
         """Wait for the round, and give each slot's outcome."""

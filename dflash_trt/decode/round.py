@@ -1,5 +1,6 @@
 """One round: draft, verify, accept, commit. Its shapes are fixed, and it reads no value on the host."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import isfinite
 
@@ -48,8 +49,11 @@ def run_round(
     plan: Plan,
     needs: sampling.Needs,
     backend: Backend,
-) -> Tensor:
-    """Advance those of `slots` that are decoding, and give the round's record (see `Outcome`)."""
+) -> Iterator[Tensor]:
+    """Advance those of `slots` that are decoding, and yield the round's record (see `Outcome`).
+
+    With a grammar it stops twice before that: to give the host the rows' tokens and parents, and for their masks.
+    """
     phase = backend.phases
     depth = plan.rows - 1 if plan.lookup or not drafter else min(plan.rows - 1, drafter.settings.depth)
 
@@ -64,8 +68,13 @@ def run_round(
         else:
             tree, draft_sum = trees.chain_of(slots.anchor[:, None].expand(-1, target.min_rows)), None
 
+    if needs.masks:
+        yield torch.stack([tree.tokens, tree.parents], dim=1).float()
+
     with phase("verify"):
         logits, taps = target.step(tree, slots.length, span)
+    if needs.masks:
+        yield logits
 
     with phase("accept"):
         chosen, best = sampling.choose(logits, tree, slots, needs, backend.uses("sampling"))
@@ -74,6 +83,8 @@ def run_round(
         else:
             path = trees.accept_chain(tree, chosen, depth + 1)
         tokens = path.take(chosen)
+        if needs.masks:
+            path.count = torch.minimum(path.count, path.take(slots.reached).cumprod(1).sum(1))
         path.count = slots.wanted(tokens, path.count)
 
     with phase("commit"):
@@ -81,9 +92,10 @@ def run_round(
         if drafter:
             drafter.queue_taps(path.take(taps), path.count, drafted=plan.runs_drafter)
         emit(slots, tokens, path.count, needs, backend)
-        return record(
+        result = record(
             slots, path.count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None
         )
+    yield result
 
 
 def _drafted(
@@ -124,6 +136,12 @@ class TokenLogprobs:
     logprob: float
     top: list[tuple[int, float]]
 
+    @classmethod
+    def read(cls, row: list[float]) -> "TokenLogprobs":
+        """From a row of `sampling.log_probabilities`."""
+        half = len(row) // 2
+        return cls(row[0], list(zip(map(int, row[1 + half :]), row[1 : 1 + half], strict=True)))
+
 
 @dataclass
 class Outcome:
@@ -140,9 +158,7 @@ class Outcome:
         count, draft_sum, match_start, match_length = rows[0][:4]
         rows, logprobs = rows[: int(count)], []
         for row in rows:
-            if top := row[7:]:
-                half = len(top) // 2
-                logprobs.append(TokenLogprobs(row[6], list(zip(map(int, top[half:]), top[:half], strict=True))))
+            logprobs += [TokenLogprobs.read(row[6:])] if row[6:] else []
         finite = all(isfinite(row[4]) for row in rows)
         return cls(
             [int(row[5]) for row in rows], finite, isfinite(draft_sum), logprobs, (int(match_start), int(match_length))

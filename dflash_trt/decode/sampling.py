@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.decode import filters, ranking
+from dflash_trt.decode.masks import masked
 from dflash_trt.decode.slots import Slots
 from dflash_trt.models.tree import Tree
 from dflash_trt.options import MAX_LOGPROBS, Options
@@ -30,34 +31,42 @@ class Needs:
     filters: bool = False
     penalties: bool = False
     logprobs: bool = False
+    masks: bool = False  # which no option settles alone, since tools bring a grammar too
 
     @classmethod
-    def of(cls, requests: Iterable[Options]) -> "Needs":
+    def of(cls, requests: Iterable[Options], masks: bool = False) -> "Needs":
         batch = list(requests)
         return cls(
             sampling=any(o.temperature > 0 for o in batch),
             filters=any(o.temperature > 0 and (o.top_k or o.top_p < 1 or o.min_p) for o in batch),
             penalties=any(
-                o.presence_penalty or o.frequency_penalty or o.repetition_penalty != 1 or o.min_tokens for o in batch
+                o.presence_penalty or o.frequency_penalty or o.repetition_penalty != 1 or o.min_tokens or o.logit_bias
+                for o in batch
             ),
             logprobs=any(o.logprobs is not None for o in batch),
+            masks=masks,
         )
 
     def coarse(self) -> "Needs":
         """The least of COARSE_NEEDS that covers these."""
+        if self.masks:
+            return MASKED
         if self.penalties or self.logprobs:
             return EVERYTHING
         return Needs(self.sampling, self.sampling)
 
 
 EVERYTHING = Needs(True, True, True, True)
-COARSE_NEEDS = (EVERYTHING, Needs(True, True), Needs())  # the only ones that CUDA graphs are captured for
+MASKED = Needs(True, True, True, True, True)
+COARSE_NEEDS = (MASKED, EVERYTHING, Needs(True, True), Needs())  # the only ones that CUDA graphs are captured for
 
 
 def choose(logits: Tensor, tree: Tree, slots: Slots, needs: Needs, fused: bool = False) -> tuple[Tensor, Tensor]:
     """logits [B, S, V] of a tree rooted at `slots.length` -> the token that follows each row, and its best logit."""
     if needs.penalties:
         logits = (_fused_penalised if fused else _penalised)(logits, tree, slots)
+    if needs.masks:
+        logits = masked(logits, slots.allowed[:, : logits.shape[1]])
     best, tokens = ranking.argmax(logits)
     if needs.sampling and fused:
         settings = [slots.seed, slots.temperature, slots.top_k, slots.top_p, slots.min_p]
@@ -115,7 +124,7 @@ def _draw(weights: Tensor, positions: Tensor, seed: Tensor) -> Tensor:
 
 def _penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
     """Each row counts the drafts that lead to it. The anchor is in `counts` already."""
-    rows = logits.shape[1]
+    rows, logits = logits.shape[1], logits + slots.bias[:, None]
     drafts = (tree.ancestors & (tree.depth > 0)[:, None, :]).float()
     counts = slots.counts[:, None].repeat(1, rows, 1).scatter_add_(2, tree.tokens[:, None].expand(-1, rows, -1), drafts)
     repeated, factor = counts > 0, slots.repetition_penalty[:, None, None]
@@ -130,7 +139,9 @@ def _fused_penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
     drafts = torch.where(tree.ancestors & (tree.depth > 0)[:, None, :], tree.tokens[:, None], -1)
     too_early = _next_positions(tree, slots) < slots.min_length[:, None]
     penalties = [slots.repetition_penalty, slots.frequency_penalty, slots.presence_penalty]
-    return _kernels().penalise(logits, drafts, too_early, [slots.counts, slots.in_prompt, slots.is_stop, *penalties])
+    return _kernels().penalise(
+        logits, drafts, too_early, [slots.bias, slots.counts, slots.in_prompt, slots.is_stop, *penalties]
+    )
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:

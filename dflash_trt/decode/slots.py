@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.bundle.limits import DECODE_ROWS
+from dflash_trt.decode.masks import mask_bytes
 from dflash_trt.options import Options
 
 _COPIED_FROM_OPTIONS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -31,6 +32,9 @@ class Slots:
     is_stop: Tensor  # [B, V]
     in_prompt: Tensor  # [B, V]
     counts: Tensor  # [B, V], of the generated tokens
+    bias: Tensor  # [B, V], added to the logits
+    allowed: Tensor  # uint8 [B, rows, bytes]: in a round with a grammar, the tokens that may follow each row
+    reached: Tensor  # [B, rows]: the rows whose masks were worked out. No other row can be accepted
     history: Tensor  # [B, L], the prompt and the generated tokens, for lookup
     match: Tensor  # [B, 2]: where in the history the latest match goes on, and the length of that match
     match_chances: Tensor  # [B, DECODE_ROWS]: that each token of its continuation is right, if those before it are
@@ -47,7 +51,9 @@ class Slots:
             **zeros(("match_chances",), torch.float32, DECODE_ROWS),
             **zeros(_COPIED_FROM_OPTIONS, torch.float32),
             **zeros(("is_stop", "in_prompt"), torch.bool, vocab_size),
-            **zeros(("counts",), torch.float32, vocab_size),
+            **zeros(("allowed",), torch.uint8, DECODE_ROWS + 1, mask_bytes(vocab_size)),
+            **zeros(("reached",), torch.bool, DECODE_ROWS + 1),
+            **zeros(("counts", "bias"), torch.float32, vocab_size),
         )
         empty.repetition_penalty.fill_(1)
         return empty
@@ -86,7 +92,9 @@ class Slots:
         self.top_k[slot] = min(options.top_k, self.counts.shape[1])
         self.seed[slot, 0], self.seed[slot, 1] = seed & 0xFFFFFFFF, (seed >> 32) & 0xFFFFFFFF
         self.min_length[slot] = len(prompt) + options.min_tokens
-        self.counts[slot] = self.match[slot] = 0
+        self.counts[slot] = self.bias[slot] = self.match[slot] = 0
+        if bias := options.logit_bias:
+            self.bias[slot, list(bias)] = self.bias.new_tensor(list(bias.values()))
         if self.keeps_history:
             self.history[slot, : len(prompt)] = torch.tensor(prompt)
         for flags, tokens in ((self.is_stop, stop_ids), (self.in_prompt, prompt)):

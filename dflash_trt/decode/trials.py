@@ -14,7 +14,7 @@ ROWS, DEPTH, HISTORY = 16, 7, 5000
 _REQUESTS = (
     Options(temperature=0.8, top_p=0.9),
     Options(temperature=1.2, top_k=40, min_p=0.01, repetition_penalty=1.2, presence_penalty=0.5, min_tokens=9),
-    Options(frequency_penalty=0.5),
+    Options(frequency_penalty=0.5, logit_bias={1: 9.0}),
 )
 
 

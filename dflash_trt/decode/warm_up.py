@@ -5,13 +5,13 @@ from itertools import product
 from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.round import Plan
-from dflash_trt.decode.sampling import COARSE_NEEDS, EVERYTHING
+from dflash_trt.decode.sampling import COARSE_NEEDS, MASKED
 from dflash_trt.progress import progress_bar
 
 
 def run_the_largest(decoder: Decoder, plans: list[Plan], max_length: int) -> None:
     """The largest round and chunks of a prompt. Slots are idle, so a round does its work and emits nothing."""
-    decoder.launch(max(plans, key=lambda plan: plan.rows), EVERYTHING, decoder.slot_count, max_length)
+    decoder.launch(max(plans, key=lambda plan: plan.rows), MASKED, decoder.slot_count, max_length)
     decoder.collect()
     limits = decoder.backend.limits
     packed = min(limits.prefill_slots, decoder.slot_count)

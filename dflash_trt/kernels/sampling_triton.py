@@ -165,6 +165,7 @@ def penalise_kernel(
     logits: tl.tensor,
     drafts: tl.tensor,
     too_early: tl.tensor,
+    bias: tl.tensor,
     counts: tl.tensor,
     in_prompt: tl.tensor,
     is_stop: tl.tensor,
@@ -182,6 +183,7 @@ def penalise_kernel(
     for index in range(rows):
         count += (token == tl.load(drafts + row * rows + index)).to(tl.float32)
     x, factor = tl.load(logits + row * VOCAB + token, exists, other=0.0), tl.load(repetition + slot)
+    x += tl.load(bias + slot * VOCAB + token, exists, other=0.0)
     is_repeated = (count > 0) | (tl.load(in_prompt + slot * VOCAB + token, exists, other=0) != 0)
     x = tl.where(is_repeated, tl.where(x > 0, x / factor, x * factor), x)
     x = x - count * tl.load(frequency + slot) - tl.where(count > 0, tl.load(presence + slot), 0.0)
@@ -190,7 +192,7 @@ def penalise_kernel(
 
 
 def penalise(logits: Tensor, drafts: Tensor, too_early: Tensor, settings: list[Tensor]) -> Tensor:
-    """drafts [B, S, S] has the tokens that lead to each row, and -1 elsewhere. `settings` are the kernel's next six."""
+    """drafts [B, S, S] has the tokens that lead to each row, and -1 elsewhere. `settings` follow in the kernel."""
     slots, rows, vocab_size = logits.shape
     penalised, block = torch.empty(logits.shape, device=logits.device), min(_BLOCK, triton.next_power_of_2(vocab_size))
     grid = (slots * rows, triton.cdiv(vocab_size, block))

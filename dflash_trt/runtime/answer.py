@@ -8,7 +8,7 @@ from typing import Literal
 
 from dflash_trt.decode.round import Outcome, TokenLogprobs
 from dflash_trt.options import Options
-from dflash_trt.runtime.text import Detokenizer, StopMatcher
+from dflash_trt.text import Detokenizer, StopMatcher
 from dflash_trt.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -34,6 +34,7 @@ class Result:
     cached_tokens: int  # of the prompt, which needed no prefill
     logprobs: list[TokenLogprobs]
     looked_up: int = 0  # the accepted drafts that came from lookup. The others came from the drafter
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each token but the first
 
     @property
     def acceptance_length(self) -> float:
@@ -68,6 +69,7 @@ class Answer:
     send: Send
     closed: bool = False  # nothing more will be sent
     streamed: bool = True  # if not, only the last update is sent
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     submitted: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
@@ -90,8 +92,7 @@ class Answer:
                 return
             self._first_token = self._first_token or moment
             text, kept, reason = self._read(outcome.tokens)
-            top = self.options.logprobs
-            logprobs = [] if top is None else [TokenLogprobs(e.logprob, e.top[:top]) for e in outcome.logprobs[:kept]]
+            logprobs = _with_top(outcome.logprobs[:kept], self.options.logprobs)
             update = Update(text, outcome.tokens[:kept], drafted, logprobs, looked_up=min(foretold, kept - 1))
             self._updates.append(update)
             if reason:
@@ -136,7 +137,12 @@ class Answer:
             cached_tokens=self._cached_tokens,
             logprobs=[entry for update in updates for entry in update.logprobs],
             looked_up=sum(update.looked_up for update in updates),
+            prompt_logprobs=_with_top(self.prompt_logprobs, self.options.prompt_logprobs),
         )
+
+
+def _with_top(entries: list[TokenLogprobs], top: int | None) -> list[TokenLogprobs]:
+    return [] if top is None else [TokenLogprobs(entry.logprob, entry.top[:top]) for entry in entries]
 
 
 def acceptance_by_position(rounds: list[list[int]], depth: int) -> list[float]:

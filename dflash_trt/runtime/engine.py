@@ -1,18 +1,21 @@
 """A loaded bundle. One thread owns the models, and any thread may ask it for text."""
 
+import asyncio
 import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.errors import BusyError, DFlashError, RequestError
+from dflash_trt.chat.model import ChatModel
+from dflash_trt.errors import BusyError, DFlashError, PromptTooLongError
 from dflash_trt.options import Options
 from dflash_trt.progress import log
 from dflash_trt.prompts import Prompt
 from dflash_trt.runtime.answer import Answer, Result, Send, Update
+from dflash_trt.runtime.jobs import Job, JobMaker
 from dflash_trt.runtime.scheduler import Load, Scheduler
 from dflash_trt.runtime.sequence import Sequence
 from dflash_trt.tokenizer import Tokenizer
@@ -80,7 +83,7 @@ class Stream:
     def __init__(self, engine: "Engine", prompt_ids: list[int], options: Options) -> None:
         self._engine = engine  # keeps it open
         self._inbox: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-        (self._sequence,) = engine.submit([(prompt_ids, options, self._inbox.put)])
+        (self._sequence,) = engine.submit([(engine.job(prompt_ids, options), self._inbox.put)])
         self._cancel = weakref.finalize(self, engine.cancel, self._sequence)
         self._result: Result | None = None
 
@@ -128,7 +131,12 @@ class Engine:
     def __init__(self, worker: Worker, tokenizer: Tokenizer, max_model_len: int, description: str) -> None:
         self._worker, self.tokenizer = worker, tokenizer
         self._stop = weakref.finalize(self, worker.stop)
-        self.backend = description
+        self.backend, self.chat = description, ChatModel(tokenizer)
+        self.job, drafter = JobMaker(self.chat, worker.backend), worker.backend.manifest.drafter
+        # A drafter guesses well only in the mode that it was trained in.
+        self.template_defaults = (
+            {"enable_thinking": drafter.thinking} if drafter and drafter.thinking is not None else {}
+        )
         self.max_model_len, self.max_num_seqs = max_model_len, worker.scheduler.decoder.slot_count
 
     def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
@@ -136,22 +144,37 @@ class Engine:
 
     def stream(self, prompt: Prompt, options: Options | None = None) -> Stream:
         """Start answering text, chat messages or token ids. The request is queued at once."""
-        options = options or Options()
+        options = _checked(options)
         return Stream(self, self.encode(prompt, options), options)
+
+    async def astream(self, prompt: Prompt, options: Options | None = None) -> AsyncIterator[Update]:
+        """As `stream`, for asyncio. The request is queued when reading starts, and closing the iterator cancels it."""
+        options, loop, inbox = _checked(options), asyncio.get_running_loop(), asyncio.Queue[Update | Exception]()
+        job = await asyncio.to_thread(lambda: self.job(self.encode(prompt, options), options))
+        (sequence,) = self.submit([(job, on_loop(loop, inbox.put_nowait))])
+        try:
+            while True:
+                if isinstance(item := await inbox.get(), Exception):
+                    raise item
+                yield item
+                if item.result:
+                    return
+        finally:
+            self.cancel(sequence)
 
     def generate_many(self, prompts: Iterable[Prompt], options: Options | None = None) -> Iterator[Result]:
         """Results in the prompts' order, with as many answered at once as there are slots."""
+        if isinstance(prompts, str):
+            raise DFlashError("`generate_many` takes a list of prompts. For one prompt, use `generate`.")
         return (stream.result() for stream in self.streams(prompts, options))
 
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
         """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
-        options = options or Options()
-        remedy = f"The limit is {self.max_model_len} with the answer: shorten it, or raise --max-model-len."
-        if _characters(prompt) > MAX_CHARACTERS_PER_TOKEN * self.max_model_len:
-            raise RequestError(f"The prompt has far too many tokens. {remedy}", "prompt")
-        ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=options.chat_template_kwargs)
-        if len(ids) >= self.max_model_len:
-            raise RequestError(f"The prompt has {len(ids)} tokens. {remedy}", "prompt")
+        options = _checked(options)
+        self.require_room(prompt)
+        template_options = {**self.template_defaults, **(options.chat_template_kwargs or {})}
+        ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=template_options)
+        self.require_room(ids)
         return ids
 
     def close(self) -> None:
@@ -175,20 +198,27 @@ class Engine:
         while streams:
             yield streams.popleft()
 
-    def submit(self, jobs: Iterable[tuple[list[int], Options, Send]]) -> list[Sequence]:
-        """Queue all these encoded prompts or none. Each `send` is called on the engine's thread and must not block."""
-        sequences, call, vocab_size = [], object(), self.tokenizer.vocab_size
-        for ids, options, send in jobs:
-            stop_ids = frozenset(options.stop_token_ids)
-            if not all(isinstance(token, int) and 0 <= token < vocab_size for token in stop_ids):
-                raise RequestError(f"`stop_token_ids` must be from 0 to {vocab_size - 1}.", "stop_token_ids")
-            if not options.ignore_eos:
-                stop_ids |= frozenset(self._worker.backend.manifest.stop_token_ids)
-            room = self.max_model_len - len(ids)
-            limit = min(options.max_new_tokens or room, room)
-            sequences.append(Sequence(Answer(ids, options, limit, stop_ids, self.tokenizer, send), call))
+    def submit(self, jobs: Iterable[tuple[Job, Send]]) -> list[Sequence]:
+        """Queue all these jobs or none. Each `send` is called on the engine's thread and must not block."""
+        sequences, call = [], object()
+        for job, send in jobs:
+            room = self.max_model_len - len(job.prompt_ids)
+            limit = min(job.options.max_new_tokens or room, room)
+            answer = Answer(job.prompt_ids, job.options, limit, job.stop_ids, self.tokenizer, send)
+            sequences.append(Sequence(answer, call, job.constraint))
         self._worker.submit(sequences)
         return sequences
+
+    def require_room(self, prompt: object) -> None:
+        """For token ids, or for text or messages before the work of tokenising them."""
+        is_ids = isinstance(prompt, list) and all(isinstance(item, int) for item in prompt[:1])
+        size, most = _characters(prompt), self.max_model_len
+        if size >= (most if is_ids else MAX_CHARACTERS_PER_TOKEN * most):
+            raise PromptTooLongError(
+                f"The prompt is too long: it has {size if is_ids else 'far too many'} tokens. "
+                f"The limit is {most} with the answer: shorten it, or raise --max-model-len.",
+                "prompt",
+            )
 
     def cancel(self, sequence: Sequence) -> None:
         self._worker.scheduler.cancel(sequence)
@@ -206,6 +236,24 @@ class Engine:
     @property
     def drafter_overflowed(self) -> bool:
         return self._worker.scheduler.drafter_overflowed
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, receive: Send) -> Send:
+    """For the engine's thread, to hand updates to an event loop."""
+
+    def send(item: Update | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(receive, item)
+
+    return send
+
+
+def _checked(options: object) -> Options:
+    if options is not None and not isinstance(options, Options):
+        raise DFlashError(
+            f"`options` is a {type(options).__name__}. Give an Options, such as Options(max_new_tokens=32)."
+        )
+    return options or Options()
 
 
 def _characters(prompt: object) -> int:

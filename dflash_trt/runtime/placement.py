@@ -38,7 +38,8 @@ class Placement:
         return True
 
     def _shared(self, sequence: Sequence, other: Sequence, tokens: list[int]) -> int:
-        if other.spoiled or not (self._prefix_caching or other.call is sequence.call):
+        is_scored = sequence.options.prompt_logprobs is not None  # which takes running every token
+        if other.spoiled or is_scored or not (self._prefix_caching or other.call is sequence.call):
             return 0
         return len(commonprefix([tokens, sequence.prompt[:-1]]))  # the last token is always run, for its logits
 

@@ -9,11 +9,12 @@ from dflash_trt.decode.matches import Tally
 from dflash_trt.decode.policy import Batch, Policy
 from dflash_trt.decode.round import PLAIN, Outcome, Plan
 from dflash_trt.decode.sampling import Needs
-from dflash_trt.errors import BusyError, DFlashError
+from dflash_trt.errors import BusyError, DFlashError, RequestError
 from dflash_trt.progress import log
 from dflash_trt.runtime.placement import Placement
 from dflash_trt.runtime.sequence import Sequence
 
+IDLE_WAIT_S = 0.01
 _OVERFLOW = "If the bundle is float16, export it in bfloat16; `dflash-trt verify` checks it."
 
 
@@ -73,10 +74,10 @@ class Scheduler:
             with phase("prefill"):
                 self._prefill(starting)
             self._release_finished()
-        if decoding := [sequence for sequence in self._running() if not sequence.prompt_left]:
+        if decoding := self._ready_to_decode():
             with phase("round"):
                 self._round(decoding)
-            self._release_finished()
+        self._release_finished()
 
     def fail_all(self, error: Exception) -> None:
         for sequence in [*self._running(), *self._waiting.copy()]:
@@ -129,18 +130,38 @@ class Scheduler:
             sequence.held += len(chunks[index].tokens)
             if sequence.held in sequence.points_wanted:
                 sequence.keep_point(self.decoder.save(first_slot + index, sequence.held))
+            if scored := chunks[index].scored:
+                sequence.answer.prompt_logprobs += self.decoder.prompt_logprobs(index, scored)
             if outcome:
                 self._hand_over(sequence, outcome, PLAIN, at_once=True)
+
+    def _ready_to_decode(self) -> list[Sequence]:
+        """A request whose grammar is still at work sits a round out, and holds nobody up."""
+        decoding = [sequence for sequence in self._running() if not sequence.prompt_left]
+        ready = [sequence for sequence in decoding if not sequence.constraint or sequence.constraint.is_ready()]
+        if not ready and decoding and decoding[0].constraint and decoding[0].constraint.is_ready(within=IDLE_WAIT_S):
+            ready = decoding[:1]
+        for sequence in ready:
+            if sequence.constraint and (error := sequence.constraint.error):
+                sequence.answer.deliver()
+                sequence.answer.fail(RequestError(f"The grammar is too complex to follow ({error:.200}). Simplify it."))
+        self._release_finished()
+        return [sequence for sequence in ready if sequence.is_running]
 
     def _round(self, decoding: list[Sequence]) -> None:
         decoder, lengths = self.decoder, [sequence.held for sequence in decoding]
         slots = [sequence.slot or 0 for sequence in decoding]
         length = max(lengths)
+        constraints = {
+            sequence.slot or 0: sequence.constraint if sequence in decoding else None
+            for sequence in self._running()
+            if sequence.constraint and not sequence.prompt_left
+        }
         batch = Batch(
             tracks=[sequence.track for sequence in decoding],
-            slots=decoder.batch_for(max(slots) + 1),
+            slots=decoder.batch_for(max([*slots, *constraints]) + 1),
             length=length,
-            needs=Needs.of(sequence.options for sequence in decoding),
+            needs=Needs.of((sequence.options for sequence in decoding), bool(constraints)),
             can_draft=decoder.drafter is not None and length < decoder.drafter.settings.max_positions,
         )
         plan = decoder.allowed(self.policy.choose(batch), lengths)
@@ -149,7 +170,7 @@ class Scheduler:
             decoder.set_match_chances(dict(zip(slots, chances, strict=True)))
 
         started = time.perf_counter()
-        decoder.launch(plan, batch.needs, batch.slots, length)
+        decoder.launch(plan, batch.needs, batch.slots, length, constraints)
         for sequence in decoding:  # the text of the round before, while a GPU works on this one
             sequence.answer.deliver()
         outcomes = decoder.collect()

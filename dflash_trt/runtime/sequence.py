@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dflash_trt.backends.state import SavedPoint
 from dflash_trt.decode.decoder import Chunk
+from dflash_trt.decode.masks import Constraint
 from dflash_trt.decode.policy import Track
 from dflash_trt.decode.round import Outcome
 from dflash_trt.decode.sampling import Needs
@@ -19,6 +20,7 @@ class Sequence:
 
     answer: Answer
     call: object  # the same for requests that were submitted together, which may always share a prefix
+    constraint: Constraint | None = None
     slot: int | None = None
     held: int = 0  # how many of `tokens` the slot's state has committed
     points_wanted: set[int] = field(default_factory=set)  # lengths at which prefill is to save a point
@@ -50,8 +52,9 @@ class Sequence:
     def next_chunk(self, rows: int) -> Chunk:
         """Up to that many tokens of the prompt. A chunk ends where a point is to be saved."""
         end = min([self.held + rows, *(length for length in self.points_wanted if length > self.held)])
-        needs = Needs.of([self.options]) if end >= len(self.prompt) else None
-        return Chunk(self.held, self.prompt[self.held : end], needs, self.answer.limit)
+        needs = Needs.of([self.options], bool(self.constraint)) if end >= len(self.prompt) else None
+        scored = None if self.options.prompt_logprobs is None else self.prompt[self.held + 1 : end + 1]
+        return Chunk(self.held, self.prompt[self.held : end], needs, self.answer.limit, self.constraint, scored)
 
     def keep_point(self, points: list[SavedPoint]) -> None:
         self.points[self.held] = points
@@ -69,4 +72,6 @@ class Sequence:
         self.tokens += outcome.tokens
         self.held = len(self.tokens) - 1
         self.spoiled |= not (outcome.finite and outcome.drafts_finite)
+        if self.constraint and not self.is_done:
+            self.constraint.advance(outcome.tokens)
         return foretold

@@ -1,0 +1,82 @@
+"""Which tokens a request's grammar allows after each row of a step. This is worked out on the host, by llguidance."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SLOW_MASK_S = 0.01  # a grammar that takes longer over one mask gets no drafts, and waits on a thread of its own
+
+_SLOW_WORK = ThreadPoolExecutor(1, "dflash-trt-grammar")
+
+
+def mask_bytes(vocab_size: int) -> int:
+    """A mask has a bit for each token, the lowest first, and fills whole 32-bit words."""
+    return -(-vocab_size // 32) * 4
+
+
+def masked(logits: Tensor, allowed: Tensor) -> Tensor:
+    """logits [B, S, V] without the tokens that the masks [B, S, bytes] leave out."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    return logits.masked_fill((allowed[..., None] & bits).flatten(2)[..., : logits.shape[2]] == 0, -torch.inf)
+
+
+class Constraint:
+    """One answer's place in its grammar. Making it works out the first mask, so that is not for the engine's thread."""
+
+    def __init__(self, matcher: Any, vocab_size: int, stop_ids: frozenset[int]) -> None:
+        self._matcher, self._stop_ids = matcher, stop_ids
+        self.next_mask = np.empty(mask_bytes(vocab_size), np.uint8)
+        self._pending: Future[None] | None = None
+        self._is_slow = False
+        self._fill(self.next_mask)
+        self._is_slow = False  # the first takes longer, and says nothing about the others
+
+    @property
+    def error(self) -> str | None:
+        """Why the grammar cannot go on, as when it has passed one of llguidance's limits."""
+        return self._matcher.get_error().partition("\n")[0] if self.is_ready() and self._matcher.is_error() else None
+
+    def is_ready(self, within: float = 0.0) -> bool:
+        """Whether `next_mask` is there, or comes within that many seconds."""
+        return not (self._pending and wait([self._pending], within).not_done)
+
+    def advance(self, tokens: list[int]) -> None:
+        """Follow tokens that were emitted."""
+        if tokens[-1] not in self._stop_ids:
+            self._pending = _SLOW_WORK.submit(self._advance, tokens) if self._is_slow else None
+            if not self._pending:
+                self._advance(tokens)
+
+    def walk(
+        self, tokens: list[int], parents: list[int], masks: np.ndarray, reached: np.ndarray, deadline: float
+    ) -> None:
+        """Fill in masks [S, bytes] for the rows of a tree that the grammar allows, and mark those in reached [S].
+
+        Rows come likeliest first. Those that the deadline cuts off count as wrong drafts, so the text is the same.
+        """
+        masks[0], reached[0] = self.next_mask, True
+
+        def visit(parent: int) -> None:
+            for row, token in enumerate(tokens[parent + 1 :], parent + 1):
+                is_allowed = parents[row] == parent and masks[parent, token >> 3] >> (token & 7) & 1
+                if is_allowed and token not in self._stop_ids and not self._is_slow and time.perf_counter() < deadline:
+                    self._matcher.consume_token(token)
+                    self._fill(masks[row])
+                    reached[row] = not self._matcher.is_error()
+                    visit(row)
+                    self._matcher.rollback(1)
+
+        visit(0)
+
+    def _advance(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+        self._fill(self.next_mask)
+
+    def _fill(self, mask: np.ndarray) -> None:
+        started = time.thread_time()
+        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        self._is_slow = time.thread_time() - started > SLOW_MASK_S

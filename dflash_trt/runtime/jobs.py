@@ -1,0 +1,113 @@
+"""Everything that is checked and compiled for a request before the engine's thread sees it."""
+
+import json
+import threading
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from dflash_trt.backends.base import Backend
+from dflash_trt.chat import grammars
+from dflash_trt.chat.lark import Lark
+from dflash_trt.chat.model import ChatModel
+from dflash_trt.chat.tools import NO_TOOLS, ToolUse
+from dflash_trt.decode.masks import Constraint
+from dflash_trt.errors import RequestError
+from dflash_trt.options import MAX_GRAMMAR_LENGTH, MAX_LISTED_TOKENS, Options
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt_ids: list[int]
+    options: Options
+    stop_ids: frozenset[int]
+    constraint: Constraint | None
+
+
+class JobMaker:
+    """Any thread may use it."""
+
+    def __init__(self, chat: ChatModel, backend: Backend) -> None:
+        self._chat, self._vocab_size = chat, chat.tokenizer.vocab_size
+        self._own_stop_ids, self._scores_prompts = backend.manifest.stop_token_ids, backend.scores_prompts
+        self._vocabulary: Any = None
+        self._wrapping = threading.Lock()
+        self._compiled = lru_cache(maxsize=32)(self._compile)  # an agent sends the same tools with every turn
+
+    def __call__(self, prompt_ids: list[int], options: Options, use: ToolUse = NO_TOOLS) -> Job:
+        stop_ids = self._token_ids(options.stop_token_ids, "stop_token_ids")
+        stop_ids |= frozenset(() if options.ignore_eos else self._own_stop_ids)
+        self._token_ids(options.logit_bias or (), "logit_bias")
+        if options.min_tokens and len(stop_ids) == self._vocab_size:
+            raise RequestError("Every token is a stop token, so `min_tokens` leaves none to choose.", "min_tokens")
+        if options.prompt_logprobs is not None and not self._scores_prompts:
+            raise RequestError("A TensorRT-LLM target cannot score a prompt. Use another backend.", "prompt_logprobs")
+        if not (options.is_constrained or use.needs_grammar):
+            return Job(prompt_ids, options, stop_ids, None)
+        return Job(prompt_ids, options, stop_ids, self._constraint(prompt_ids, options, use, stop_ids))
+
+    def _token_ids(self, given: Any, field: str) -> frozenset[int]:
+        ids = list(islice(given, MAX_LISTED_TOKENS + 1))
+        if len(ids) > MAX_LISTED_TOKENS or not all(isinstance(t, int) and 0 <= t < self._vocab_size for t in ids):
+            raise RequestError(
+                f"`{field}` must be up to {MAX_LISTED_TOKENS} ids from 0 to {self._vocab_size - 1}.", field
+            )
+        return frozenset(ids)
+
+    def _constraint(
+        self, prompt_ids: list[int], options: Options, use: ToolUse, stop_ids: frozenset[int]
+    ) -> Constraint:
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(options, name):
+                raise RequestError(
+                    f"`{name}` cannot go with a grammar, which says itself when to end. Leave it out.", name
+                )
+        field = "response_format" if options.is_constrained else "tools"
+        try:
+            source = self._grammar(prompt_ids, options, use)
+            if len(source) > MAX_GRAMMAR_LENGTH:
+                raise ValueError(f"it is over the limit of {MAX_GRAMMAR_LENGTH >> 20} MiB")
+            constraint = Constraint(self._compiled(source).deep_copy(), self._vocab_size, stop_ids)
+            if constraint.error:
+                raise ValueError(constraint.error)
+        except (ValueError, TypeError, RecursionError) as error:
+            reason = " ".join(str(error).split())
+            raise RequestError(f"This schema or grammar cannot be enforced: {reason:.300}", field) from None
+        return constraint
+
+    def _grammar(self, prompt_ids: list[int], options: Options, use: ToolUse) -> str:
+        schema = None if options.json_schema is None else dict(options.json_schema)
+        answer = grammars.constraint(schema, options.regex, options.choice, options.grammar)
+        if options.raw:
+            return json.dumps({"grammars": [answer]})
+        added = self._chat.tokenizer.backend.added_tokens_decoder
+        vocabulary = self._wrapped_vocabulary()
+        control = {
+            t.content: token
+            for token, t in added.items()
+            if token < self._vocab_size and vocabulary.is_special_token(token)
+        }
+        return grammars.whole_answer(Lark(control), self._chat.format, self._chat.opening(prompt_ids), answer, use)
+
+    def _compile(self, source: str) -> Any:
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._wrapped_vocabulary(), source, log_level=0)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        return matcher
+
+    def _wrapped_vocabulary(self) -> Any:
+        """This takes seconds, so it waits for the first grammar."""
+        from llguidance.hf import from_tokenizer
+
+        if not self._own_stop_ids:
+            raise ValueError("this model has no stop token to end it with")
+        with self._wrapping:
+            if self._vocabulary is None:
+                stops = list(self._own_stop_ids)
+                self._vocabulary = from_tokenizer(
+                    self._chat.tokenizer.backend, self._vocab_size, stops[0] if len(stops) == 1 else stops
+                )
+        return self._vocabulary

@@ -1,0 +1,39 @@
+"""How to sample when a request says little or nothing about it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+
+from dflash_trt.bundle.manifest import TOKENIZER, Bundle
+from dflash_trt.files import read_json_object
+from dflash_trt.validation import Foreign, checked, without_nulls
+
+
+class _GenerationConfig(Foreign):
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+def checkpoints_sampling(bundle: Bundle) -> dict[str, Any]:
+    """The fields of Options that the target's generation_config.json sets."""
+    path = bundle.folder / TOKENIZER / "generation_config.json"
+    config = checked(_GenerationConfig, read_json_object(path) if path.is_file() else {}, path)
+    stated = config.model_dump(include=_GenerationConfig.model_fields.keys() - {"do_sample"}, exclude_none=True)
+    if config.do_sample is False:
+        return {name: value for name, value in stated.items() if name == "repetition_penalty"}
+    return with_sampling_defaults(stated, {"temperature": 1.0} if config.do_sample else {})
+
+
+def with_sampling_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` has None for what was not set. A filter with no temperature samples, since it would else do nothing."""
+    settings = {**defaults, **without_nulls(dict(given))}
+    if settings.get("top_k") == -1:  # vLLM's way to say none
+        settings["top_k"] = 0
+    if "top_p" in settings or settings.get("top_k") or settings.get("min_p"):
+        settings.setdefault("temperature", 1.0)
+    return settings
