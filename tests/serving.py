@@ -29,12 +29,15 @@ class Server:
         self.url = f"http://127.0.0.1:{port}/v1"
         self.client = openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=90)
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Gives the connection, with the reply unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(
-            "GET" if body is None else "POST", path, data, {"content-type": "application/json"} | (headers or {})
+            method or ("GET" if body is None else "POST"),
+            path,
+            data,
+            {"content-type": "application/json"} | (headers or {}),
         )
         return connection
 

@@ -3,12 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from functools import partial
 
-from dflash_trt.options import Options
 from dflash_trt.runtime.answer import Update
-from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.engine import Engine, on_loop
+from dflash_trt.runtime.jobs import Job
 from dflash_trt.serve.metrics import Metrics
 
 
@@ -18,13 +17,13 @@ class Answers:
     The engine never waits for the reader. What a slow one has not taken is at most its answers' length.
     """
 
-    def __init__(self, engine: Engine, metrics: Metrics, jobs: Sequence[tuple[list[int], Options]]) -> None:
-        self._loop, self._metrics = asyncio.get_running_loop(), metrics
+    def __init__(self, engine: Engine, metrics: Metrics, jobs: Sequence[Job]) -> None:
+        self._engine, self._metrics = engine, metrics
         self._inbox: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue()
-        self._prompt_tokens, self._arrived = [len(ids) for ids, _ in jobs], time.perf_counter()
+        self._prompt_tokens, self._arrived = [len(job.prompt_ids) for job in jobs], time.perf_counter()
         self._last_update: dict[int, float] = {}
-        self._engine = engine
-        self._sequences = engine.submit([(*job, partial(self._send, index)) for index, job in enumerate(jobs)])
+        sends = [on_loop(asyncio.get_running_loop(), partial(self._receive, index)) for index in range(len(jobs))]
+        self._sequences = engine.submit(zip(jobs, sends, strict=True))
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Update]]:
         unfinished = len(self._prompt_tokens)
@@ -41,10 +40,6 @@ class Answers:
             self._engine.cancel(self._sequences.pop())
         if reason:
             self._inbox.put_nowait((0, reason))
-
-    def _send(self, index: int, item: Update | Exception) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._receive, index, item)
 
     def _receive(self, index: int, item: Update | Exception) -> None:
         if isinstance(item, Update):

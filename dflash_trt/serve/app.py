@@ -1,43 +1,50 @@
 """The HTTP routes."""
 
 import asyncio
-import hmac
-import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from dflash_trt.errors import BusyError, DFlashError, RequestError
-from dflash_trt.files import parse_json
-from dflash_trt.options import Options
+from dflash_trt.chat.tools import Json
+from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.serve import tokens, transport
 from dflash_trt.serve.answers import Answers
-from dflash_trt.serve.protocol import Call, ChatCall, CompletionCall, parse_call
-from dflash_trt.serve.replies import Reply
-from dflash_trt.serve.service import Service, UnavailableError
+from dflash_trt.serve.dialects.base import Call, Exchange, Reply
+from dflash_trt.serve.dialects.chat import ChatCall
+from dflash_trt.serve.dialects.completions import CompletionCall
+from dflash_trt.serve.dialects.messages import MessagesCall
+from dflash_trt.serve.dialects.responses import ResponsesCall
+from dflash_trt.serve.service import Service
+from dflash_trt.serve.transport import json_response
+from dflash_trt.validation import checked_request
 
-MAX_BODY_BYTES = 4 << 20
-_STATUSES = {RequestError: 400, BusyError: 429, UnavailableError: 503}
+DIALECTS: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+    "/v1/responses": ResponsesCall,
+    "/v1/messages": MessagesCall,
+}
+TOKEN_ROUTES = {
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+    "/v1/messages/count_tokens": tokens.count_tokens,
+}
+Handler = Callable[..., Awaitable[Response]]
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[str] = ()) -> FastAPI:
     async def authorise(request: Request) -> None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            hmac.compare_digest(token.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
-        ):
-            raise HTTPException(
-                401, "Send the server's key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"}
-            )
+        if api_key and request.scope["route"].path not in transport.PROBES:
+            transport.require_key(request, api_key)
 
-    app = FastAPI(openapi_url=None)
-    api = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
+    app = FastAPI(openapi_url=None, dependencies=[Depends(authorise)])
     card = {
         "object": "model",
         "created": int(time.time()),
@@ -54,76 +61,79 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @api.get("/models")
+    @app.get("/v1/models")
     async def models() -> Response:
-        return _json({"object": "list", "data": [{"id": service.names[0], **card}]})
+        return json_response({"object": "list", "data": [{"id": service.names[0], **card}]})
 
-    @api.get("/models/{name:path}")
+    @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return _json({"id": _known(service, name), **card})
+        return json_response({"id": _known(service, name), **card})
 
-    @api.post("/chat/completions")
-    async def chat(request: Request, until_sent: UntilSent) -> Response:
-        return await _answer(service, request, ChatCall, until_sent)
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return json_response(tokens.tokenizer_info(service))
 
-    @api.post("/completions")
-    async def completions(request: Request, until_sent: UntilSent) -> Response:
-        return await _answer(service, request, CompletionCall, until_sent)
-
-    app.include_router(api)
-    for kind in (DFlashError, HTTPException):
-        app.add_exception_handler(kind, lambda _request, error: _error_response(error))
+    for path, kind in DIALECTS.items():
+        app.post(path)(_answering(service, kind))
+    for path, work in TOKEN_ROUTES.items():
+        app.post(path)(_tokenising(service, work))
+    for error in (DFlashError, HTTPException):
+        app.add_exception_handler(error, transport.error_response)
+    if allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(transport.RequestLog)
     return app
 
 
-async def _answer(service: Service, request: Request, kind: type[Call], until_sent: AsyncExitStack) -> Response:
-    service.require_available()
-    body = await _read_body(request)
-    # Off the loop, since a long prompt takes a while to parse and tokenise.
-    call, options, prompts = await asyncio.to_thread(_prepare, service, kind, body)
-    answers = await until_sent.enter_async_context(service.answering(prompts, options, call.n))
-    each_choice = [ids for ids in prompts for _ in range(call.n)]
-    reply = Reply(call, _known(service, call.model), each_choice, service.engine.tokenizer)
-    if call.stream:
-        events = _events(reply, answers)
-        return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
-    watcher = asyncio.create_task(_close_when_client_leaves(request, answers))
-    until_sent.callback(watcher.cancel)
-    try:
-        async for index, update in answers:
-            reply.add(index, update)
-    except RuntimeError as error:  # the engine has failed, and has logged why
-        return _error_response(error)
-    return _json(reply.whole())
+def _tokenising(service: Service, work: Callable[[Service, object], Json]) -> Handler:
+    async def handle(request: Request) -> Response:
+        body = await transport.read_body(request, service)
+        return await asyncio.to_thread(lambda: json_response(work(service, transport.parse_body(body))))
+
+    return handle
 
 
-def _prepare(service: Service, kind: type[Call], body: bytes) -> tuple[Call, Options, list[list[int]]]:
-    try:
-        document = parse_json(body, "The body")
-    except DFlashError as error:
-        raise RequestError(str(error)) from None
-    call = parse_call(kind, document)
-    options = call.options(service.template_defaults)
-    _known(service, call.model)
-    return call, options, [service.engine.encode(prompt, options) for prompt in call.prompts()]
+def _answering(service: Service, kind: type[Call]) -> Handler:
+    async def handle(request: Request, until_sent: UntilSent) -> Response:
+        body = await transport.read_body(request, service)
+        call, reply = await asyncio.to_thread(_prepare, service, kind, body)
+        answers = await until_sent.enter_async_context(service.answering(reply.exchange.jobs))
+        request.state.exchange = reply.exchange
+        if call.stream:
+            events = _events(reply, answers)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
+        watcher = asyncio.create_task(_close_when_client_leaves(request, answers))
+        until_sent.callback(watcher.cancel)
+        try:
+            async for index, update in answers:
+                reply.exchange.count(index, update)
+                reply.add(index, update)
+        except RuntimeError as error:  # the engine has failed, and has logged why
+            return transport.error_response(request, error)
+        return json_response(reply.whole())
+
+    return handle
+
+
+def _prepare(service: Service, kind: type[Call], body: bytes) -> tuple[Call, Reply]:
+    call = checked_request(kind, transport.parse_body(body))
+    query, name = call.query(), _known(service, call.model)
+    return call, call.reply(Exchange(name, query, service.jobs(query), service.engine.chat))
 
 
 async def _events(reply: Reply, answers: Answers) -> AsyncIterator[str]:
-    # The role waits for the first token, since clients time that by the first chunk.
-    opening = reply.opening_chunks()
+    # The opening waits for the first token, since clients time that by the first event.
+    events = reply.opening()
     try:
         async for index, update in answers:
-            if chunk := reply.add(index, update):
-                yield _event_text([*opening, chunk])
-                opening = []
-        closing = reply.closing_chunks()
+            reply.exchange.count(index, update)
+            if new := reply.add(index, update):
+                yield reply.as_text(events + new)
+                events = []
+        events += reply.closing()
     except (DFlashError, RuntimeError) as error:
-        closing = [_error_body(error)]
-    yield _event_text(closing) + "data: [DONE]\n\n"
-
-
-def _event_text(chunks: list[dict[str, Any]]) -> str:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        events += reply.failure(transport.described(error))
+    yield reply.as_text(events, is_last=True)
 
 
 async def _close_when_client_leaves(request: Request, answers: Answers) -> None:
@@ -142,45 +152,11 @@ async def _until_sent() -> AsyncIterator[AsyncExitStack]:
 UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("The body was cut off.") from None
-    return bytes(body)
-
-
 def _known(service: Service, name: str | None) -> str:
     if name and name not in service.names:
-        raise HTTPException(404, f"The model {name!r:.80} is not served here. Ask for {service.names[0]!r}.")
+        raise HTTPException(
+            404,
+            f"The model {name!r:.80} is not served here. Ask for {service.names[0]!r}, "
+            "or start the server with --served-model-name.",
+        )
     return name or service.names[0]
-
-
-def _error_body(error: Exception) -> dict[str, Any]:
-    status = error.status_code if isinstance(error, HTTPException) else _STATUSES.get(type(error), 500)
-    kind = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}.get(status)
-    return {
-        "error": {
-            "message": error.detail if isinstance(error, HTTPException) else str(error),
-            "type": kind or ("invalid_request_error" if status < 500 else "server_error"),
-            "param": getattr(error, "field", None),
-            "code": status,
-        }
-    }
-
-
-def _error_response(error: Exception) -> Response:
-    body = _error_body(error)
-    return _json(body, body["error"]["code"], getattr(error, "headers", None))
-
-
-def _json(body: dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    # ASCII only, since an error may quote a lone surrogate from the request.
-    return Response(json.dumps(body), status, headers, media_type="application/json")

@@ -2,14 +2,15 @@
 
 import asyncio
 import ipaddress
+import signal
 import socket
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.serve.app import create_app
 from dflash_trt.serve.service import Service
 
 FAILURE_NOTICE_S = 3  # how long /health reports a dead engine before the process ends
@@ -60,18 +61,20 @@ class _Server(uvicorn.Server):
         await ticking
 
 
-def run_server(service: Service, listener: socket.socket, api_key: str | None, shutdown_timeout: float) -> None:
+def run_server(service: Service, app: FastAPI, listener: socket.socket, shutdown_timeout: float) -> None:
     service.warm_up()
-    # No access log: a URL is the client's text too.
-    config = uvicorn.Config(
-        create_app(service, api_key), log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2
-    )
+    config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2)
+    server = _Server(config, service, shutdown_timeout)
+    # Uvicorn takes the first two over only once its loop runs, and a closed terminal is as good a reason to drain.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, server.handle_exit)
     host, port = listener.getsockname()[:2]
     try:
         listener.listen(config.backlog)
     except OSError as error:  # another server bound the port while this one loaded
         raise _cannot_listen(host, port, error) from None
     log.info("Serving %s at http://%s:%d/v1", service.names[0], f"[{host}]" if ":" in host else host, port)
-    _Server(config, service, shutdown_timeout).run([listener])
+    server.run([listener])
     if service.failure:
         raise DFlashError(f"{service.failure} Check the bundle and the device with `dflash-trt verify`.")

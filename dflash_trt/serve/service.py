@@ -1,33 +1,48 @@
-"""What a server holds: the engine, its names and metrics, and the calls in progress."""
+"""What a server holds: the engine, its names, defaults and metrics, and the calls in progress."""
 
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.errors import DFlashError
+from dflash_trt.chat.tools import Json
+from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.jobs import Job
+from dflash_trt.runtime.sampling_defaults import with_sampling_defaults
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.metrics import Metrics
+from dflash_trt.serve.query import MAX_CHOICES, Query
 
 
 class UnavailableError(DFlashError):
     """The server is shutting down, or its engine has failed."""
 
 
-def default_names(bundle: Path, manifest: Manifest) -> tuple[str, ...]:
-    """The target's hub id if it has one, and the bundle as its folder is named and as it was typed."""
+@dataclass(frozen=True)
+class Defaults:
+    sampling: Json = field(default_factory=dict)
+    template: Json = field(default_factory=dict)
+    keep_text: bool = True  # whether control tokens that a message spells out stay text
+
+
+def default_names(typed: str | Path, manifest: Manifest) -> tuple[str, ...]:
+    """The target's hub id if it has one, and the bundle or model as its folder is named and as it was typed."""
     source = manifest.target_source
-    return tuple(dict.fromkeys([*([source.name] if source.revision else []), bundle.resolve().name, str(bundle)]))
+    return tuple(
+        dict.fromkeys(
+            [*([source.name] if source.revision else []), Path(typed).resolve().name, str(Path(typed)), str(typed)]
+        )
+    )
 
 
 class Service:
-    def __init__(self, engine: Engine, names: Sequence[str], template_defaults: dict[str, Any]) -> None:
-        self.engine, self.names, self.template_defaults = engine, names, template_defaults
+    def __init__(self, engine: Engine, names: Sequence[str], defaults: Defaults) -> None:
+        self.engine, self.names, self.defaults = engine, names, defaults
         self.metrics = Metrics(engine, names[0])
         self.draining = False
         self.calls: set[Answers] = set()
@@ -45,12 +60,34 @@ class Service:
         if self.failure or self.draining:
             raise UnavailableError("The engine has failed." if self.failure else "The server is shutting down.")
 
+    def jobs(self, query: Query) -> list[Job]:
+        """`n` for each prompt. Tokenising and compiling a grammar take a while, so this is not for the event loop."""
+        engine, options = self.engine, Options(**with_sampling_defaults(query.settings, self.defaults.sampling))
+        if query.n * max(1, len(query.prompts)) > MAX_CHOICES:
+            raise RequestError(f"`n` times the number of prompts must be from 1 to {MAX_CHOICES}.", "n")
+        if query.continues and (options.is_constrained or query.use.needs_grammar):
+            raise RequestError("An answer that is already begun cannot be held to a schema. Leave one out.", "messages")
+        if query.messages is None:
+            prompts = [engine.encode(prompt, options) for prompt in query.prompts]
+        else:
+            engine.require_room(query.messages)
+            prompts = [self.encode_chat(query)]
+            engine.require_room(prompts[0])
+        seeds = [None if options.seed is None else (options.seed + choice) % 2**64 for choice in range(query.n)]
+        return [engine.job(ids, dataclasses.replace(options, seed=s), query.use) for ids in prompts for s in seeds]
+
+    def encode_chat(self, query: Query) -> list[int]:
+        chat, messages = self.engine.chat, query.messages or []
+        effort = "none" if query.continues else query.effort
+        template = self.engine.template_defaults | self.defaults.template | chat.effort_options(effort)
+        template |= query.settings.get("chat_template_kwargs") or {}
+        encode = chat.encode_begun if query.continues else chat.encode
+        return encode(messages, query.use.tools, template, self.defaults.keep_text)
+
     @asynccontextmanager
-    async def answering(self, prompts: list[list[int]], options: Options, n: int) -> AsyncIterator[Answers]:
-        """Answer each prompt n times. Leaving the block, for any reason, frees the slots."""
+    async def answering(self, jobs: Sequence[Job]) -> AsyncIterator[Answers]:
+        """Leaving the block, for any reason, frees the slots."""
         self.require_available()
-        seeds = [None if options.seed is None else (options.seed + choice) % 2**64 for choice in range(n)]
-        jobs = [(ids, dataclasses.replace(options, seed=seed)) for ids in prompts for seed in seeds]
         answers = Answers(self.engine, self.metrics, jobs)
         self.calls.add(answers)
         try:

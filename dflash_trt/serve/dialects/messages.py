@@ -1,0 +1,197 @@
+"""/v1/messages, which is Anthropic's dialect."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dflash_trt.chat.tools import Json, Tool, ToolUse
+from dflash_trt.errors import RequestError
+from dflash_trt.prompts import Message
+from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
+from dflash_trt.serve.dialects.blocks import Block, BlockReply
+from dflash_trt.serve.dialects.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    AnswerFormat,
+    Effort,
+    ToolName,
+    listed,
+    past_call,
+    text_of,
+    tool_use,
+)
+from dflash_trt.serve.query import Query
+from dflash_trt.validation import Foreign
+
+# Clients add fields with every release, so unknown ones are ignored. These would change the answer.
+_UNSUPPORTED = ("mcp_servers", "container")
+# Claude Code's first system block. It can change with every request, which would void the cache.
+_BILLING_LINE = "x-anthropic-billing-header:"
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class _Block(Foreign):
+    type: str
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: Any = None
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_Blocks = Annotated[list[_Block], listed(MAX_MESSAGES), BeforeValidator(_as_blocks)]
+
+
+def _text_of(blocks: list[_Block], field: str) -> str:
+    return text_of([block.model_dump(include={"type", "text"}) for block in blocks], field)
+
+
+class _Message(Foreign):
+    role: Literal["system", "user", "assistant"]
+    content: _Blocks
+
+    def for_template(self) -> Iterator[Message]:
+        """Tools' results come inside the user's message, and are turns of their own for a template."""
+        results, calls, thoughts = (self._of(kind) for kind in ("tool_result", "tool_use", "thinking"))
+        for block in results:
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content, "messages")}
+        handled = ("tool_result", "tool_use", "thinking", "redacted_thinking")
+        rest = [block for block in self.content if block.type not in handled]
+        optional = {
+            "tool_calls": [past_call(block.id, block.name, block.input, "messages") for block in calls],
+            "reasoning_content": "".join(block.thinking for block in thoughts),
+        }
+        if rest or not results:
+            yield {"role": self.role, "content": _text_of(rest, "messages"), **{k: v for k, v in optional.items() if v}}
+
+    def _of(self, kind: str) -> list[_Block]:
+        return [block for block in self.content if block.type == kind]
+
+
+class _Tool(Foreign):
+    type: str = "custom"  # any other is one that Anthropic's own servers define
+    name: ToolName
+    description: str = ""
+    input_schema: Json = Field(default_factory=dict)
+    strict: bool = False
+
+
+class _ToolChoice(Foreign):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Foreign):
+    type: str | None = None
+
+
+class _OutputConfig(Foreign):
+    effort: Effort | None = None
+    format: AnswerFormat | None = None
+
+
+class MessagesCall(Call):
+    messages: Annotated[list[_Message], listed(MAX_MESSAGES, least=1)]
+    system: _Blocks = Field(default_factory=list)
+    tools: Annotated[list[_Tool], listed(MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _Thinking = _Thinking()
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: AnswerFormat = AnswerFormat()
+    max_tokens: TokenLimit | None = None
+
+    def query(self) -> Query:
+        others = self.model_extra or {}
+        for name in filter(others.get, _UNSUPPORTED):
+            raise RequestError(f"`{name}` is not supported. Leave it out.", name)
+        settings = {name: others.get(name) for name in ("temperature", "top_p", "top_k", "chat_template_kwargs")}
+        schema = (self.output_config.format or self.output_format).enforced_schema()
+        settings |= {"max_new_tokens": self.max_tokens, "stop": others.get("stop_sequences"), "json_schema": schema}
+        messages = [turn for message in self.messages for turn in message.for_template()]
+        if system := [block for block in self.system if not _text_of([block], "system").startswith(_BILLING_LINE)]:
+            messages.insert(0, {"role": "system", "content": _text_of(system, "system")})
+        continues = messages[-1]["role"] == "assistant"
+        return Query(settings, messages=messages, use=self._tool_use(), effort=self._effort(), continues=continues)
+
+    def reply(self, exchange: Exchange) -> Reply:
+        return _MessagesReply(exchange)
+
+    def _effort(self) -> str | None:
+        """Adaptive thinking leaves the choice to the model, and so to the server's default."""
+        by_type = {"disabled": "none", "enabled": self.output_config.effort or "medium"}
+        return by_type.get(self.thinking.type or "")
+
+    def _tool_use(self) -> ToolUse:
+        tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if t.type == "custom"]
+        choice = self.tool_choice
+        if choice.type == "tool":
+            return tool_use(tools, "required", False, [choice.name])
+        return tool_use(
+            tools, "required" if choice.type == "any" else choice.type, not choice.disable_parallel_tool_use
+        )
+
+
+class _MessagesReply(BlockReply):
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": exchange.model}
+
+    def opening(self) -> list[Json]:
+        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        return [{"type": "message_start", "message": message}]
+
+    def opened(self, block: Block) -> list[Json]:
+        empty: Json = _content(block) | ({"input": {}} if block.call else {})
+        return [{"type": "content_block_start", "index": block.index, "content_block": empty}]
+
+    def grew(self, block: Block, text: str) -> list[Json]:
+        kind, key = _DELTAS[block.kind]
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}]
+
+    def closed(self, block: Block) -> list[Json]:
+        return [{"type": "content_block_stop", "index": block.index}]
+
+    def closing(self) -> list[Json]:
+        return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
+
+    def failure(self, error: Json) -> list[Json]:
+        return [{"type": "error", "error": error}]
+
+    def whole(self) -> Json:
+        return self._head | {"content": list(map(_content, self.blocks)), **self._ending(), "usage": self._usage()}
+
+    def _ending(self) -> Json:
+        reason = "tool_use" if any(block.call for block in self.blocks) else "end_turn"
+        if self.exchange.results[0].finish_reason == "length":
+            reason = "max_tokens"
+        stop = self.parser.stop_string
+        return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
+
+    def _usage(self) -> Json:
+        """Unlike OpenAI's, these input tokens leave out the cached ones."""
+        exchange = self.exchange
+        return {
+            "input_tokens": exchange.prompt_tokens - exchange.cached_tokens,
+            "cache_read_input_tokens": exchange.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": exchange.new_tokens,
+        }
+
+
+def _content(block: Block) -> Json:
+    if call := block.call:
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    return {"type": "text", "text": block.text}

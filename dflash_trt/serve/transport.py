@@ -1,0 +1,126 @@
+"""HTTP itself: bodies, the key, errors and the log."""
+
+import asyncio
+import hmac
+import json
+import time
+from statistics import fmean
+
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dflash_trt.chat.tools import Json
+from dflash_trt.errors import BusyError, DFlashError, PromptTooLongError, RequestError
+from dflash_trt.files import parse_json
+from dflash_trt.progress import log
+from dflash_trt.serve.dialects.base import Exchange
+from dflash_trt.serve.service import Service, UnavailableError
+
+MAX_BODY_BYTES = 4 << 20
+PROBES = ("/health", "/metrics")  # which need no key, and are not logged
+_STATUSES = {RequestError: 400, PromptTooLongError: 400, BusyError: 429, UnavailableError: 503}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+def require_key(request: Request, key: str) -> None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    if not any(hmac.compare_digest(own.encode("latin-1"), key.encode()) for own in offered):
+        advice = "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+
+
+async def read_body(request: Request, service: Service) -> bytes:
+    """A slow upload is not waited for once the server is shutting down."""
+    service.require_available()
+    reading = asyncio.ensure_future(_whole_body(request))
+    try:
+        while not (await asyncio.wait([reading], timeout=0.1))[0]:
+            service.require_available()
+        return reading.result()
+    finally:
+        reading.cancel()
+
+
+async def _whole_body(request: Request) -> bytes:
+    too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise RequestError("The body was cut off.") from None
+    return bytes(body)
+
+
+def parse_body(body: bytes) -> object:
+    try:
+        return parse_json(body, "The body")
+    except DFlashError as error:
+        raise RequestError(str(error)) from None
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # ASCII only, since an error may quote a lone surrogate from the request.
+    return Response(json.dumps(body), status, headers, media_type="application/json")
+
+
+def status_of(error: Exception) -> int:
+    return error.status_code if isinstance(error, HTTPException) else _STATUSES.get(type(error), 500)
+
+
+def described(error: Exception) -> Json:
+    status = status_of(error)
+    return {
+        "message": error.detail if isinstance(error, HTTPException) else str(error),
+        "type": _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
+        "param": getattr(error, "field", None),
+        "code": "context_length_exceeded" if isinstance(error, PromptTooLongError) else status,
+    }
+
+
+def error_response(request: Request, error: Exception) -> Response:
+    label = {"type": "error"} if request.url.path.startswith("/v1/messages") else {}  # as Anthropic's errors have
+    return json_response({**label, "error": described(error)}, status_of(error), getattr(error, "headers", None))
+
+
+class RequestLog:
+    """One line for each request. It holds nothing that the client wrote, not even its URL."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.perf_counter(), 500
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_status)
+        finally:
+            route = getattr(scope.get("route"), "path", "(no route)")
+            if route not in PROBES:
+                exchange = scope.get("state", {}).get("exchange")
+                details = f": {_summary(exchange)}" if exchange else ""
+                log.info("%s %d in %.2f s%s", route, status, time.perf_counter() - started, details)
+
+
+def _summary(exchange: Exchange) -> str:
+    results, tokens = list(exchange.results.values()), f"{exchange.prompt_tokens} prompt tokens"
+    if len(results) < len(exchange.jobs):
+        return f"{tokens}, cut off after {exchange.new_tokens} new"
+    first = fmean(result.timings.queue_s + result.timings.prefill_s for result in results)
+    acceptance = fmean(result.acceptance_length for result in results)
+    return (
+        f"{tokens} ({exchange.cached_tokens} cached), {exchange.new_tokens} new, the first after {first:.2f} s, "
+        f"acceptance length {acceptance:.2f}, {results[0].finish_reason}"
+    )
