@@ -38,8 +38,19 @@ BROKER
     --request-plane tcp --event-plane zmq --router-mode round-robin &
 frontend=$!
 
+running=()
 for ((worker = 0; worker < workers; worker++)); do
     if ((${#gpus[@]})); then export CUDA_VISIBLE_DEVICES=${gpus[worker % ${#gpus[@]}]}; fi
     DYN_SYSTEM_PORT=$((port + 3 + worker)) "$python" -m dflash_trt.serve.dynamo_worker "$bundle" "$@" &
+    running+=($!)
+done
+
+is_any_alive() {
+    for process; do kill -0 "$process" 2>/dev/null && return; done
+    return 1
+}
+while is_any_alive "$frontend"; do
+    is_any_alive "${running[@]}" || { echo "No worker is left." >&2 && exit 1; }
+    sleep 0.5
 done
 wait "$frontend"

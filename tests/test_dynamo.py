@@ -79,15 +79,28 @@ def scenario(bundle, launcher):
     assert sum(worker.metric("request_success_total") for worker in workers) == finished
     assert front.fetch("/v1/completions", endless | {"stream": False, "n": 2})[0] == 400
 
-    stopped = next(process for process in processes if "dflash_trt.serve.dynamo_worker" in process.cmdline())
+    chat, asked = (
+        front.client.chat.completions.create,
+        {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]},
+    )
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    typed = chat(**asked, response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}})
+    tool = {"type": "function", "function": {"name": "count", "parameters": schema}}
+    (call,) = chat(**asked, tools=[tool], tool_choice=tool).choices[0].message.tool_calls
+    assert json.loads(typed.choices[0].message.content) == json.loads(call.function.arguments) == {"a": 1}
+
+    stopped, last = (process for process in processes if "dflash_trt.serve.dynamo_worker" in process.cmdline())
     stopped.terminate()
     wait_until(lambda: not stopped.is_running() or stopped.status() == psutil.STATUS_ZOMBIE)
     assert answers(front) == expected
+    last.kill()
+    assert launcher.wait(60) == 1
 
 
 def main(bundle):
     bring_up_loopback()
     command = [ROOT / "runtime" / "dynamo.sh", bundle, "2", "--served-model-name", "tiny", "--speculation", "chain"]
+    command += ["--tool-call-parser", "hermes", "--no-thinking"]
     launcher = subprocess.Popen(
         command, env=os.environ | {"PYTHON": os.environ["DYNAMO_PYTHON"], "PORT": str(PORT)}, stdout=sys.stderr
     )

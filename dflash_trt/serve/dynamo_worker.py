@@ -5,29 +5,34 @@ python -m dflash_trt.serve.dynamo_worker BUNDLE
 
 import argparse
 import asyncio
+import os
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
-from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.options import Options
+from dflash_trt.errors import BusyError, DFlashError, RequestError
+from dflash_trt.progress import log
 from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS, Models
+from dflash_trt.runtime.sampling_defaults import checkpoints_sampling
 from dflash_trt.serve.answers import Answers
-from dflash_trt.serve.service import Service, default_names
+from dflash_trt.serve.query import Query
+from dflash_trt.serve.service import Defaults, Service, UnavailableError, default_names
 
 try:
     from dynamo.common.backend import EngineConfig, LLMEngine, LlmRegistration, WorkerConfig
+    from dynamo.common.backend.health_check import build_health_check_payload
     from dynamo.common.backend.metrics import register_engine_registry
     from dynamo.common.backend.run import run
     from dynamo.common.utils.token_ids import normalize_request_token_ids
-    from dynamo.llm.exceptions import InvalidArgument
+    from dynamo.llm.exceptions import EngineShutdown, InvalidArgument
 except ImportError as missing:
     sys.exit(f'Dynamo does not load ({missing}). In a venv of its own, run `pip install ".[dynamo]"` in the checkout.')
 
 DRAIN_S = 20
+FAILURE_NOTICE_S = 1  # for the requests that a dead engine has failed to be told so
 _SAMPLING = (
     "temperature",
     "top_p",
@@ -38,13 +43,14 @@ _SAMPLING = (
     "frequency_penalty",
     "repetition_penalty",
 )
+_GUIDED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 # Fields that are refused, and the value of each that asks for nothing.
 _UNSUPPORTED = {
     "n": 1,
     "best_of": 1,
     "length_penalty": 1,
     "use_beam_search": False,
-    "guided_decoding": {},
+    "max_thinking_tokens": None,
     "prompt_logprobs": None,
 }
 
@@ -61,6 +67,8 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
     async def from_args(cls, argv: list[str] | None = None) -> tuple["DFlashWorker", Any]:
         flags = _parser().parse_args(argv)
         worker = cls(flags)
+        drafter = worker._bundle.manifest.drafter
+        thinking = drafter.thinking if drafter and flags.thinking is None else flags.thinking
         return worker, WorkerConfig(
             namespace=flags.namespace,
             model_name=worker._folder,
@@ -68,27 +76,34 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
             discovery_backend=flags.discovery_backend,
             event_plane=flags.event_plane,
             reasoning_parser=flags.reasoning_parser,
+            tool_call_parser=flags.tool_call_parser,
+            default_thinking_mode={True: "enabled", False: "disabled", None: None}[thinking],
             enable_kv_routing=False,  # our prefixes are whole slots, not the hashed blocks that its router tracks
         )
 
     async def start(self, worker_id: int) -> Any:
         self._service = await asyncio.to_thread(self._load)
         engine = self._service.engine
+        self._watcher = asyncio.create_task(_exit_on_failure(self._service))
         limits = LlmRegistration(context_length=engine.max_model_len, max_num_seqs=engine.max_num_seqs)
         return EngineConfig(model=self._folder, served_model_name=self._name, llm=limits)
+
+    async def health_check_payload(self) -> dict[str, Any]:
+        return build_health_check_payload(0)
 
     async def register_prometheus(self, metrics: Any) -> None:
         assert self._service is not None
         register_engine_registry(metrics, self._service.metrics.registry)
 
     async def generate(self, request: dict[str, Any], context: Any) -> AsyncIterator[dict[str, Any]]:
-        service = self._service
-        assert service is not None
+        if (service := self._service) is None:
+            raise EngineShutdown("The worker is shutting down.")
         normalize_request_token_ids(request)
         try:
-            options = _options(request)
-            ids = service.engine.encode(list(request["token_ids"]), options)
-            async with service.answering([ids], options, 1) as answers:
+            jobs = await asyncio.to_thread(
+                service.jobs, Query(_settings(request), prompts=[list(request["token_ids"])])
+            )
+            async with service.answering(jobs) as answers:
                 self._answers[context.id()] = answers
                 async for _, update in answers:
                     if context.is_stopped():
@@ -96,6 +111,8 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
                     yield _chunk(update, service)
         except RequestError as error:
             raise InvalidArgument(str(error)) from None
+        except (UnavailableError, BusyError, RuntimeError) as error:  # another worker may still take it
+            raise EngineShutdown(str(error)) from None
         except _AbortedError:
             yield {"index": 0, "token_ids": [], "finish_reason": "cancelled"}
         finally:
@@ -108,6 +125,7 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
     async def cleanup(self) -> None:
         service, self._service = self._service, None
         if service:
+            self._watcher.cancel()
             await service.drain(DRAIN_S)
             service.engine.close()
 
@@ -115,7 +133,8 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         flags = self._flags
         limits = (flags.max_model_len, flags.max_num_seqs, flags.threads)
         models = Models.open(self._bundle, flags.backend, *limits, default_slots=None)
-        service = Service(models.start(flags.speculation, serving=True), [self._name], {})
+        defaults = Defaults(checkpoints_sampling(self._bundle) if flags.generation_config == "auto" else {})
+        service = Service(models.start(flags.speculation, serving=True), [self._name], defaults)
         service.warm_up()
         return service
 
@@ -124,22 +143,30 @@ class _AbortedError(Exception):
     """The frontend no longer wants this answer."""
 
 
-def _options(request: dict[str, Any]) -> Options:
+async def _exit_on_failure(service: Service) -> None:
+    """A worker that stayed registered would be sent its share of requests, and fail them all."""
+    while not service.failure:
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(FAILURE_NOTICE_S)
+    log.error("%s", service.failure)
+    os._exit(1)  # Dynamo's runtime would catch an exception, and go on
+
+
+def _settings(request: dict[str, Any]) -> dict[str, Any]:
     """Any group, and any value in one, may be null. The frontend matches stop strings itself."""
     groups = (request.get(name) or {} for name in ("sampling_options", "stop_conditions", "output_options"))
     given = {name: value for group in groups for name, value in group.items() if value is not None}
     for name, neutral in _UNSUPPORTED.items():
         if given.get(name, neutral) != neutral:
             raise RequestError(f"`{name}` is not supported behind Dynamo. Leave it out.", name)
-    sampling = {name: given[name] for name in _SAMPLING if name in given}
-    sampling["top_k"] = max(0, given.get("top_k", 0))
-    return Options(
-        max_new_tokens=given.get("max_tokens"),
-        min_tokens=given.get("min_tokens", 0),
-        ignore_eos=given.get("ignore_eos", False),
-        stop_token_ids=[*given.get("stop_token_ids", []), *given.get("stop_token_ids_hidden", [])],
-        logprobs=given.get("logprobs"),
-        **sampling,
+    guided = {name: value for name, value in given.get("guided_decoding", {}).items() if value is not None}
+    if unknown := guided.keys() - _GUIDED.keys() - {"backend"}:
+        raise RequestError(f"`{min(unknown)}` is not supported behind Dynamo. Leave it out.", "guided_decoding")
+    stops = [token for kind in ("", "_hidden", "_visible") for token in given.get(f"stop_token_ids{kind}", ())]
+    return (
+        {name: given.get(name) for name in (*_SAMPLING, "min_tokens", "ignore_eos", "logprobs")}
+        | {ours: guided.get(theirs) for theirs, ours in _GUIDED.items()}
+        | {"max_new_tokens": given.get("max_tokens"), "stop_token_ids": stops}
     )
 
 
@@ -172,6 +199,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--discovery-backend", choices=["file", "etcd", "kubernetes"], default="file")
     parser.add_argument("--event-plane", choices=["zmq", "nats"], default="zmq")
     parser.add_argument("--reasoning-parser", help="one of Dynamo's, such as qwen3")
+    parser.add_argument("--tool-call-parser", help="one of Dynamo's, such as hermes or qwen3_coder")
+    parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="unless a request says otherwise")
+    parser.add_argument("--generation-config", choices=["auto", "none"], default="none")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--speculation", choices=SPECULATIONS, default="auto")
     for flag in ("--max-model-len", "--max-num-seqs", "--threads"):
