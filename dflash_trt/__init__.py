@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dflash_trt.api import build_engines, export_bundle, load
+    from dflash_trt.api import build_engines, export_bundle
     from dflash_trt.errors import BusyError, DFlashError
+    from dflash_trt.named.opening import load
     from dflash_trt.options import Options
     from dflash_trt.runtime.answer import Result, Update
     from dflash_trt.runtime.engine import Engine, Stream
@@ -25,7 +26,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("build_engines", "export_bundle", "load"),
+    "api": ("build_engines", "export_bundle"),
+    "named.opening": ("load",),
     "errors": ("BusyError", "DFlashError"),
     "runtime.engine": ("Engine", "Stream"),
     "options": ("Options",),

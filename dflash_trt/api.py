@@ -1,4 +1,4 @@
-"""Export, build and load. Each imports only its own stage, so a deployed runtime loads no exporter."""
+"""Export and build. Each imports only its own stage, so a deployed runtime loads no exporter."""
 
 from pathlib import Path
 from typing import get_args
@@ -17,10 +17,8 @@ from dflash_trt.bundle.manifest import (
 )
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import carry_over, require_replaceable, require_space, staged_folder
 from dflash_trt.progress import log
-from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
-from dflash_trt.runtime.loading import Models
+from dflash_trt.staging import carry_over, require_replaceable, require_space, staged_folder
 
 
 def export_bundle(
@@ -46,8 +44,7 @@ def export_bundle(
     from dflash_trt.verify.checks import check_export
     from dflash_trt.verify.expected import write_expected
 
-    gpu = find_gpu()
-    dtype = dtype or ("float32" if not gpu else "bfloat16" if gpu.sm >= 80 else "float16")
+    dtype = dtype or default_dtype()
     _require_choice("dtype", dtype, get_args(Dtype))
     _require_choice("quantize", quantize or "int8", get_args(Quantization))
     output = Path(output).expanduser()
@@ -111,23 +108,9 @@ def build_engines(
     return build(last)
 
 
-def load(
-    bundle: str | Path,
-    *,
-    backend: str = "auto",
-    speculation: str = "auto",
-    verify_rows: int | None = None,
-    lookup: bool | None = None,
-    max_model_len: int | None = None,
-    max_num_seqs: int | None = None,
-    max_queued: int = DEFAULT_QUEUE,
-    prefix_caching: bool = True,
-    threads: int | None = None,
-    cuda_graphs: bool = True,
-) -> Engine:
-    """Load a bundle for generating. The arguments are the command line's flags."""
-    models = Models.open(Bundle.open(bundle), backend, max_model_len, max_num_seqs, threads, cuda_graphs)
-    return models.start(speculation, verify_rows, lookup=lookup, prefix_caching=prefix_caching, max_queued=max_queued)
+def default_dtype() -> str:
+    gpu = find_gpu()
+    return "float32" if not gpu else "bfloat16" if gpu.sm >= 80 else "float16"
 
 
 def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -218,7 +218,7 @@ def test_the_plan_has_the_size_of_the_files(exported, options):
 
 
 def test_too_little_memory_is_refused_before_loading_or_building(own_bundle, monkeypatch):
-    monkeypatch.setattr(memory, "_host_memory", lambda: 1 << 20)
+    monkeypatch.setattr(memory, "host_memory", lambda: 1 << 20)
     folder = own_bundle()
     with pytest.raises(DFlashError, match=r"needs .* for weights.*--max-model-len"):
         load(folder)

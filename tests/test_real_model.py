@@ -34,7 +34,7 @@ def test_the_demo_then_transformers_tokens_and_the_drafters_acceptance(checkpoin
     from transformers import AutoModelForCausalLM
 
     output = run("demo", "--output", tmp_path / "demo").stdout
-    assert "Transformers" in output and "acceptance length" in output and "Qwen3-8B" in output
+    assert "Transformers" in output and "acceptance length" in output and "dflash-trt serve" in output
     models, lengths = Models.open(Bundle.open(tmp_path / "demo")), []
     model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     for prompt in map(models.tokenizer.encode, PROMPTS[:3]):

@@ -19,7 +19,8 @@ def broken(released, today, path=""):
         return [fault for key in released for fault in broken(released[key], today.get(key, ...), f"{path}/{key}")]
     if isinstance(released, list) and isinstance(today, list):
         return [f"{path} lacks {item}" for item in released if item not in today]
-    return [] if released == today else [f"{path} was {released!r} and is {today!r}"]
+    is_optional_now = path.endswith("/required") and today is False
+    return [] if released == today or is_optional_now else [f"{path} was {released!r} and is {today!r}"]
 
 
 def test_the_interface_is_kept(exported):

@@ -41,6 +41,11 @@ class Source(Record):
     name: str
     revision: str | None
 
+    @property
+    def shared_name(self) -> str:
+        """For things that are passed on, which should hold no local path beyond its last part."""
+        return self.name if self.revision else Path(self.name).name
+
 
 class FileRecord(Record):
     size: int

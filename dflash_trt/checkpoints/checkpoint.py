@@ -26,6 +26,7 @@ _TOKENIZER_FILES = [
     *("tokenizer.json", "vocab.json", "tokenizer.model", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("tokenizer_config.json", "chat_template.jinja", "config.json"),
 ]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -49,13 +50,17 @@ class _Entry(NamedTuple):
     type: str
 
 
+def is_hub_id(source: str | Path) -> bool:
+    return isinstance(source, str) and bool(_HUB_ID.fullmatch(source)) and not Path(source).exists()
+
+
 class Checkpoint:
     """Opening one reads only config.json, so that a refusal comes before any large download."""
 
     def __init__(self, source: str | Path, revision: str | None = None) -> None:
         self.source = str(source)
         path = Path(source).expanduser()
-        self.on_hub = isinstance(source, str) and not path.exists() and bool(_HUB_ID.fullmatch(source))
+        self.on_hub = is_hub_id(source)
         self.revision = None
         if self.on_hub:
             from huggingface_hub import hf_hub_download
@@ -82,14 +87,17 @@ class Checkpoint:
         return self.source if self.on_hub else self.folder.resolve().name
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:
-        self._download([*_TOKENIZER_FILES, "generation_config.json"])
+        self._download([*_TOKENIZER_FILES, _NAMED_TEMPLATES, "generation_config.json"], nested=True)
         if not any((self.folder / name).is_file() for name in _TOKENIZER_FILES[:3]):
             raise self._missing("has no tokenizer. Copy the model's tokenizer.json into it.")
         # Transformers reads only plain UTF-8, so it is given clean copies.
         with tempfile.TemporaryDirectory() as clean:
-            for path in (self.folder / name for name in _TOKENIZER_FILES if (self.folder / name).is_file()):
+            for path in filter(
+                Path.is_file, [*map(self.folder.joinpath, _TOKENIZER_FILES), *self.folder.glob(_NAMED_TEMPLATES)]
+            ):
                 data = path.read_bytes() if path.suffix == ".model" else read_text(path, MAX_TOKENIZER_BYTES).encode()
-                Path(clean, path.name).write_bytes(data)
+                (copy := Path(clean, path.relative_to(self.folder))).parent.mkdir(exist_ok=True)
+                copy.write_bytes(data)
             return Tokenizer(Path(clean), vocab_size, checkpoint=self.source)
 
     def text_name(self, name: str) -> str:
@@ -101,14 +109,14 @@ class Checkpoint:
         path = self.folder / "generation_config.json"
         values, source = (read_json_object(path), path) if path.is_file() else (self.config.values, self.config_path)
         given = checked(_Stops, values, source).eos_token_id
-        if given is None:
-            given = tokenizer.backend.eos_token_id
         ids = [given] if isinstance(given, int) else given or []
         if any(token >= tokenizer.vocab_size for token in ids):
             raise DFlashError(
                 f"{source}: `eos_token_id` should be below the vocabulary's size, {tokenizer.vocab_size}."
             )
-        return tuple(ids)
+        # A fine-tune often keeps its base model's list, which lacks the end of a turn.
+        own = tokenizer.backend.eos_token_id
+        return tuple(dict.fromkeys([*ids, *([own] if own is not None and own < tokenizer.vocab_size else [])]))
 
     def shortlist(self, vocab_size: int) -> list[int] | None:
         """The tokens that training found worth drafting, commonest first, if it recorded them."""
@@ -182,12 +190,17 @@ class Checkpoint:
         hint = " If the model does have these files, they are not cached and the hub may be unreachable."
         return DFlashError(f"{self.source} {problem}{hint if self.on_hub else ''}")
 
-    def _download(self, patterns: list[str]) -> None:
+    def _download(self, patterns: list[str], nested: bool = False) -> None:
         if self.on_hub:
             from huggingface_hub import snapshot_download
 
             with self._explaining_hub_errors():
-                snapshot_download(self.source, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+                snapshot_download(
+                    self.source,
+                    revision=self.revision,
+                    allow_patterns=[*patterns, "config.json"],  # the client warns if nothing matches
+                    ignore_patterns=None if nested else "*/*",
+                )
 
     @contextmanager
     def _explaining_hub_errors(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from dflash_trt.checkpoints.known import TRAINED_WITHOUT_THINKING
 from dflash_trt.checkpoints.quantization_config import Stated, read_quantization, stated_quantization
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.config import not_understood
@@ -144,6 +145,8 @@ def drafter_settings(config: Config) -> DrafterSettings:
 
 def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
     defaults = {} if "speculators_model_type" in config.values else target.drafter_defaults()
+    if config.source in TRAINED_WITHOUT_THINKING:
+        defaults = defaults | {"trained_with_thinking": False}
     drafter = drafter_settings(Config(defaults | without_nulls(config.values), config.source))
     check_pair(target, drafter)
     return drafter

@@ -9,13 +9,13 @@ import click
 from dflash_trt.bench.datasets import DATASETS, load_dataset
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import require_replaceable
 from dflash_trt.progress import log
 from dflash_trt.prompts import read_prompts
+from dflash_trt.staging import require_replaceable
 
 
 @click.command()
-@common.bundle_argument
+@common.model_argument
 @click.option("--prompts", multiple=True, metavar="FILE", help="A set of prompts. May be repeated.")
 @click.option(
     "--dataset", multiple=True, type=click.Choice(list(DATASETS)), help="One of the paper's. May be repeated."
@@ -23,6 +23,7 @@ from dflash_trt.prompts import read_prompts
 @click.option("--max-samples", type=common.POSITIVE, default=16, show_default=True, help="From each set.")
 @click.option("--max-new-tokens", type=common.POSITIVE, default=128, show_default=True)
 @common.sampling_options
+@common.raw_option
 @click.option("--baselines", default="transformers,dflash", show_default=True, help="Which others to run, or none.")
 @click.option(
     "--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16+lookup."
@@ -35,14 +36,16 @@ from dflash_trt.prompts import read_prompts
 @click.option(
     "--model", metavar="ID|DIR", help="The target's checkpoint, for the baselines.  [default: the one exported]"
 )
-@click.option("--draft", metavar="ID|DIR", help="The drafter's.")
 @click.option("--output", type=click.Path(path_type=Path), help="Write JSON, Markdown and plots into this folder.")
 @click.option("--json", "as_json", is_flag=True, help="Print the JSON instead of tables.")
 @common.runtime_options
 def bench(
-    bundle: Path, prompts: tuple[str, ...], dataset: tuple[str, ...], output: Path | None, as_json: bool, **flags: Any
+    bundle: str, prompts: tuple[str, ...], dataset: tuple[str, ...], output: Path | None, as_json: bool, **flags: Any
 ) -> None:
-    """Compare speed and acceptance with Transformers and others."""
+    """Measure how much sooner the text comes, against plain decoding, Transformers and other servers.
+
+    With a BUNDLE, --draft only tells the baselines where its drafter's checkpoint is now.
+    """
     if not prompts and not dataset:
         raise click.UsageError("Give --prompts FILE or --dataset NAME.")
     baselines = [name.strip() for name in flags["baselines"].split(",") if name.strip() != "none"]
@@ -52,6 +55,7 @@ def bench(
     from dflash_trt.bench import report, run
     from dflash_trt.bundle.limits import DEFAULT_LENGTH
     from dflash_trt.bundle.manifest import Bundle
+    from dflash_trt.named.preparing import is_model
 
     if output:
         require_replaceable(output, report.is_report(output), "an earlier benchmark")
@@ -72,11 +76,13 @@ def bench(
         "context",
         "draft_cost",
         "model",
-        "draft",
     )
+    # For a bundle, --draft only says where the baselines find its drafter's checkpoint.
+    baselines_draft = None if is_model(bundle) else flags.pop("draft")
     settings = run.Settings(
         options=common.request_options(flags),
         baselines=baselines,
+        draft=baselines_draft,
         plans=[run.parse_plan(plan) for plan in flags["compare"].split(",") if plan],
         against=Bundle.open(flags["against"]) if flags["against"] else None,
         **{name: flags[name] for name in as_given},
@@ -84,7 +90,8 @@ def bench(
     longest = max(flags["context"] or [0]) + flags["max_new_tokens"]
     if flags["context"] and longest > DEFAULT_LENGTH and not flags["max_model_len"]:
         flags["max_model_len"] = longest
-    results = run.benchmark(common.open_models(bundle, flags, max(flags["concurrency"] or [1])), sets, settings)
+    _, models = common.open_models(bundle, flags, max(flags["concurrency"] or [1]))
+    results = run.benchmark(models, sets, settings)
 
     if as_json:
         click.echo(json.dumps(results))

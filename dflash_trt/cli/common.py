@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.files import read_text
@@ -13,6 +14,7 @@ from dflash_trt.progress import log
 from dflash_trt.prompts import Entry
 
 if TYPE_CHECKING:
+    from dflash_trt.bundle.manifest import Bundle
     from dflash_trt.options import Options
     from dflash_trt.runtime.engine import Engine
     from dflash_trt.runtime.loading import Models
@@ -83,6 +85,15 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 
 bundle_argument = click.argument("bundle", type=click.Path(path_type=Path))
+model_argument = stacked(
+    click.argument("bundle", metavar="MODEL|BUNDLE", type=click.Path()),
+    click.option(
+        "--draft",
+        metavar="ID|DIR",
+        help="The drafter for a MODEL, or none to draft by lookup alone.  [default: its known one, if it has one]",
+    ),
+    click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Quantise a MODEL's weights."),
+)
 config_option = click.option(
     "--config",
     type=click.Path(path_type=Path),
@@ -124,36 +135,73 @@ runtime_options = stacked(
     click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),
     config_option,
 )
-prompt_options = stacked(
-    click.option("--raw", is_flag=True, help="Use text as it is, without the chat template."),
-    click.option("--thinking/--no-thinking", default=None, help="Set the chat template's thinking mode."),
+raw_option = click.option("--raw", is_flag=True, help="Use text as it is, without the chat template.")
+thinking_option = click.option(
+    "--thinking/--no-thinking",
+    default=None,
+    help="Whether a reasoning model thinks first.  [default: as its drafter was trained, or as its template has it]",
+)
+generation_config_option = click.option(
+    "--generation-config",
+    type=click.Choice(["auto", "none"]),
+    help="auto samples as the checkpoint says, and none is greedy.  [default: auto for a MODEL, none for a BUNDLE]",
 )
 sampling_options = stacked(
-    click.option("--temperature", type=float, default=0.0, help="0, the default, is greedy."),
-    click.option("--top-p", type=float, default=1.0),
-    click.option("--top-k", type=int, default=0),
-    click.option("--min-p", type=float, default=0.0),
+    click.option(
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="0 is greedy.  [default: 0, or 1 with --top-p, --top-k or --min-p]",
+    ),
+    click.option("--top-p", type=float, default=1.0, help="Sample from the likeliest tokens that add up to this."),
+    click.option("--top-k", type=int, default=0, help="Sample from this many of the likeliest tokens."),
+    click.option(
+        "--min-p", type=float, default=0.0, help="Leave out tokens under this share of the best one's chance."
+    ),
     click.option("--seed", type=int, help="The same seed gives the same text."),
-    prompt_options,
+    thinking_option,
 )
 
 
-def open_models(bundle: Path, flags: dict[str, Any], default_slots: int | None = 1) -> "Models":
-    from dflash_trt.bundle.manifest import Bundle
-    from dflash_trt.runtime.loading import Models
+def open_models(source: str | Path, flags: dict[str, Any], default_slots: int | None = 1) -> tuple["Bundle", "Models"]:
+    from dflash_trt.named import opening
 
-    names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
-    models = Models.open(Bundle.open(bundle), default_slots=default_slots, **{name: flags[name] for name in names})
+    names = ("draft", "quantize", "backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
+    given: dict[str, Any] = {name: flags.get(name) for name in names}
+    bundle, models = opening.open_models(source, default_slots=default_slots, **given)
     log.info("Running on %s.", models.backend.description)
-    return models
+    return bundle, models
 
 
-def request_options(flags: dict[str, Any]) -> "Options":
+def start(models: "Models", flags: dict[str, Any], **others: Any) -> "Engine":
+    return models.start(flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], **others)
+
+
+def sampling_defaults(source: str, bundle: "Bundle", generation_config: str | None) -> dict[str, Any]:
+    from dflash_trt.named.preparing import is_model
+    from dflash_trt.runtime.sampling_defaults import checkpoints_sampling
+
+    is_wanted = generation_config == "auto" if generation_config else is_model(source)
+    defaults = checkpoints_sampling(bundle) if is_wanted else {}
+    if defaults:
+        log.info("Sampling as the checkpoint says: %s.", ", ".join(f"{name} {n:g}" for name, n in defaults.items()))
+    return defaults
+
+
+def template_options(flags: dict[str, Any]) -> dict[str, Any]:
+    return {} if flags["thinking"] is None else {"enable_thinking": flags["thinking"]}
+
+
+def request_options(flags: dict[str, Any], defaults: dict[str, Any] | None = None) -> "Options":
     from dflash_trt.options import Options
+    from dflash_trt.runtime.sampling_defaults import with_sampling_defaults
 
-    names = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "raw")
-    template = None if flags["thinking"] is None else {"enable_thinking": flags["thinking"]}
-    return Options(chat_template_kwargs=template, **{name: flags[name] for name in names if name in flags})
+    source_of = click.get_current_context().get_parameter_source
+    sampling = ("temperature", "top_p", "top_k", "min_p")
+    given = {name: flags[name] for name in sampling if source_of(name) != ParameterSource.DEFAULT}
+    given |= {name: flags.get(name) for name in ("max_new_tokens", "seed", "stop", "raw", "regex", "json_schema")}
+    given["chat_template_kwargs"] = template_options(flags) or None
+    return Options(**with_sampling_defaults(given, defaults or {}))
 
 
 def encode_all(engine: "Engine", entries: Iterable[Entry], options: "Options") -> list[list[int]]:

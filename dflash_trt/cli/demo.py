@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dflash_trt.checkpoints.known import SHIPPED_DRAFTER
 from dflash_trt.cli import common
 from dflash_trt.cli.generate import statistics_line
 from dflash_trt.errors import DFlashError
@@ -18,18 +19,15 @@ if TYPE_CHECKING:
     from dflash_trt.runtime.loading import Models
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DRAFTER = Path(__file__).parents[1] / "drafters" / "smollm2-135m"
+DRAFTER = SHIPPED_DRAFTER
 QUESTIONS = (
     "A baker makes 24 rolls in the morning and 18 rolls in the afternoon. She sells 30 rolls. How many rolls are left?",
     "Tom buys 3 notebooks for $4 each and a pen for $2. He pays with a $20 bill. How much change does he get?",
 )
 NEXT_STEPS = """\
-The same for Qwen3-8B, on a datacentre GPU:
+On a GPU with 24 GB, this serves a 27B model to your coding agent:
 
-  dflash-trt export --model Qwen/Qwen3-8B --draft z-lab/Qwen3-8B-DFlash-b16 --dtype bfloat16 --output qwen3-8b
-  dflash-trt build qwen3-8b --max-num-seqs 1
-  dflash-trt generate qwen3-8b "Why is the sky blue?" --no-thinking
-  dflash-trt bench qwen3-8b --dataset gsm8k --baselines none"""
+  dflash-trt serve Qwen/Qwen3.6-27B --quantize int4"""
 
 
 @click.command()

@@ -9,33 +9,57 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dflash_trt.cli import common
+from dflash_trt.errors import DFlashError
+from dflash_trt.files import parse_json, read_text
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry, read_prompts
 
 if TYPE_CHECKING:
     from dflash_trt.runtime.answer import Result
 
+MAX_SCHEMA_BYTES = 1 << 20
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    schema = parse_json(read_text(path, MAX_SCHEMA_BYTES), path)
+    if not isinstance(schema, dict):
+        raise DFlashError(f'{path} is not a JSON schema. It should be an object, such as {{"type": "integer"}}.')
+    # A request's `response_format`, or a part of it. As a schema it would allow anything.
+    wrapped = schema.get("json_schema", schema)
+    return wrapped["schema"] if isinstance(wrapped, dict) and isinstance(wrapped.get("schema"), dict) else schema
+
 
 @click.command()
-@common.bundle_argument
+@common.model_argument
 @click.argument("prompt", required=False)
 @click.option("--prompts", metavar="FILE", help="Answer every prompt in a file, or in standard input for -.")
 @click.option("--max-new-tokens", type=common.POSITIVE, default=512, show_default=True)
 @click.option("--stop", multiple=True, help="End at this text. May be repeated.")
+@click.option(
+    "--json-schema",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    callback=lambda _context, _flag, path: path and read_schema(path),
+    help="Answer with JSON that is valid under the schema in this file.",
+)
+@click.option("--regex", metavar="PATTERN", help="Answer with text that matches this regular expression.")
 @common.sampling_options
+@common.raw_option
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each prompt.")
 @common.runtime_options
-def generate(bundle: Path, prompt: str | None, prompts: str | None, as_json: bool, **flags: Any) -> None:
-    """Answer a prompt, streaming the text."""
+def generate(bundle: str, prompt: str | None, prompts: str | None, as_json: bool, **flags: Any) -> None:
+    """Answer a prompt, streaming the text.
+
+    MODEL is a Hugging Face id or a checkpoint's folder. BUNDLE is a folder that `export` wrote.
+    """
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     entries = read_prompts(prompts) if prompts is not None else [Entry(prompt or "", "")]
     if longer := [entry.origin for entry in entries if entry.later_turns]:
         log.warning("%s has several turns. Only the first of each record is answered.", longer[0])
     options = common.request_options(flags)
-    with common.open_models(bundle, flags).start(
-        flags["speculation"], flags["verify_rows"], lookup=flags["lookup"]
-    ) as engine:
+    _, models = common.open_models(bundle, flags)
+    with common.start(models, flags) as engine:
         encoded = common.encode_all(engine, entries, options)
         started, results = time.perf_counter(), []
         for stream in engine.streams(encoded, options):

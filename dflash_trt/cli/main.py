@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from dflash_trt import __version__
-from dflash_trt.cli import bench, bundles, demo, describe, generate, serve, train
+from dflash_trt.cli import bench, bundles, cache, chat, demo, describe, generate, serve, train
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
 
@@ -43,7 +43,10 @@ class Notes(logging.Handler):
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress or notes, only results and warnings.")
 @click.option("-v", "--verbose", is_flag=True, help="Also show TensorRT's own warnings.")
 def cli(quiet: bool, verbose: bool) -> None:
-    """DFlash speculative decoding on TensorRT: export a pair of models, build engines, generate."""
+    """Run language models sooner, with DFlash speculative decoding on TensorRT.
+
+    To begin, try `dflash-trt serve HuggingFaceTB/SmolLM2-135M-Instruct`, which needs no GPU.
+    """
     log.handlers = [Notes()]
     log.setLevel(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -52,8 +55,8 @@ def cli(quiet: bool, verbose: bool) -> None:
 
 
 for command in (
-    *(demo.demo, bundles.export, bundles.build, bundles.verify, generate.generate),
-    *(bench.bench, serve.serve, train.train, describe.inspect, describe.doctor),
+    *(serve.serve, chat.chat, generate.generate, bench.bench, demo.demo, describe.inspect, describe.doctor),
+    *(cache.cache, bundles.export, bundles.build, bundles.verify, train.train),
 ):
     cli.add_command(command)
 

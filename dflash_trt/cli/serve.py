@@ -2,7 +2,6 @@
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import click
@@ -14,17 +13,23 @@ KEY_VARIABLE = "DFLASH_TRT_API_KEY"
 
 
 @click.command()
-@common.bundle_argument
-@click.option("--host", default="127.0.0.1", show_default=True)
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True)
-@click.option("--api-key", envvar=KEY_VARIABLE, show_envvar=True, help="Require this bearer token on /v1.")
+@common.model_argument
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
+@click.option(
+    "--api-key", envvar=KEY_VARIABLE, show_envvar=True, help="Require this key on every route but /health and /metrics."
+)
 @click.option(
     "--served-model-name",
     multiple=True,
     help="A name that clients may ask for.  [default: the target's and the bundle's]",
 )
 @click.option(
-    "--max-num-queued-reqs", type=click.IntRange(min=0), default=256, show_default=True, help="More get a 429."
+    "--max-num-queued-reqs",
+    type=click.IntRange(min=0),
+    default=256,
+    show_default=True,
+    help="How many requests may wait. More get a 429.",
 )
 @click.option(
     "--shutdown-timeout",
@@ -34,27 +39,32 @@ KEY_VARIABLE = "DFLASH_TRT_API_KEY"
     help="Seconds to drain after SIGTERM.",
 )
 @click.option("--prefix-caching/--no-prefix-caching", default=True, help="Reuse the caches of earlier prompts.")
-@click.option(
-    "--thinking/--no-thinking", default=None, help="The chat template's thinking mode, unless a request sets it."
-)
+@click.option("--allowed-origins", multiple=True, metavar="ORIGIN", help="Let pages from there call the server (CORS).")
+@click.option("--allow-special-tokens", is_flag=True, help="Let messages spell out control tokens, such as <|im_end|>.")
+@common.generation_config_option
+@common.thinking_option
 @common.runtime_options
-def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any) -> None:
-    """Serve a bundle over the OpenAI API."""
+def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) -> None:
+    """Serve a model over OpenAI's and Anthropic's APIs.
+
+    MODEL is a Hugging Face id or a checkpoint's folder. BUNDLE is a folder that `export` wrote.
+    """
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise DFlashError('Serving needs the serve extra. In the checkout, run `pip install ".[serve]"`.')
     # Click takes an empty variable for an unset one, which would serve without a key.
     if not (os.environ.get(KEY_VARIABLE, "unset") if api_key is None else api_key).strip():
         raise DFlashError(f"--api-key is empty, or {KEY_VARIABLE} is. Give a key, or leave both out.")
 
+    from dflash_trt.serve.app import create_app
     from dflash_trt.serve.server import bind, run_server
-    from dflash_trt.serve.service import Service, default_names
+    from dflash_trt.serve.service import Defaults, Service, default_names
 
     with bind(host, port, has_key=api_key is not None) as listener:  # a port in use shows before the long load
-        models = common.open_models(bundle, flags, default_slots=None)
+        opened, models = common.open_models(bundle, flags, default_slots=None)
+        sampling = common.sampling_defaults(bundle, opened, flags["generation_config"])
+        defaults = Defaults(sampling, common.template_options(flags), keep_text=not flags["allow_special_tokens"])
         queueing = {"prefix_caching": flags["prefix_caching"], "max_queued": flags["max_num_queued_reqs"]}
-        with models.start(
-            flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], serving=True, **queueing
-        ) as engine:
-            names = flags["served_model_name"] or default_names(bundle, models.backend.manifest)
-            template = {} if flags["thinking"] is None else {"enable_thinking": flags["thinking"]}
-            run_server(Service(engine, names, template), listener, api_key, flags["shutdown_timeout"])
+        with common.start(models, flags, serving=True, **queueing) as engine:
+            service = Service(engine, flags["served_model_name"] or default_names(bundle, opened.manifest), defaults)
+            app = create_app(service, api_key, flags["allowed_origins"])
+            run_server(service, app, listener, flags["shutdown_timeout"])

@@ -377,7 +377,7 @@ def install(monkeypatch, version="11.1.0", sm=89):
     monkeypatch.setattr("dflash_trt.engines.toolchain._collecting_logger", lambda trt, messages: None)
     for module in (engine_sets, choice):
         monkeypatch.setattr(module, "installed_flavours", lambda: ["tensorrt"])
-    for module in (choice, import_module("dflash_trt.api")):
+    for module in (choice, import_module("dflash_trt.api"), import_module("dflash_trt.named.preparing")):
         monkeypatch.setattr(module, "find_gpu", lambda: choice.Gpu(torch.device("cpu"), sm))
     host_memory_for_plugins(monkeypatch)
     monkeypatch.setattr("dflash_trt.engines.embedded_plugin.register", lambda trt, sm: None)

@@ -75,6 +75,7 @@ class DrafterSettings(StackSettings):
     target_layers: int | None = None
     interleaved_rope: bool = False
     drafts_from_anchor: bool = False
+    thinking: bool | None = None  # the chat template's mode in the answers that it learnt from, if that is known
     # Set in the `speculators` layout only, whose checkpoints may hold a head of this many tokens.
     head_vocab_size: int | None = None
 

@@ -31,6 +31,7 @@ class DrafterConfig(QwenConfig):
     final_logit_softcapping: float = Field(0, ge=0, le=1e6)
     is_causal: bool | None = None
     causal: bool | None = None
+    trained_with_thinking: bool | None = None
     is_neox_style: bool = True
     # Two names for drafting from the anchor's row too.
     sample_from_anchor: bool | None = None
@@ -71,5 +72,6 @@ class DrafterConfig(QwenConfig):
             "logit_multiplier": self.output_multiplier,
             "logit_cap": self.final_logit_softcapping or None,
             "interleaved_rope": not self.is_neox_style,
+            "thinking": self.trained_with_thinking,
             "drafts_from_anchor": self.drafts_from_anchor(),
         }

@@ -1,0 +1,64 @@
+"""`cache`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dflash_trt.cli import common
+from dflash_trt.errors import DFlashError
+
+if TYPE_CHECKING:
+    from dflash_trt.named.cache import CachedBundle
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def cache(context: click.Context) -> None:
+    """List or clear the models that were prepared when they were run by name."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_bundles)
+
+
+@cache.command("list")
+def list_bundles() -> None:
+    """Show each cached model, and the disk space that it takes."""
+    from dflash_trt.named.cache import bundles_folder, cached_bundles
+
+    rows = [(*_description(cached), f"{cached.size / 1e9:.2f} GB", cached.folder.name) for cached in cached_bundles()]
+    if rows:
+        common.print_table(str(bundles_folder()), ("Model", "Drafter", "Weights", "Size", "Folder"), rows)
+    else:
+        click.echo(f"There are no models in {bundles_folder()}.")
+
+
+@cache.command()
+@click.argument("model", required=False)
+def clear(model: str | None) -> None:
+    """Remove one model, as `list` names it or its folder, or else all. Hugging Face's own downloads stay."""
+    from dflash_trt.named.cache import cached_bundles
+
+    chosen = cached_bundles()
+    if model is not None:
+        names = {model, str(Path(model).expanduser().resolve())}
+        chosen = [cached for cached in chosen if names & {cached.folder.name, _description(cached)[0]}]
+        if not chosen:
+            raise DFlashError(f"{model} is not in the cache. `dflash-trt cache list` shows what is.")
+    freed = 0
+    for cached in chosen:
+        with cached.locked():
+            if cached.folder.exists():
+                freed += cached.size
+                cached.remove()
+    click.echo(f"Freed {freed / 1e9:.2f} GB.")
+
+
+def _description(cached: "CachedBundle") -> tuple[str, str, str]:
+    from dflash_trt.bundle.manifest import Bundle
+
+    try:
+        manifest = Bundle.open(cached.folder).manifest
+    except DFlashError:
+        return "(damaged)", "-", "-"
+    drafter = manifest.drafter_source.shared_name if manifest.drafter_source else "none"
+    return manifest.target_source.name, drafter, manifest.quantization or manifest.dtype

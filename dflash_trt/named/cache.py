@@ -1,0 +1,76 @@
+"""Where the bundles of models that were run by name are kept."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from dflash_trt.bundle.manifest import FORMAT_VERSION
+from dflash_trt.checkpoints.checkpoint import is_hub_id
+from dflash_trt.files import cache_folder, fingerprint
+from dflash_trt.progress import log
+from dflash_trt.staging import explaining_write_errors, remove_abandoned, remove_folder
+
+
+def bundles_folder() -> Path:
+    return cache_folder() / "bundles"
+
+
+@dataclass(frozen=True)
+class CachedBundle:
+    """Its folder is named MODEL-SETTINGS.FILES. The last part changes when a local checkpoint's files do."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, model: str, draft: str | None, quantize: str | None, dtype: str) -> "CachedBundle":
+        sources = [
+            source if is_hub_id(source) else Path(source).expanduser().resolve() for source in (model, draft) if source
+        ]
+        label = re.sub(r"[^\w.-]", "_", Path(sources[0]).name, flags=re.ASCII).lstrip(".")[:80]
+        settings = fingerprint(sources, quantize, dtype, FORMAT_VERSION)[:8]
+        files = fingerprint([_files_of(source) for source in sources if isinstance(source, Path)])[:8]
+        return cls(bundles_folder() / f"{label}-{settings}.{files}")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Only one process at a time exports it, builds for it or removes it."""
+        lock = FileLock(self.folder.with_name(f".{self.folder.stem}.lock"))
+        with explaining_write_errors(self.folder):
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                log.info("Waiting for another process, which is preparing the same model.")
+                lock.acquire()
+        try:
+            remove_abandoned(self.folder.parent)
+            yield
+        finally:
+            lock.release()
+
+    def remove_outdated(self) -> None:
+        """Those that were made from earlier files of the same checkpoints."""
+        for other in cached_bundles():
+            if other != self and other.folder.stem == self.folder.stem:
+                other.remove()
+
+    def remove(self) -> None:
+        remove_folder(self.folder)
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+
+
+def cached_bundles() -> list[CachedBundle]:
+    return [CachedBundle(path) for path in sorted(bundles_folder().glob("[!.]*")) if path.is_dir()]
+
+
+def _files_of(checkpoint: Path) -> list[tuple[str, int, int]]:
+    folder = checkpoint.parent if checkpoint.is_file() else checkpoint
+    paths = sorted(path for path in folder.glob("*") if path.suffix in (".json", ".safetensors", ".jinja", ".pt"))
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]

@@ -1,0 +1,103 @@
+"""From a model's name to a bundle that is ready to run. Each step is done once."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from dflash_trt.api import build_engines, default_dtype, export_bundle
+from dflash_trt.backends.choice import Gpu, find_gpu, obstacles
+from dflash_trt.bundle.engine_sets import find_engines
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import MANIFEST, Bundle
+from dflash_trt.bundle.memory import Footprint
+from dflash_trt.bundle.summary import planned_manifest
+from dflash_trt.checkpoints.checkpoint import Checkpoint, is_hub_id
+from dflash_trt.checkpoints.config import drafter_for, target_settings
+from dflash_trt.checkpoints.known import SHIPPED_DRAFTER, known_drafter
+from dflash_trt.errors import DFlashError
+from dflash_trt.named.cache import CachedBundle
+from dflash_trt.named.sizing import chosen_limits
+from dflash_trt.progress import log
+
+NO_DRAFTER = "none"
+
+
+def is_model(source: str | Path) -> bool:
+    """Anything else is taken for a bundle."""
+    folder = Path(source).expanduser()
+    return is_hub_id(source) or ((folder / "config.json").is_file() and not (folder / MANIFEST).exists())
+
+
+def prepared(
+    model: str, draft: str | None, quantize: str | None, backend: str, length: int | None, slots: int | None
+) -> tuple[Bundle, Limits]:
+    """Its bundle, with engines if this device can use them, and the most that the device can hold."""
+    gpu, dtype = find_gpu(), "float32" if backend == "onnxruntime" else default_dtype()
+    gpu = None if backend == "onnxruntime" else gpu
+    draft = _drafter_of(model, quantize, dtype) if draft is None else None if draft == NO_DRAFTER else draft
+    cached = CachedBundle.of(model, draft, quantize, dtype)
+    with cached.locked():
+        if (bundle := _opened(cached)) is None:
+            chosen_limits(_planned(model, draft, quantize, dtype), gpu, length, slots)  # refuses before any download
+            log.info("Exporting %s into %s. This is done once.", model, cached.folder)
+            bundle = Bundle.open(export_bundle(model, draft, cached.folder, dtype=dtype, quantize=quantize))
+            cached.remove_outdated()
+        drafts = "the drafter that comes with dflash-trt" if draft == str(SHIPPED_DRAFTER) else draft
+        log.info("Drafts come from %s.", f"{drafts}, and from lookup" if draft else "lookup alone")
+        return bundle, _limits(bundle, gpu, backend, length, slots)
+
+
+def _drafter_of(model: str, quantize: str | None, dtype: str) -> str | None:
+    """The known one, if it can be had and suits the model. A cached bundle shows that without the network."""
+    draft = known_drafter(model)
+    if draft is None or CachedBundle.of(model, draft, quantize, dtype).folder.exists():
+        return draft
+    target = target_settings(Checkpoint(model).config)
+    try:
+        drafter_for(target, Checkpoint(draft).config)
+    except DFlashError as error:
+        log.warning("Going on without the drafter %s. %s", draft, error)
+        return None
+    return draft
+
+
+def _opened(cached: CachedBundle) -> Bundle | None:
+    if not cached.folder.exists():
+        return None
+    try:
+        bundle = Bundle.open(cached.folder)
+        bundle.require_intact()
+    except DFlashError:
+        log.warning("The cached bundle is damaged, and is made again.")
+        cached.remove()
+        return None
+    return bundle
+
+
+def _planned(model: str, draft: str | None, quantize: str | None, dtype: str) -> Footprint:
+    config = Checkpoint(model).config
+    drafter = drafter_for(target_settings(config), Checkpoint(draft).config) if draft else None
+    return Footprint.of(planned_manifest(config, drafter, dtype).model_copy(update={"quantization": quantize}))
+
+
+def _limits(bundle: Bundle, gpu: Gpu | None, backend: str, length: int | None, slots: int | None) -> Limits:
+    """Those of engines that are built already, or else new ones, for which engines are then built."""
+    target_backend = "trtllm" if backend == "trtllm" else "tensorrt"
+    wants_engines = gpu and backend != "torch" and not obstacles(target_backend)
+    if gpu and wants_engines:
+        with suppress(DFlashError):
+            built = find_engines(bundle, target_backend, gpu.sm, length, slots).record.limits
+            return Limits(length or built.max_model_len, slots or built.max_num_seqs)
+    limits = chosen_limits(Footprint.of(bundle.manifest), gpu, length, slots)
+    if wants_engines:
+        try:
+            build_engines(
+                bundle.folder,
+                max_model_len=limits.max_model_len,
+                max_num_seqs=limits.max_num_seqs,
+                target_backend=target_backend,
+            )
+        except DFlashError as error:
+            if backend != "auto":
+                raise
+            log.warning("Going on without engines. %s", error)
+    return limits
