@@ -63,7 +63,7 @@ def test_answers_are_valid_and_the_same_with_speculation(engines, schema, seed, 
 
 def test_reasoning_and_the_grammar_may_end_inside_a_block(engines, monkeypatch):
     """Lookup drafts this answer from the prompt, and drafts on past its end."""
-    answer, tokenizer = 'Hm, so.</think>{"a":true}', engines[0].tokenizer
+    answer, tokenizer = 'Hm, so.</think>{"abc":true}', engines[0].tokenizer
     prompt = tokenizer.continuation(f"<think>{answer}}}, and more. <think>")
     # The model is made to copy its prompt wherever the grammar lets it.
     choose = sampling.choose
@@ -77,7 +77,7 @@ def test_reasoning_and_the_grammar_may_end_inside_a_block(engines, monkeypatch):
     results = [engine.generate(prompt, options) for engine in engines]
     assert [(result.text, result.finish_reason) for result in results] == [(answer, "stop")] * 3
     ends = list(accumulate([1, *results[2].rounds]))
-    assert len("Hm, so.</think>") not in ends and len(answer) not in ends
+    assert len("Hm, so.</think>") not in ends and results[2].rounds[-1] > 1
 
 
 def test_regexes_choices_and_bias_beside_an_unconstrained_request(engines):

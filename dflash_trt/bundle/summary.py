@@ -11,7 +11,7 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import Config, drafter_for, drafter_settings, target_settings
+from dflash_trt.checkpoints.config import Config, drafter_for, drafter_settings, target_settings, warn_of_guesses
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
@@ -38,7 +38,8 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
 
 def describe_pair(model: str, draft: str) -> tuple[Summary, Footprint]:
     target = target_settings(config := Checkpoint(model).config)
-    drafter = drafter_for(target, Checkpoint(draft).config)
+    drafter = drafter_for(target, drafters_config := Checkpoint(draft).config)
+    warn_of_guesses(target, drafters_config)
     footprint = Footprint.of(planned_manifest(config, drafter))
     return {"target": target.model_dump(), "drafter": drafter.model_dump()}, footprint
 

@@ -19,7 +19,7 @@ from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.validation import Foreign, checked, expecting
 
 INDEX = "model.safetensors.index.json"
-SHORTLIST = "shortlist.json"
+SHORTLIST, MASK_EMBEDDING = "shortlist.json", "mask_embedding.pt"
 MAX_TOKENIZER_BYTES = 256 << 20
 REOPEN_AFTER_BYTES = 64 << 20
 _TOKENIZER_FILES = [
@@ -76,6 +76,11 @@ class Checkpoint:
             raise DFlashError(f"{source} is a file. Give the folder with config.json and the safetensors weights.")
         self.config_path = path if path.is_file() else path / "config.json"
         self.folder = self.config_path.parent
+        if (self.folder / "adapter_config.json").is_file():
+            raise DFlashError(
+                f"{source} holds a LoRA adapter, which would be left out. Merge it into the weights with PEFT's "
+                "merge_and_unload, and save the result in a folder of its own."
+            )
         self.config = Config(read_json_object(self.config_path), self.source)
         self._open_file: Any = None
         self._open_path: Path | None = None
@@ -128,6 +133,25 @@ class Checkpoint:
             raise DFlashError(f"{path}: `token_ids` must list token ids below {vocab_size}. Restore or delete it.")
         return list(dict.fromkeys(ids))
 
+    def mask_embedding(self, mask_token_id: int, hidden_size: int) -> torch.Tensor | None:
+        """What a drafter learnt for its mask token, if it did not use the target's row."""
+        self._download([MASK_EMBEDDING])
+        if not (path := self.folder / MASK_EMBEDDING).is_file():
+            return None
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception:  # an unpickler raises anything
+            raise DFlashError(f"{path} is damaged, or holds more than tensors. Download it again.") from None
+        fields = stored if isinstance(stored, dict) else {"embedding": stored}
+        row = fields.get("embedding")
+        is_a_row = isinstance(row, torch.Tensor) and row.is_floating_point() and row.numel() == hidden_size
+        if not is_a_row or fields.get("mask_token_id", mask_token_id) != mask_token_id:
+            raise DFlashError(
+                f"{path} should hold an `embedding` of {hidden_size} numbers for the mask token {mask_token_id}. "
+                "Use the file that was trained with this drafter."
+            )
+        return torch.as_tensor(row).detach().flatten()
+
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: entry.shape for name, entry in self._entries.items()}
@@ -151,12 +175,19 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        self._download([INDEX, "*.safetensors"])
-        if (index := self.folder / INDEX).is_file():
-            names = checked(_Index, read_json_object(index), index).weight_map.values()
-            paths = sorted({inside(self.folder, name, index, stores=_blob_stores(self.folder)) for name in names})
-        elif (single := self.folder / "model.safetensors").exists():
-            paths = [single]
+        self._download(["*.safetensors.index.json", "*.safetensors"])
+        # In the order of Transformers, since saving again leaves the files of another layout behind.
+        named = self.config.values.get("transformers_weights")
+        chosen = [named] if named else ["model.safetensors", INDEX]
+        stores = _blob_stores(self.folder)
+        if named:
+            inside(self.folder, named, self.config_path, stores=stores)
+        first = next((self.folder / name for name in chosen if named or (self.folder / name).exists()), None)
+        if first and first.suffix == ".json":
+            names = checked(_Index, read_json_object(first), first).weight_map.values()
+            paths = sorted({inside(self.folder, name, first, stores=stores) for name in names})
+        elif first:
+            paths = [first]
         else:
             paths = sorted(self.folder.glob("*.safetensors"))
         if not paths:

@@ -12,17 +12,20 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.models.config import not_understood
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.drafters.config import DrafterConfig
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.progress import log
 from dflash_trt.validation import Foreign, checked, without_nulls
 
 # These share DFlash's layers and would load, but compute more. Exporters rename architectures, so fields count too.
 _LOOK_ALIKES = {
-    "MiMo": ("attention_sink_bias", "attention_value_scale", "use_swa"),
+    "MiMo": ("attention_sink_bias", "attention_value_scale"),
     "Laguna": (),
     "EAGLE": ("eagle_config", "eagle_aux_hidden_state_layer_ids"),
     "Medusa": ("medusa_num_heads",),
 }
+RESIZED_SHARE = 0.125  # of a vocabulary. A fine-tune adds a few tokens, or drops the padding
 _TRAINING_NOTES = {"num_anchors", "max_anchors", "loss_decay_gamma"}
 _DRAFTER_ARCHITECTURES = {name: kind for kind, settings in KINDS.items() for name in settings.architectures}
 
@@ -46,7 +49,7 @@ class _Proposals(Foreign):
 class _Speculators(Foreign):
     """The layout of the `speculators` library."""
 
-    speculators_model_type: Literal["dflash", "dspark"]
+    speculators_model_type: Literal["dflash", "dflash2", "dspark"]
     transformer_layer_config: dict[str, Any]
     aux_hidden_state_layer_ids: list[Annotated[int, Field(ge=1)]]  # the embedding counts as entry 0
     draft_vocab_size: int = Field(32000, ge=1)
@@ -118,6 +121,12 @@ def target_settings(config: Config) -> TargetSettings:
 
 
 def drafter_settings(config: Config) -> DrafterSettings:
+    kind, parsed, layout_fields = _parsed_drafter(config)
+    return checked(KINDS[kind], {"kind": kind, **parsed.drafter_fields(), **layout_fields}, config.source)
+
+
+def _parsed_drafter(config: Config) -> tuple[str, DrafterConfig, dict[str, Any]]:
+    """Its kind, its config in the authors' spelling, and the settings that only its layout has."""
     kind = _drafter_kind(config)
     if stated_quantization(config.values):
         raise DFlashError(
@@ -139,8 +148,7 @@ def drafter_settings(config: Config) -> DrafterSettings:
         - _TRAINING_NOTES
     ):
         raise DFlashError(f"{config.source}: {not_understood(min(unknown))}.")
-    fields = checked(config_class, values, config.source).drafter_fields()
-    return checked(KINDS[kind], {"kind": kind, **fields, **layout_fields}, config.source)
+    return kind, checked(config_class, values, config.source), layout_fields
 
 
 def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
@@ -148,8 +156,29 @@ def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
     if config.source in TRAINED_WITHOUT_THINKING:
         defaults = defaults | {"trained_with_thinking": False}
     drafter = drafter_settings(Config(defaults | without_nulls(config.values), config.source))
+    if 0 < abs(target.vocab_size - drafter.vocab_size) <= RESIZED_SHARE * drafter.vocab_size:
+        if drafter.mask_token_id >= target.vocab_size:
+            raise DFlashError(
+                f"The target's vocabulary was cut to {target.vocab_size} tokens, which drops the drafter's mask token "
+                f"{drafter.mask_token_id}. Train a drafter for it with `dflash-trt train`, or use none."
+            )
+        drafter = drafter.resized(target.vocab_size)
     check_pair(target, drafter)
     return drafter
+
+
+def warn_of_guesses(target: TargetSettings, config: Config) -> None:
+    """A wrong guess about a drafter shows only as a slow one, so the user is told of each."""
+    _, parsed, _ = _parsed_drafter(config)
+    for name, value in parsed.defaults_taken().items():
+        log.warning(
+            "%s does not state `%s`, so it is taken to be %g. Add it if that is wrong.", config.source, name, value
+        )
+    if parsed.vocab_size != target.vocab_size:
+        log.warning(
+            "The target has %d tokens and the drafter was trained with %d. The target is taken to be a resized copy.",
+            *(target.vocab_size, parsed.vocab_size),
+        )
 
 
 def check_pair(target: TargetSettings, drafter: DrafterSettings) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import drafter_settings
 from dflash_trt.checkpoints.joined import JoinedTensors
 from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.packed import MatrixFormat, Packed
@@ -118,20 +119,31 @@ class HeadWeights:
 
 class DrafterWeights(_Weights):
     def __init__(self, checkpoint: Checkpoint, settings: DrafterSettings) -> None:
+        """`settings` have the target's vocabulary, which may have been resized since the drafter was trained."""
         self.settings, self._tables = settings, settings.candidate_head().stored_tables()
-        vocab, hidden = settings.vocab_size, settings.hidden_size
-        needed: Shapes = dict(self._tables.values())
+        self._trained_vocab = vocab = drafter_settings(checkpoint.config).vocab_size
+        trained, hidden = settings.resized(vocab), settings.hidden_size
+        needed: Shapes = dict(trained.candidate_head().stored_tables().values())
         optional: Shapes = (
             dict.fromkeys((EMBEDDING, HEAD), (vocab, hidden)) if settings.may_copy_the_targets_tables else {}
         )
-        if kept := settings.head_vocab_size:
+        if kept := trained.head_vocab_size:
             optional = {EMBEDDING: (vocab, hidden), HEAD: (kept, hidden), "d2t": (kept,), "t2d": (vocab,)}
             if kept != vocab:
                 needed["d2t"] = (kept,)
         super().__init__(checkpoint, without_weights(lambda: Drafter(settings)), needed, optional)
 
+    def own(self, name: str) -> Tensor | None:
+        table = super().own(name)
+        is_whole = table is not None and len(table) == self._trained_vocab
+        return _with_rows(table, self.settings.vocab_size) if table is not None and is_whole else table
+
+    def shortlist(self) -> list[int] | None:
+        listed = self.checkpoint.shortlist(self._trained_vocab)
+        return listed and [token for token in listed if token < self.settings.vocab_size]
+
     def head_tables(self) -> dict[str, Tensor]:
-        tables = {table: self._read(name) for table, (name, _) in self._tables.items()}
+        tables = {table: _with_rows(self._read(name), shape[0]) for table, (name, shape) in self._tables.items()}
         if "successors" in tables and (ids := self.head_vocabulary()) is not None:  # a row for each of the head's
             reduced = tables["successors"]
             tables["successors"] = reduced.new_zeros(self.settings.vocab_size, reduced.shape[1]).index_copy_(
@@ -167,3 +179,10 @@ class DrafterWeights(_Weights):
             # Reordering each head's channels turns interleaved pairs into halves and changes no score.
             return tensor.unflatten(0, (-1, self.settings.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
         return tensor
+
+
+def _with_rows(table: Tensor, rows: int) -> Tensor:
+    """A token that the drafter never saw gets zeros."""
+    return (
+        table[:rows] if len(table) >= rows else torch.cat([table, table.new_zeros(rows - len(table), *table.shape[1:])])
+    )

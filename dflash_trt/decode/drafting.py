@@ -136,6 +136,8 @@ class Proposer:
 
     def _run(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor, block: Tensor, span: Tensor) -> Tensor:
         embeddings = torch.embedding(self._embedding, block).to(self._backend.dtype)
+        if "mask_embedding" in self._tables:
+            embeddings[:, 1:] = self._tables["mask_embedding"]
         (hidden,) = self._backend.run("drafter", (taps, position, count, embeddings, span), self.state.tensors(slots))
         self.state.commit(slots, position, Path(count, taps.shape[1]))  # the taps, and never the block
         return hidden

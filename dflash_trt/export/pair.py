@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dflash_trt.bundle.manifest import Manifest, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import drafter_for, target_settings
+from dflash_trt.checkpoints.config import drafter_for, target_settings, warn_of_guesses
 from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, HeadWeights, TargetWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.models.drafters.base import DrafterSettings
@@ -43,6 +43,10 @@ class Pair:
         self.tokenizer = self.model.tokenizer(self.target.vocab_size)
         self.stop_token_ids = self.model.stop_token_ids(self.tokenizer)
         self.drafter_weights = DrafterWeights(self.draft, self.drafter) if self.draft and self.drafter else None
+        self.mask_embedding = None
+        if self.draft and self.drafter:
+            warn_of_guesses(self.target, self.draft.config)
+            self.mask_embedding = self.draft.mask_embedding(self.drafter.mask_token_id, self.drafter.hidden_size)
         self.target_weights = TargetWeights(self.model, self.target)
         self._draft_vocab = draft_vocab
 
@@ -54,7 +58,7 @@ class Pair:
         if (reduced := self.drafter_weights.head_vocabulary()) is not None:
             return reduced
         everything = self.target.vocab_size
-        common = self.drafter_weights.checkpoint.shortlist(everything)
+        common = self.drafter_weights.shortlist()
         size = self._draft_vocab if self._draft_vocab is not None else common and SHORTLIST_SIZE
         if size and size < everything:
             # Tokenizers number their merges by frequency, so low ids are the next best guess.
@@ -96,6 +100,8 @@ class Pair:
         if not self.drafter_weights:
             return tables
         tables |= self.drafter_weights.head_tables()
+        if self.mask_embedding is not None:
+            tables["mask_embedding"] = self.mask_embedding
         own = self.drafter_weights.own(EMBEDDING)
         if own is not None and not _same(own, tables["embedding"]):
             tables["draft_embedding"] = own

@@ -65,7 +65,9 @@ def _train(
         options = budget.sized_for_the_time(options, given, target, speed * group.size)
 
     start = Checkpoint(options.init) if options.init else None
-    config = student.continued_config(start, options) if start else student.new_config(target, options, tokenizer)
+    config = (
+        student.continued_config(start, target, options) if start else student.new_config(target, options, tokenizer)
+    )
     config["trained_with_thinking"] = None if options.raw else options.thinking
     settings = drafter_for(target, Config(config, "The drafter's options"))
     stop_ids = checkpoint.stop_token_ids(tokenizer)
@@ -98,7 +100,7 @@ def _train(
     shortlist = common[: options.loss_vocab] if options.loss_vocab else None
     objective = Objective(drafter.to(group.device), teacher, options, scale, shortlist)
     if start:
-        objective.tables.update(student.continued_tables(start, group.device))
+        objective.tables.update(student.continued_tables(start, target.vocab_size, group.device))
 
     answer_seconds = sum(map(seconds_taken, files)) / group.size
     tokens = sum(len(example.choices) for example in examples)

@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.config import drafter_settings
+from dflash_trt.checkpoints.config import drafter_for, drafter_settings, warn_of_guesses
 from dflash_trt.checkpoints.weights import DrafterWeights
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import write_json
@@ -59,11 +59,13 @@ def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokeniz
     return KINDS[options.kind or "dflash"].new_config(config) or config
 
 
-def continued_config(start: Checkpoint, options: TrainOptions) -> dict[str, Any]:
-    settings = drafter_settings(start.config)
+def continued_config(start: Checkpoint, target: TargetSettings, options: TrainOptions) -> dict[str, Any]:
+    settings = drafter_for(target, start.config)
+    warn_of_guesses(target, start.config)
     head = settings.candidate_head()
     has_its_weights = head.stored_tables().keys() == head.first_tables(torch.ones(2, 2), torch.Generator()).keys()
-    if not has_its_weights or settings.head_vocab_size or settings.interleaved_rope:
+    has_own_mask = start.mask_embedding(settings.mask_token_id, settings.hidden_size) is not None
+    if not has_its_weights or has_own_mask or settings.head_vocab_size or settings.interleaved_rope:
         raise DFlashError(
             f"{start.source} can be exported but not trained. Give --init a plain DFlash, DFlash2 or DSpark drafter."
         )
@@ -78,6 +80,7 @@ def continued_config(start: Checkpoint, options: TrainOptions) -> dict[str, Any]
     }
     config |= {
         "dflash_config": config.get("dflash_config", {}) | {"block_size": options.block_size or settings.block_size},
+        "vocab_size": target.vocab_size,
         "max_position_embeddings": max(settings.max_positions, options.max_length),
     }
     if adds_a_head:  # its body has learnt which rows draft
@@ -145,8 +148,8 @@ def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scal
     return drafter
 
 
-def continued_tables(start: Checkpoint, device: torch.device) -> dict[str, Tensor]:
-    tables = DrafterWeights(start, drafter_settings(start.config)).head_tables()
+def continued_tables(start: Checkpoint, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
+    tables = DrafterWeights(start, drafter_settings(start.config).resized(vocab_size)).head_tables()
     return {name: table.to(device, torch.float32, copy=True) for name, table in tables.items()}
 
 

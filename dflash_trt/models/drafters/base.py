@@ -95,6 +95,11 @@ class DrafterSettings(StackSettings):
         """The config of a drafter of this kind that is to be trained, from DFlash's. None if it cannot be trained."""
         return None
 
+    def resized(self, vocab_size: int) -> "DrafterSettings":
+        has_whole_head = self.head_vocab_size == self.vocab_size
+        head = vocab_size if has_whole_head else self.head_vocab_size
+        return self.model_copy(update={"vocab_size": vocab_size, "head_vocab_size": head})
+
     def spellings(self, name: str) -> tuple[str, ...]:
         """What checkpoints may call a tensor. Some lack the `.weight` that saving a module adds."""
         return name, name.removesuffix(".weight")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from dflash_trt.models.config import QwenConfig
-from dflash_trt.models.settings import MAX_LAYERS, Factor, HeadSize, LayerCount
+from dflash_trt.models.settings import MAX_LAYERS, Factor, HeadSize, LayerCount, Positions
 
 MAX_BLOCK_SIZE = 32
 BlockSize = Annotated[int, Field(ge=2, le=MAX_BLOCK_SIZE)]
@@ -33,6 +33,10 @@ class DrafterConfig(QwenConfig):
     causal: bool | None = None
     trained_with_thinking: bool | None = None
     is_neox_style: bool = True
+    projector_type: str = Field("dflash", pattern="^dflash$")  # each kind has its own
+    # ModelOpt's names for a window on every layer, which is not causal unless the config says so.
+    use_swa: bool = False
+    swa_window_size: Positions | None = None
     # Two names for drafting from the anchor's row too.
     sample_from_anchor: bool | None = None
     shift_label: bool | None = None
@@ -48,6 +52,19 @@ class DrafterConfig(QwenConfig):
         if {self.sample_from_anchor, self.shift_label} == {True, False}:
             raise ValueError("`sample_from_anchor` should be the same as `shift_label`")
         return self
+
+    def windows(self) -> tuple[int | None, ...]:
+        if not self.use_swa:
+            return super().windows()
+        window, sliding = self.swa_window_size or self.sliding_window, self.sliding_layers()
+        return tuple(window if slides or not any(sliding) else None for slides in sliding)
+
+    def defaults_taken(self) -> dict[str, float]:
+        """The fields that shape the drafts, are not stated, and cannot be seen from the tensors."""
+        bases = (self.rope_theta, self.rope_parameters.rope_theta, self.rope_scaling and self.rope_scaling.rope_theta)
+        shaping = ["block_size", *["sliding_window"] * (any(self.windows()) and not self.swa_window_size)]
+        taken = {name: getattr(self, name) for name in shaping if name not in self.model_fields_set}
+        return taken if any(bases) else taken | {"rope_theta": self._rope()["rope_theta"]}
 
     def drafts_from_anchor(self) -> bool:
         return bool(self.sample_from_anchor or self.shift_label)

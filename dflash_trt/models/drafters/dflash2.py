@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from dflash_trt.validation import Record
 
 
 class DFlash2Config(DrafterConfig):
+    projector_type: Literal["dflash2", "dflash"] = "dflash2"
     conv_kernel_size: int = Field(ge=1, le=MAX_BLOCK_SIZE)
     conv_group_size: int = Field(ge=1)
     selector_rank: int = Field(ge=1, le=1 << 14)
@@ -50,6 +51,13 @@ class DFlash2(DrafterSettings):
     config_class = DFlash2Config
 
     dflash2: Sizes
+
+    @classmethod
+    def claims(cls, values: dict[str, Any]) -> bool:
+        return super().claims(values) or "dflash2" in (
+            values.get("projector_type"),
+            values.get("speculators_model_type"),
+        )
 
     @classmethod
     def new_config(cls, config: dict[str, Any]) -> dict[str, Any]:
