@@ -10,7 +10,7 @@ from typing import Any
 
 from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.files import read_text
-from dflash_trt.prompts import Entry, Prompt
+from dflash_trt.prompts import Entry, Message, Prompt, message_text
 
 # Template options that would replace the template or its inputs instead of steering it.
 _RESERVED_OPTIONS = {
@@ -49,21 +49,24 @@ class Tokenizer:
     ) -> list[int]:
         """Text is one user turn unless `raw`; messages go through the chat template; ids are kept."""
         if not isinstance(prompt, str | list | tuple) or not prompt:
-            raise RequestError("The prompt is empty. Give text, chat messages or token ids.", "prompt")
+            fault = "is empty" if isinstance(prompt, str | list | tuple) else f"is a {type(prompt).__name__}"
+            raise RequestError(f"The prompt {fault}. Give text, a list of messages or a list of token ids.", "prompt")
+        if not isinstance(prompt, str) and isinstance(prompt[0], str | list | tuple):
+            raise RequestError("This is a list of prompts. Give one, or use `generate_many`.", "prompt")
         if isinstance(prompt, str) and raw:
             ids = self.tokenize(prompt, add_special_tokens=True)
         elif isinstance(prompt, str) or isinstance(prompt[0], dict):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids = self.encode_chat(messages, template_options or {})
+            ids = self.encode_chat(list(map(_with_plain_content, messages)), template_options or {})
         else:
             ids = list(prompt)
         if not ids or not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
             raise RequestError(f"The prompt needs token ids from 0 to {self.vocab_size - 1}.", "prompt")
         return ids
 
-    def encode_entry(self, entry: Entry, **options: Any) -> list[int]:
+    def encode_entry(self, entry: Entry, raw: bool, template_options: Mapping[str, Any]) -> list[int]:
         try:
-            return self.encode(entry.prompt, **options)
+            return self.encode(entry.prompt, raw=raw, template_options=entry.template_options(template_options))
         except RequestError as error:
             raise DFlashError(f"{entry.origin}: {error}") from None
 
@@ -132,6 +135,14 @@ class Tokenizer:
     @cached_property
     def _can_keep_text(self) -> bool:
         return "sanitize_control_tokens" in inspect.signature(self.backend.apply_chat_template).parameters
+
+
+def _with_plain_content(message: Any) -> Message:
+    """Most templates would fail on a list of parts, or print it."""
+    text = message_text(message.get("content") or "") if isinstance(message, dict) and "role" in message else None
+    if text is None:
+        raise RequestError("Each message needs a `role`, and a `content` that is text or text parts.", "messages")
+    return message | {"content": text}
 
 
 def _require_unicode(text: str) -> None:

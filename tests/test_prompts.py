@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError
-from dflash_trt.prompts import read_prompts
+from dflash_trt.prompt_files import read_prompts
 from tests.strategies import json_values
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
@@ -74,6 +74,20 @@ def test_however_it_is_saved_it_reads_the_same(read, prompts, kind, key, encodin
         ("a.tsv", "prompt\none, two\n", ["one, two"]),
         ("a.jsonl", json.dumps([[{**CHAT[0], "role": "developer"}, CHAT[1]]]), [CHAT]),
         ("a.tsv", "text\tlabel\nHi\t1\n", ["Hi"]),
+        ("a", "Compare audio, text, and video\nOne, please\n", ["Compare audio, text, and video", "One, please"]),
+        ("a.txt", 'id\tprompt\r\n1\tWhy?\r\n2\t"One, please."\r\n'.encode("utf-16"), ["Why?", "One, please."]),
+        ("a.txt", "My list\nid\tprompt\n1\tWhy?\n", ["Why?"]),
+        ("a.txt", "id,prompt\n1,Why?\n", ["Why?"]),
+        ("a.txt", '{"a": 1} is this JSON?\nWhy?\n', ['{"a": 1} is this JSON?', "Why?"]),
+        ("a", '["a"] and ["b"] differ how?', ['["a"] and ["b"] differ how?']),
+        ("a.jsonl", '{"instruction": "Do.", "input": ""}\n{"instruction": "Do", "input": "it"}', ["Do.", "Do\n\nit"]),
+        ("a.jsonl", '{"system": "Be brief.", "conversations": [{"from": "human", "value": "Hi"}]}', [CHAT]),
+        ("a.csv", "system_prompt,question\nBe brief.,Hi\n,Yo\n", [CHAT, "Yo"]),
+        (
+            "a.jsonl",
+            '{"instruction": "Hi", "history": [["Hi", "Yo"]]}',
+            [[CHAT[1], {"role": "assistant", "content": "Yo"}, CHAT[1]]],
+        ),
     ],
 )
 def test_forms(read, name, content, expected):
@@ -97,6 +111,9 @@ def test_forms(read, name, content, expected):
         ("a.jsonl", json.dumps({"messages": CHAT[:1]}), "no message from the user"),
         ("a.csv", "prompt\na\nb, c\n", "line 3 has more cells"),
         ("a.csv", 'prompt\na\n"b\nc\n', "line 3: not valid CSV"),
+        ("a", "Compare audio, text, and video\nRed, green, or blue\n", "--prompts-format csv or"),
+        ("a.txt", "id\ttask\n1\tWhy?\n", "looks like a table.*--prompts-format text"),
+        ("a.txt", '{"prompt": "a"}\nWhy?\n', "line 2.*--prompts-format text"),
         ("a.txt", b"one\ncaf\xe9\n", "not UTF-8 text.*position 7"),
         ("a.txt", b"PK\x03\x04\x00\x00rest", "not a text file"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
@@ -105,6 +122,32 @@ def test_forms(read, name, content, expected):
 def test_a_bad_file_is_explained(read, name, content, message):
     with pytest.raises(DFlashError, match=message):
         read(name, content)
+
+
+def test_the_format_can_be_given(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id, prompt\n1, Hi\n")
+    assert [len(read_prompts(path, format)) for format in ("csv", "text")] == [1, 2]
+
+
+def test_training_skips_some_bad_rows_and_says_where(tmp_path, caplog):
+    good, bad = (
+        '{"prompt": "Hi"}\n',
+        '{"conversations": []}\n{"conversations": [{"from": "gpt", "value": "a"}]}\n{"pro\n',
+    )
+    (path := tmp_path / "a.jsonl").write_text(good * 4 + bad)
+    assert len(read_prompts(path, skip_bad_rows=True)) == 4
+    assert "Skipped 3 of 7 rows" in caplog.text and all(f"line {number}" in caplog.text for number in (5, 6, 7))
+    path.write_text(good + bad)
+    with pytest.raises(DFlashError, match="3 cannot be used"):
+        read_prompts(path, skip_bad_rows=True)
+
+
+def test_an_agents_tools_and_calls_are_kept(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}
+    record = {"messages": [CHAT[1], call, {"role": "tool", "content": "2"}], "tools": '[{"name": "f"}]'}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    (entry,) = read_prompts(path)
+    assert entry.tools == [{"name": "f"}] and entry.prompt[1]["tool_calls"][0]["function"]["arguments"] == {"a": 1}
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):

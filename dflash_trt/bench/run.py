@@ -23,7 +23,7 @@ from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.options import Options
 from dflash_trt.progress import log
-from dflash_trt.prompts import Entry, Message
+from dflash_trt.prompts import Entry
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
 
@@ -115,9 +115,10 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
 
 def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
     """A prompt for each of the user's turns. Later ones have our answers as history, as in the reference."""
+    options = dataclasses.replace(options, chat_template_kwargs=entry.template_options(options.chat_template_kwargs))
     try:
         prompts = [engine.encode(entry.prompt, options)]
-        history: list[Message] = [{"role": "user", "content": entry.prompt}]
+        history: Any = [{"role": "user", "content": entry.prompt}] if isinstance(entry.prompt, str) else [*entry.prompt]
         for turn in entry.later_turns:
             answer = engine.generate(prompts[-1], options).text
             history += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]

@@ -10,18 +10,19 @@ from dflash_trt.bench.datasets import DATASETS, load_dataset
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.prompts import read_prompts
+from dflash_trt.prompt_files import read_prompts
 from dflash_trt.staging import require_replaceable
 
 
 @click.command()
 @common.model_argument
 @click.option("--prompts", multiple=True, metavar="FILE", help="A set of prompts. May be repeated.")
+@common.prompts_format_option
 @click.option(
     "--dataset", multiple=True, type=click.Choice(list(DATASETS)), help="One of the paper's. May be repeated."
 )
 @click.option("--max-samples", type=common.POSITIVE, default=16, show_default=True, help="From each set.")
-@click.option("--max-new-tokens", type=common.POSITIVE, default=128, show_default=True)
+@click.option("--max-new-tokens", type=common.POSITIVE, default=128, show_default=True, help="The longest answer.")
 @common.sampling_options
 @common.raw_option
 @click.option("--baselines", default="transformers,dflash", show_default=True, help="Which others to run, or none.")
@@ -61,7 +62,7 @@ def bench(
         require_replaceable(output, report.is_report(output), "an earlier benchmark")
     count, stems = flags["max_samples"], [Path(path).stem for path in prompts]
     sets = {
-        stem if [*stems, *dataset].count(stem) == 1 else path: read_prompts(path)[:count]
+        stem if [*stems, *dataset].count(stem) == 1 else path: read_prompts(path, flags["prompts_format"])[:count]
         for stem, path in zip(stems, prompts, strict=True)
     }
     sets |= {name: load_dataset(name, count) for name in dataset}

@@ -9,7 +9,7 @@ import click
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.prompts import read_prompts
+from dflash_trt.prompt_files import read_prompts
 
 DIAGNOSED_PROMPTS = 16
 
@@ -76,11 +76,12 @@ def build(**flags: Any) -> None:
 @click.command()
 @common.bundle_argument
 @click.option("--prompts", metavar="FILE", help="Also diagnose the acceptance on the first 16 of these.")
-@click.option("--raw", is_flag=True, help="Use the prompts without the chat template.")
+@common.prompts_format_option
+@common.raw_option
 @common.runtime_options
 def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     """Check a bundle's files, and its numbers on this device. Exits with 1 on a fault."""
-    entries = read_prompts(prompts)[:DIAGNOSED_PROMPTS] if prompts else []
+    entries = read_prompts(prompts, flags["prompts_format"])[:DIAGNOSED_PROMPTS] if prompts else []
 
     from dflash_trt.backends.choice import find_gpu
     from dflash_trt.bundle.engine_sets import engine_sets

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -135,6 +136,11 @@ runtime_options = stacked(
     click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),
     config_option,
 )
+prompts_format_option = click.option(
+    "--prompts-format",
+    type=click.Choice(["text", "csv", "json"]),
+    help="How to read --prompts; text is one prompt a line.  [default: by the file's name, or else its content]",
+)
 raw_option = click.option("--raw", is_flag=True, help="Use text as it is, without the chat template.")
 thinking_option = click.option(
     "--thinking/--no-thinking",
@@ -209,7 +215,8 @@ def encode_all(engine: "Engine", entries: Iterable[Entry], options: "Options") -
     encoded = []
     for entry in entries:
         try:
-            encoded.append(engine.encode(entry.prompt, options))
+            own = replace(options, chat_template_kwargs=entry.template_options(options.chat_template_kwargs))
+            encoded.append(engine.encode(entry.prompt, own))
         except RequestError as error:
             raise DFlashError(f"{entry.origin}: {error}" if entry.origin else str(error)) from None
     return encoded

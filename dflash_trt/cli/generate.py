@@ -12,7 +12,8 @@ from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import parse_json, read_text
 from dflash_trt.progress import log
-from dflash_trt.prompts import Entry, read_prompts
+from dflash_trt.prompt_files import read_prompts
+from dflash_trt.prompts import Entry
 
 if TYPE_CHECKING:
     from dflash_trt.runtime.answer import Result
@@ -33,7 +34,8 @@ def read_schema(path: Path) -> dict[str, Any]:
 @common.model_argument
 @click.argument("prompt", required=False)
 @click.option("--prompts", metavar="FILE", help="Answer every prompt in a file, or in standard input for -.")
-@click.option("--max-new-tokens", type=common.POSITIVE, default=512, show_default=True)
+@common.prompts_format_option
+@click.option("--max-new-tokens", type=common.POSITIVE, default=512, show_default=True, help="The longest answer.")
 @click.option("--stop", multiple=True, help="End at this text. May be repeated.")
 @click.option(
     "--json-schema",
@@ -54,7 +56,7 @@ def generate(bundle: str, prompt: str | None, prompts: str | None, as_json: bool
     """
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
-    entries = read_prompts(prompts) if prompts is not None else [Entry(prompt or "", "")]
+    entries = read_prompts(prompts, flags["prompts_format"]) if prompts is not None else [Entry(prompt or "", "")]
     if longer := [entry.origin for entry in entries if entry.later_turns]:
         log.warning("%s has several turns. Only the first of each record is answered.", longer[0])
     options = common.request_options(flags)

@@ -36,7 +36,8 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--max-new-tokens", click.IntRange(min=2), "The longest answer.")
 @_option("--max-length", POSITIVE, "The longest sequence; longer prompts are skipped.")
 @_option("--features", click.Choice(["disk", "online"]), "Keep the target's features, or recompute them at every step.")
-@click.option("--raw", is_flag=True, help="Use text as it is, without the chat template.")
+@common.prompts_format_option
+@common.raw_option
 @click.option("--thinking", is_flag=True, help="Have the target answer in thinking mode.")
 @click.option("--use-answers", is_flag=True, help="Learn from the answers in the files, which the target gave earlier.")
 @_option("--kind", click.Choice(["dflash", "dflash2", "dspark"]), "[default: dflash, or that of --init]")

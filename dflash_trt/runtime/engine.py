@@ -5,7 +5,7 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 
 from dflash_trt.backends.base import Backend
@@ -164,7 +164,7 @@ class Engine:
 
     def generate_many(self, prompts: Iterable[Prompt], options: Options | None = None) -> Iterator[Result]:
         """Results in the prompts' order, with as many answered at once as there are slots."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise DFlashError("`generate_many` takes a list of prompts. For one prompt, use `generate`.")
         return (stream.result() for stream in self.streams(prompts, options))
 
@@ -258,5 +258,5 @@ def _checked(options: object) -> Options:
 
 def _characters(prompt: object) -> int:
     if isinstance(prompt, list):
-        return sum(_characters(item.get("content")) if isinstance(item, dict) else 1 for item in prompt)
+        return sum(_characters(i.get("content", i.get("text"))) if isinstance(i, dict) else 1 for i in prompt)
     return len(prompt) if isinstance(prompt, str) else 0

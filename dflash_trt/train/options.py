@@ -46,6 +46,7 @@ class TrainOptions:
     kind: str | None = field(default=None, repr=False)  # None is DFlash, or the kind of `init`
     weighting: str = field(default="decay", repr=False)
     use_answers: bool = field(default=False, repr=False)
+    prompts_format: str | None = field(default=None, repr=False)
 
     def identity(self) -> object:
         """What a saved state belongs to."""

@@ -18,7 +18,8 @@ from dflash_trt.export.pair import SHORTLIST_SIZE
 from dflash_trt.files import fingerprint, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.progress import log
-from dflash_trt.prompts import Entry, read_prompts
+from dflash_trt.prompt_files import read_prompts
+from dflash_trt.prompts import Entry
 from dflash_trt.staging import carry_over, require_replaceable, require_space, staged_folder
 from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.train import budget, student
@@ -40,7 +41,9 @@ def train(options: TrainOptions, given: Collection[str] = (), started: float | N
     require_replaceable(options.output, (options.output / RECORD).is_file(), "a drafter trained by this command")
     if options.cache_dir and options.cache_dir.resolve().is_relative_to(options.output.resolve()):
         raise DFlashError("--cache-dir lies in --output, which each checkpoint replaces. Put it elsewhere.")
-    entries = [entry for path in options.prompts for entry in read_prompts(path)]
+    entries = [
+        entry for path in options.prompts for entry in read_prompts(path, options.prompts_format, skip_bad_rows=True)
+    ]
     with joined_group() as group:
         if not group.leads:
             log.setLevel(logging.WARNING)
