@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,14 +23,24 @@ from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.models.drafters.base import CandidateHead
 from dflash_trt.train import budget, objective
 from dflash_trt.train import run as training
-from dflash_trt.train.answers import read_examples
+from dflash_trt.train.answers import StoredExamples
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from dflash_trt.train.group import Group
 from dflash_trt.train.loop import Loop
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.teacher import Teacher
 from tests.driving import Driver, record_drafts, target_results
-from tests.pairs import HYBRID, REFERENCE, authors_run, copy_pair, edit_json, recorded, snapshot, torch_models
+from tests.pairs import (
+    HYBRID,
+    REFERENCE,
+    authors_run,
+    copy_pair,
+    edit_json,
+    edit_tensors,
+    recorded,
+    snapshot,
+    torch_models,
+)
 
 TARGET = REFERENCE / "qwen3" / "target"
 SMALL = {"max_new_tokens": 24, "block_size": 4, "layers": 2, "anchors": 16, "learning_rate": 3e-3, "epochs": 1}
@@ -337,7 +349,7 @@ def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
     monkeypatch.setattr(Teacher, "answer", None)
     training.train(options_for(tmp_path, path, use_answers=True))
     monkeypatch.undo()
-    example = read_examples(next(tmp_path.glob("drafter.cache/*/*.safetensors")))[0]
+    example = StoredExamples.shuffled(list(tmp_path.glob("drafter.cache/*/*.safetensors")))[0]
     assert example.tokens[example.prompt_length :].tolist() == example.choices[:, 0].tolist()
     assert torch_models(REFERENCE / "qwen3").tokenizer.decode(example.choices[:, 0].tolist()) == "abc" * 8
 
@@ -364,3 +376,39 @@ def test_sizes_follow_the_time_but_not_against_a_flag(tmp_path):
 def test_a_useless_drafter_is_called_so(tmp_path, prompts, caplog):
     training.train(options_for(tmp_path, prompts, learning_rate=1e-9))
     assert "will not speed anything up" in caplog.text and "--init" in caplog.text
+
+
+def test_a_finished_run_keeps_the_users_edits_and_new_first_weights_start_a_new_one(tmp_path, prompts):
+    start = shutil.copytree(REFERENCE / "qwen3" / "drafter", tmp_path / "start")
+    options = options_for(tmp_path, prompts, init=str(start), epochs=0.1)
+    first = training.train(options)
+    (card := options.output / "README.md").write_text("Mine.")
+    edit_json(options.output, license="mit")
+    edited = snapshot(options.output)
+    assert training.train(options).losses == first.losses and snapshot(options.output) == edited
+    edit_tensors(start, lambda tensors: tensors["fc.weight"].neg_())
+    assert training.train(options).losses[0] != first.losses[0] and card.read_text() == "Mine."
+
+    for pattern in ("state-*.pt", "*.safetensors"):
+        path = next(tmp_path.glob(f"drafter.cache/*/{pattern}"))
+        path.write_bytes(path.read_bytes()[:-999])
+        with pytest.raises(DFlashError, match=f"{path.name} is cut off.*Delete it"):
+            training.train(options)
+        path.unlink()
+
+
+def test_a_disk_that_fills_up_under_the_state_is_named(tmp_path, prompts, monkeypatch):
+    save = torch.save
+    with Path("/dev/full").open("wb", buffering=0) as full:
+        monkeypatch.setattr(torch, "save", lambda state, _: save(state, full))
+        with pytest.raises(DFlashError, match=r"disk filled up while writing .*state-"):
+            training.train(options_for(tmp_path, prompts, epochs=0.05))
+
+
+def test_stored_examples_keep_no_file_mapped(trained):
+    files = list(trained[0].glob("drafter.cache/*/*.safetensors"))
+    examples = StoredExamples.shuffled(files * 3)
+    assert sum(len(example.choices) for example in examples) == examples.answer_tokens
+    assert all(len(example.features) == len(example.tokens) - 1 for example in examples)
+    gc.collect()
+    assert files[0].name not in Path("/proc/self/maps").read_text()

@@ -2,14 +2,18 @@
 
 import random
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from dflash_trt.errors import DFlashError
 from dflash_trt.files import fingerprint
 from dflash_trt.progress import progress_bar
 from dflash_trt.staging import require_space, staged_file
@@ -103,21 +107,62 @@ def _write(path: Path, examples: list[Example], seconds: float) -> None:
         temporary.write_bytes(save(tensors, {"seconds": str(seconds)}))
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError:
+        raise DFlashError(f"{path} is cut off or damaged. Delete it, and its prompts are answered again.") from None
+
+
 def seconds_taken(path: Path) -> float:
-    with safe_open(path, "pt") as file:
+    with _opened(path) as file:
         return float(file.metadata()["seconds"])
 
 
-def read_examples(path: Path) -> list[Example]:
-    """The examples of one file. Their tensors are views of the mapped file."""
-    with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}
-    lengths, answers = tensors["sizes"].T.tolist()
-    stored = tensors.get("features")
-    features = [None] * len(lengths) if stored is None else stored.split([length - 1 for length in lengths])
-    parts = (
-        tensors["tokens"].split(lengths),
-        tensors["choices"].split(answers),
-        tensors["probabilities"].split(answers),
-    )
-    return [Example(*fields) for fields in zip(*parts, features, strict=True)]
+class _Place(NamedTuple):
+    path: Path
+    tokens: slice
+    answer: slice
+    features: slice
+
+
+class StoredExamples(Sequence[Example]):
+    """A file is mapped only while an example from it is in use, since a process may map only some 65,000."""
+
+    def __init__(self, places: list[_Place]) -> None:
+        self._places = places
+
+    @classmethod
+    def shuffled(cls, paths: list[Path]) -> "StoredExamples":
+        """Those whose answer has a token to draft."""
+        places = []
+        for path in paths:
+            with _opened(path) as file:
+                sizes = file.get_tensor("sizes").tolist()
+            start = answer_start = 0
+            for number, (length, answer) in enumerate(sizes):
+                features = slice(start - number, start - number + length - 1)  # each example has one row fewer
+                if answer > 1:
+                    places.append(
+                        _Place(path, slice(start, start + length), slice(answer_start, answer_start + answer), features)
+                    )
+                start, answer_start = start + length, answer_start + answer
+        return cls(random.Random(0).sample(places, len(places)))
+
+    @property
+    def answer_tokens(self) -> int:
+        return sum(place.answer.stop - place.answer.start for place in self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return StoredExamples(self._places[index])
+        place = self._places[index]
+        with _opened(place.path) as file:
+            choices, probabilities = (file.get_tensor(name)[place.answer] for name in ("choices", "probabilities"))
+            features = file.get_tensor("features")[place.features] if "features" in file.keys() else None
+            return Example(file.get_tensor("tokens")[place.tokens], choices, probabilities, features)

@@ -63,6 +63,12 @@ def answer_seconds(options: TrainOptions) -> float:
     return 60 * (options.answer_minutes or ANSWER_SHARE * (options.minutes or float("inf")))
 
 
+def most_prompts(options: TrainOptions, target: TargetSettings, speed: float) -> int:
+    """Far more than can be answered in the time. Tokenising the others would only use it up."""
+    tokens = speed * answer_seconds(options) / (2 * weights_for_a_token(target))
+    return max(10_000, int(tokens / 16))
+
+
 def sized_for_the_time(
     options: TrainOptions, given: Collection[str], target: TargetSettings, speed: float
 ) -> TrainOptions:

@@ -3,16 +3,21 @@
 import dataclasses
 import re
 import shlex
+import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dflash_trt.files import write_json
+from dflash_trt.errors import DFlashError
+from dflash_trt.files import read_json_object, sha256, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.progress import log
+from dflash_trt.text import visible
 from dflash_trt.train.loop import History
 from dflash_trt.train.options import TrainOptions
 
-RECORD = "training.json"
+RECORD, CARD = "training.json", "README.md"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +51,9 @@ def write_card(
     folder: Path, settings: DrafterSettings, options: TrainOptions, data: DataSummary, history: History
 ) -> None:
     command = command_line(options, data.target)
-    write_json(folder / RECORD, {"command": command, **dataclasses.asdict(data), **dataclasses.asdict(history)})
     _plot(folder / "curves.png", history)
     target = re.sub(r"[^\w./-]", "_", data.target)  # a folder's name may hold Markdown or YAML
-    (folder / "README.md").write_text(
+    (folder / CARD).write_text(
         f"""---
 base_model: "{target}"
 tags: [dflash, speculative-decoding]
@@ -72,10 +76,32 @@ It drafts {settings.depth} tokens a round for that target, and is of no use with
 
 ## Command
 
-    {" ".join(command.split())}
+    {visible(" ".join(command.split()))}
 """,
         encoding="utf-8",
     )
+    figures = dataclasses.asdict(data) | dataclasses.asdict(history)
+    write_json(folder / RECORD, {"command": command, **figures, "card_sha256": sha256(folder / CARD)})
+
+
+def is_published(folder: Path, history: History) -> bool:
+    """Whether the folder has the drafter of this very step already, as when a finished run is started again."""
+    is_whole = all((folder / name).is_file() for name in ("model.safetensors", "config.json"))
+    return is_whole and _record(folder).get("losses") == history.losses
+
+
+def keep_edited_card(old: Path, new: Path) -> None:
+    """Release 0.1.0 recorded no hash of its card, so one of its cards is always kept."""
+    if (old / CARD).is_file() and _record(old).get("card_sha256") != sha256(old / CARD):
+        log.info("Keeping %s as it is, since it may have been edited. The new figures are in %s.", CARD, RECORD)
+        shutil.copy2(old / CARD, new / CARD)
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    try:
+        return read_json_object(folder / RECORD)
+    except DFlashError:
+        return {}
 
 
 def _plot(path: Path, history: History) -> None:

@@ -1,9 +1,10 @@
 """The optimisation loop. Every random choice follows from the seed and the step, so it resumes exactly."""
 
 import math
+import pickle
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import nn
 
 from dflash_trt.bundle import format_1
 from dflash_trt.errors import DFlashError
+from dflash_trt.files import read_json_object, sha256, write_json
 from dflash_trt.progress import log, progress_bar
 from dflash_trt.staging import staged_file
 from dflash_trt.train.group import Group
@@ -36,14 +38,14 @@ class History:
 
 class Loop:
     def __init__(
-        self, objective: Objective, examples: list[Example], held_out: list[Example], group: Group, state_path: Path
+        self, objective: Objective, examples: Sequence[Example], held_out: list[Example], group: Group, state_path: Path
     ) -> None:
         self.objective, self.examples, self.held_out = objective, examples, held_out
         self.options, self.group, self.state_path = objective.options, group, state_path
         self.optimizer = _optimizer(objective, self.options)
         self.history = History()
         if state_path.exists():
-            state = torch.load(state_path, map_location=group.device, weights_only=True)
+            state = _read_state(state_path, group.device)
             _adopt_todays_names(state, objective)
             objective.load_state_dict(state["weights"])
             self.optimizer.load_state_dict(state["optimizer"])
@@ -115,6 +117,27 @@ class Loop:
             else "Nothing was saved."
         )
         return DFlashError(f"The loss stopped being finite at step {step}. {kept} Try a lower --learning-rate.")
+
+
+def _read_state(path: Path, device: torch.device) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location=device, weights_only=True)
+    except (RuntimeError, EOFError, OSError, ValueError, KeyError, pickle.UnpicklingError):
+        raise DFlashError(
+            f"{path} is cut off or damaged. Delete it, and training starts anew on the same answers."
+        ) from None
+
+
+def forget_state_of_other_weights(state_path: Path, first_weights: list[Path]) -> None:
+    """A state that grew from other weights than those now given as --init is not resumed."""
+    note, today = state_path.with_suffix(".json"), {"first_weights": list(map(sha256, first_weights))}
+    if state_path.exists():
+        # Release 0.1.0 left no note, and then only the files' times can tell.
+        is_newer = max(path.stat().st_mtime for path in first_weights) > state_path.stat().st_mtime
+        if read_json_object(note) != today if note.exists() else is_newer:
+            log.info("The weights given as --init have changed, so training starts anew.")
+            state_path.unlink()
+    write_json(note, today)
 
 
 def try_the_largest_step(objective: Objective, prompt_length: int) -> None:

@@ -1,5 +1,6 @@
 """The loss of a batch of answers, and the acceptance length on held-out ones."""
 
+from collections.abc import Sequence
 from statistics import fmean
 
 import torch
@@ -169,13 +170,13 @@ def features_of(examples: list[Example], teacher: Teacher) -> list[Tensor]:
     return [rows[: len(example.tokens) - 1] for rows, example in zip(computed, examples, strict=True)]
 
 
-def feature_scale(examples: list[Example], teacher: Teacher) -> Tensor:
+def feature_scale(examples: Sequence[Example], teacher: Teacher) -> Tensor:
     """One over each channel's size in the answers. The prompt's first rows are outliers, and left out."""
     squares = [features_of([e], teacher)[0][e.prompt_length :].float().square().mean(0) for e in examples]
     return torch.stack(squares).mean(0).clamp(min=1e-8).rsqrt().cpu()
 
 
-def commonest_tokens(examples: list[Example], vocab_size: int) -> Tensor:
+def commonest_tokens(examples: Sequence[Example], vocab_size: int) -> Tensor:
     """The tokens that the data holds or the target nearly chose, commonest first."""
     counts = torch.zeros(vocab_size)
     for example in examples:

@@ -19,17 +19,17 @@ from dflash_trt.files import fingerprint, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.progress import log
 from dflash_trt.prompt_files import read_prompts
-from dflash_trt.prompts import Entry
-from dflash_trt.staging import carry_over, require_replaceable, require_space, staged_folder
+from dflash_trt.prompts import Entry, SkippedRows
+from dflash_trt.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 from dflash_trt.tokenizer import Tokenizer
 from dflash_trt.train import budget, student
-from dflash_trt.train.answers import Answers, AnswerStore, read_examples, seconds_taken
-from dflash_trt.train.card import RECORD, DataSummary, write_card
+from dflash_trt.train.answers import Answers, AnswerStore, StoredExamples, seconds_taken
+from dflash_trt.train.card import RECORD, DataSummary, is_published, keep_edited_card, write_card
 from dflash_trt.train.group import Group, joined_group
-from dflash_trt.train.loop import History, Loop, try_the_largest_step
+from dflash_trt.train.loop import History, Loop, forget_state_of_other_weights, try_the_largest_step
 from dflash_trt.train.objective import Objective, commonest_tokens, feature_scale
 from dflash_trt.train.options import TrainOptions
-from dflash_trt.train.teacher import Example, Teacher
+from dflash_trt.train.teacher import Teacher
 
 FINISHING_SHARE = 0.04  # of --minutes, left for the last evaluation and checkpoint
 MAX_HELD_OUT = 32
@@ -38,6 +38,7 @@ MAX_HELD_OUT = 32
 def train(options: TrainOptions, given: Collection[str] = (), started: float | None = None) -> History:
     """With `minutes`, the options that are not `given` may be changed, and the time counts from when it `started`."""
     started = time.monotonic() if started is None else started
+    remove_abandoned(options.output.resolve().parent)
     require_replaceable(options.output, (options.output / RECORD).is_file(), "a drafter trained by this command")
     if options.cache_dir and options.cache_dir.resolve().is_relative_to(options.output.resolve()):
         raise DFlashError("--cache-dir lies in --output, which each checkpoint replaces. Put it elsewhere.")
@@ -66,6 +67,9 @@ def _train(
         speed = group.mean(budget.measured_speed(group.device, dtype))
     if options.minutes and speed:
         options = budget.sized_for_the_time(options, given, target, speed * group.size)
+        if len(entries) > (most := budget.most_prompts(options, target, speed * group.size)):
+            log.info("There is no time for all %d prompts, so %d are drawn from them.", len(entries), most)
+            entries = random.Random(0).sample(entries, most)
 
     start = Checkpoint(options.init) if options.init else None
     config = (
@@ -82,6 +86,8 @@ def _train(
     store = AnswerStore(
         cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk", answers
     )
+    for folder in (cache, store.folder):
+        remove_abandoned(folder)
     setting_up = time.monotonic() - started
     seconds = budget.answer_seconds(options)
     batches = store.batches(prompts, seconds, (speed or math.inf) / (2 * budget.weights_for_a_token(target)))
@@ -92,7 +98,7 @@ def _train(
     answered = time.monotonic()
 
     held = max(1, min(MAX_HELD_OUT, len(examples) // 10))
-    held_out, examples = examples[:held], examples[held:]
+    held_out, examples = list(examples[:held]), examples[held:]
     scale = feature_scale(examples[:64], teacher)
     common = commonest_tokens(examples, target.vocab_size)
     if start:
@@ -106,13 +112,17 @@ def _train(
         objective.tables.update(student.continued_tables(start, target.vocab_size, group.device))
 
     answer_seconds = sum(map(seconds_taken, files)) / group.size
-    tokens = sum(len(example.choices) for example in examples)
-    data = DataSummary(checkpoint.name, checkpoint.revision, len(examples), tokens, held, answer_seconds)
+    data = DataSummary(
+        checkpoint.name, checkpoint.revision, len(examples), examples.answer_tokens, held, answer_seconds
+    )
 
     def publish(history: History) -> None:
+        if is_published(output, history):
+            return
         with staged_folder(output) as folder:
             student.write_checkpoint(folder, drafter, dict(objective.tables), objective.feature_scale, config)
             write_card(folder, settings, options, data, history)
+            keep_edited_card(output, folder)
             if options.loss_vocab:
                 write_json(folder / SHORTLIST, {"token_ids": common.tolist()}, indent=None)
             carry_over(output, folder, ours=[SHORTLIST])
@@ -120,6 +130,9 @@ def _train(
     # A state belongs to one run. With other options, training starts anew on the same answers.
     run = dataclasses.replace(options, prompts=(), cache_dir=None, output=output, save_every=0)
     state_path = store.folder / f"state-{fingerprint(run.identity(), [path.name for path in files], group.size)}.pt"
+    if start and start.folder.resolve() != output and group.leads:
+        forget_state_of_other_weights(state_path, start.weight_files)
+    group.wait()
     total = 60 * (options.minutes or math.inf)
     spent = group.mean(setting_up + answer_seconds + time.monotonic() - answered)
     seconds = max((1 - FINISHING_SHARE) * total - spent, total / 10) if options.minutes else total
@@ -159,20 +172,20 @@ def _encode(
     entries: list[Entry], tokenizer: Tokenizer, options: TrainOptions, max_length: int, stop_ids: tuple[int, ...]
 ) -> tuple[list[list[int]], Answers | None]:
     """The prompts, and with `use_answers` each one's answer."""
-    template = {"enable_thinking": options.thinking}
-    encoded = (tokenizer.encode_entry(entry, raw=options.raw, template_options=template) for entry in entries)
-    distinct = dict(zip(map(tuple, encoded), entries, strict=True))  # a repeat could end up on both sides of the split
+    template, skipped = {"enable_thinking": options.thinking}, SkippedRows()
+    distinct: Answers = {}  # a repeat could end up on both sides of the split
+    for entry in progress_bar("Tokenising", len(entries), iterable=entries, unit="prompt", leave=False):
+        with skipped.catching():
+            answer = _answer_of(entry, tokenizer, stop_ids)[: options.max_new_tokens] if options.use_answers else []
+            distinct[tuple(tokenizer.encode_entry(entry, options.raw, template))] = answer
+    skipped.report(len(distinct))
     prompts = [list(ids) for ids in distinct if len(ids) + options.max_new_tokens <= max_length]
     reason = f"leave no room for {options.max_new_tokens} new tokens within {max_length}"
     if not prompts:
         raise DFlashError(f"All the prompts {reason}. Lower --max-new-tokens or raise --max-length.")
     if len(prompts) < len(distinct):
         log.warning("Skipping %d prompts that %s.", len(distinct) - len(prompts), reason)
-    if not options.use_answers:
-        return prompts, None
-    return prompts, {
-        ids: _answer_of(entry, tokenizer, stop_ids)[: options.max_new_tokens] for ids, entry in distinct.items()
-    }
+    return prompts, distinct if options.use_answers else None
 
 
 def _answer_of(entry: Entry, tokenizer: Tokenizer, stop_ids: tuple[int, ...]) -> list[int]:
@@ -187,7 +200,7 @@ def _answer_of(entry: Entry, tokenizer: Tokenizer, stop_ids: tuple[int, ...]) ->
 
 def _answers(
     store: AnswerStore, batches: list[list[list[int]]], seconds: float, group: Group
-) -> tuple[list[Path], list[Example]]:
+) -> tuple[list[Path], StoredExamples]:
     """Have the target answer, and give the files and their examples, shuffled."""
     own = batches[group.rank :: group.size]
     if own and seconds < math.inf:  # a first batch shows how many the time allows
@@ -195,7 +208,7 @@ def _answers(
     store.fill(own, seconds)
     group.wait()
     files = [path for path in map(store.path, batches) if path.exists()]
-    examples = [example for path in files for example in read_examples(path) if len(example.choices) > 1]
+    examples = StoredExamples.shuffled(files)
     if len(examples) < 2:
         raise DFlashError("Training needs two different prompts with answers of two tokens or more. Add prompts.")
-    return files, random.Random(0).sample(examples, len(examples))
+    return files, examples
