@@ -5,20 +5,13 @@ from typing import get_args
 
 from dflash_trt.backends.choice import find_gpu
 from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord
+from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
-from dflash_trt.bundle.manifest import (
-    DRAFTER_GRAPHS,
-    GRAPH_SUFFIXES,
-    Bundle,
-    Dtype,
-    Quantization,
-    file_records,
-    is_bundle,
-)
+from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, Quantization, is_bundle
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.staging import carry_over, require_replaceable, require_space, staged_folder
+from dflash_trt.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 
 
 def export_bundle(
@@ -48,6 +41,7 @@ def export_bundle(
     _require_choice("dtype", dtype, get_args(Dtype))
     _require_choice("quantize", quantize or "int8", get_args(Quantization))
     output = Path(output).expanduser()
+    remove_abandoned(output.resolve().parent)
     require_replaceable(output, is_bundle(output), "a bundle")
     pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab, quantize)
     manifest = pair.manifest(dtype)

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import _read_manifest, file_records
+from dflash_trt.bundle.manifest import _read_manifest
 from dflash_trt.export.pair import Pair
 from dflash_trt.runtime.loading import Models
 

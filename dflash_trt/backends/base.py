@@ -99,6 +99,13 @@ def explaining_memory_errors() -> Iterator[None]:
             "The GPU is out of memory. Lower --max-num-seqs or --max-model-len (with engines, by building again), "
             "or export with --quantize; `dflash-trt inspect` shows what each needs."
         ) from None
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise DFlashError(
+            "This process is out of memory. Lower --max-num-seqs or --max-model-len, or raise its limit; "
+            "`dflash-trt inspect` shows what they need."
+        ) from None
 
 
 def copy_all(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

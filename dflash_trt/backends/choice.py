@@ -77,6 +77,7 @@ def open_backend(
         from dflash_trt.backends.tensor_rt import open_engines
 
         engines = find_engines(bundle, name, gpu.sm, length, slots)
+        engines.require_intact()
         built = engines.record.limits
         limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
         require_memory_to_run(manifest, replace(built, max_num_seqs=limits.max_num_seqs), gpu.device)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dflash_trt.bundle.graph_io import Port, Signature
+from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle, FileRecord, Manifest
+from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import inside, read_json_object, write_json
 from dflash_trt.validation import Record, checked
@@ -85,6 +86,10 @@ class EngineSet:
 
     def path(self, name: str) -> Path:
         return inside(self.folder, name, self.folder / RECORD)
+
+    def require_intact(self, afresh: bool = False) -> None:
+        if changed := changed_files(self.folder, self.record.files, afresh):
+            raise DFlashError(f"{self.path(changed[0])} has changed since it was built. Run `dflash-trt build` again.")
 
     def faults(self, bundle: Bundle, versions: dict[str, str], sm: int, length: int, slots: int) -> list[str]:
         """Why these engines cannot serve here, given each installed flavour's version."""

@@ -10,9 +10,10 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from torch import nn
 
 from dflash_trt.bundle import format_1
+from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.checkpoints.config import check_pair
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import fingerprint, inside, read_json_object, sha256, write_json
+from dflash_trt.files import fingerprint, inside, read_json_object, write_json
 from dflash_trt.kernels.packed import MatrixFormat
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
@@ -45,24 +46,6 @@ class Source(Record):
     def shared_name(self) -> str:
         """For things that are passed on, which should hold no local path beyond its last part."""
         return self.name if self.revision else Path(self.name).name
-
-
-class FileRecord(Record):
-    size: int
-    sha256: str
-
-
-def file_records(folder: Path) -> dict[str, FileRecord]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {
-        path.relative_to(folder).as_posix(): FileRecord(size=path.stat().st_size, sha256=sha256(path)) for path in paths
-    }
-
-
-def changed_files(folder: Path, records: dict[str, FileRecord]) -> list[str]:
-    return [
-        name for name, record in records.items() if sha256(inside(folder, name, "A list of files")) != record.sha256
-    ]
 
 
 class Manifest(Record):
@@ -229,17 +212,17 @@ class Bundle:
     def graph_hash(self, graph: str) -> str:
         return fingerprint([self.manifest.files[graph + suffix].sha256 for suffix in GRAPH_SUFFIXES])
 
-    def require_intact(self) -> None:
-        if changed := changed_files(self.folder, self.manifest.files):
+    def require_intact(self, afresh: bool = False) -> None:
+        if changed := changed_files(self.folder, self.manifest.files, afresh):
             raise DFlashError(f"{self.path(changed[0])} has changed since export: its hash differs. {_AGAIN}")
 
 
 def is_bundle(folder: Path) -> bool:
-    """Other programs write a manifest.json too, so its content decides."""
+    """Other programs write a manifest.json too, so its content decides. If it is damaged, the other files do."""
     try:
         return read_json_object(folder / MANIFEST).get("format") == FORMAT
     except DFlashError:
-        return False
+        return all((folder / name).is_file() for name in (TABLES, EXPECTED, "target.weights"))
 
 
 def _checksum(values: dict[str, Any]) -> str:
@@ -253,7 +236,10 @@ def _read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         kind = "does not exist" if not folder.exists() else f"has no {MANIFEST}"
         raise DFlashError(f"{folder} is not a bundle: it {kind}. Make one with `dflash-trt export`.")
-    values = read_json_object(path)
+    try:
+        values = read_json_object(path)
+    except DFlashError as error:
+        raise DFlashError(f"{error} {_AGAIN}") from None
     if values.pop("format", None) != FORMAT:
         raise DFlashError(f"{path} is not the manifest of a bundle. Make one with `dflash-trt export`.")
     if (version := values.get("format_version")) not in (1, FORMAT_VERSION):

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,6 +19,7 @@ from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, update_width
 
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
 
 
@@ -123,4 +126,8 @@ def device_memory(device: torch.device) -> int:
 def host_memory() -> int:
     import psutil
 
-    return int(psutil.virtual_memory().total + psutil.swap_memory().total)
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(path.read_text()))
+    return int(min(limits) + psutil.swap_memory().total)

@@ -29,7 +29,9 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
         "target": manifest.target.model_dump(),
         "drafter": manifest.drafter.model_dump() if manifest.drafter else {},
         "engines": {
-            engines.folder.name: {name: getattr(engines.record, name) for name in shown} | asdict(engines.record.limits)
+            engines.folder.name: {name: getattr(engines.record, name) for name in shown}
+            | asdict(engines.record.limits)
+            | {"size_bytes": sum(file.size for file in engines.record.files.values())}
             for engines in engine_sets(bundle)
         },
     }

@@ -85,7 +85,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
 
     from dflash_trt.backends.choice import find_gpu
     from dflash_trt.bundle.engine_sets import engine_sets
-    from dflash_trt.bundle.manifest import Bundle, changed_files
+    from dflash_trt.bundle.manifest import Bundle
     from dflash_trt.engines.plugin import CacheCopies
     from dflash_trt.options import Options
     from dflash_trt.verify.acceptance import diagnose
@@ -93,13 +93,10 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     from dflash_trt.verify.expected import origin
 
     opened = Bundle.open(bundle)
-    opened.require_intact()
+    opened.require_intact(afresh=True)
     built = engine_sets(opened)
     for engines in built:
-        if changed := changed_files(engines.folder, engines.record.files):
-            raise DFlashError(
-                f"{engines.path(changed[0])} has changed since it was built. Run `dflash-trt build` again."
-            )
+        engines.require_intact(afresh=True)
     slots = 2
     if built and find_gpu():
         slots = max(engines.record.limits.max_num_seqs for engines in built)

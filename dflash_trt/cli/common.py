@@ -13,6 +13,7 @@ from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.files import read_text
 from dflash_trt.progress import log
 from dflash_trt.prompts import Entry
+from dflash_trt.text import visible
 
 if TYPE_CHECKING:
     from dflash_trt.bundle.manifest import Bundle
@@ -28,7 +29,7 @@ else:
 Decorator = Callable[[Any], Any]
 POSITIVE = click.IntRange(min=1)
 MAX_CONFIG_BYTES = 1 << 20
-# Nothing that a model or a file says may move the cursor or retitle the terminal.
+# Nothing that a model says may move the cursor or retitle the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {0x09, 0x0A}, "\ufffd")
 
 
@@ -232,12 +233,12 @@ def print_table(title: str, header: Sequence[str] | None, rows: Iterable[Sequenc
     from rich.table import Column, Table
     from rich.text import Text
 
-    listed = [[Text(printable(str(cell))) for cell in row] for row in rows]  # Text is never read as markup
+    listed = [[Text(visible(str(cell))) for cell in row] for row in rows]  # Text is never read as markup
     columns = [Column(name, overflow="fold") for name in header or [""] * len(listed[0])]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_header=bool(header), show_edge=False, pad_edge=False)
     for row in listed:
         table.add_row(*row)
     console = Console(width=None if sys.stdout.isatty() else 200)
-    console.print(Text(printable(title), style="bold"))
+    console.print(Text(visible(title), style="bold"))
     console.print(table)
     console.print()

@@ -63,7 +63,9 @@ def inspect(
     else:
         summary, footprint = describe_bundle(source)
     footprint = replace(footprint, quantization=quantize or footprint.quantization)
-    summary |= describe_memory(footprint, max_model_len, max_num_seqs or 1, gpu_memory and gpu_memory * 10**9)
+    newest = next(iter(summary.get("engines", {}).values()), {})
+    length, slots = max_model_len or newest.get("max_model_len"), max_num_seqs or newest.get("max_num_seqs", 1)
+    summary |= describe_memory(footprint, length, slots, gpu_memory and gpu_memory * 10**9)
     if as_json:
         click.echo(json.dumps(summary, indent=2))
         return

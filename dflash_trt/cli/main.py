@@ -13,6 +13,7 @@ from dflash_trt import __version__
 from dflash_trt.cli import bench, bundles, cache, chat, demo, describe, generate, serve, train
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
+from dflash_trt.text import visible
 
 
 class Commands(click.Group):
@@ -24,18 +25,18 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except DFlashError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(visible(str(error))) from None
         except OSError as error:
             if error.errno == errno.EPIPE or not error.filename:
                 raise
             raise click.ClickException(
-                f"{error.filename}: {error.strerror}. Check the path and its permissions."
+                f"{visible(str(error.filename))}: {error.strerror}. Check the path and its permissions."
             ) from None
 
 
 class Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record), err=True)
+        click.echo(("Warning: " if record.levelno == logging.WARNING else "") + visible(self.format(record)), err=True)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import psutil
 
 from dflash_trt.bundle.builder import DOMAIN
 from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet, flavour_for
+from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle, Manifest, file_records
+from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.memory import require_memory_to_build
 from dflash_trt.engines import embedded_plugin, formats, plugin, trt_llm
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
@@ -19,7 +21,7 @@ from dflash_trt.engines.toolchain import Toolchain
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import cache_folder
 from dflash_trt.progress import log, progress_bar
-from dflash_trt.staging import require_space, staged_folder
+from dflash_trt.staging import PREPARED_GRAPHS, require_space, staged_folder
 
 
 def possible_builds(
@@ -80,6 +82,9 @@ def _forms_of_attention(toolchain: Toolchain, wanted: str | None) -> list[tuple[
 def build_engine_set(bundle: Bundle, record: EngineRecord, model: str | Path | None) -> Iterator[EngineSet]:
     """Yield the engines in a temporary folder, which takes its final name if the block succeeds."""
     log.info("Building with %s %s for sm %d, with %s.", record.flavour, record.version, record.sm, record.attention)
+    for path in bundle.folder.glob(PREPARED_GRAPHS):  # of builds that were killed
+        if (owner := path.suffixes[-2:][0][1:]).isdecimal() and not psutil.pid_exists(int(owner)):
+            path.unlink(missing_ok=True)
     with staged_folder(bundle.folder / ENGINES / record.folder_name) as folder:
         graphs = list(bundle.manifest.graphs)
         if record.target_backend == "trtllm":

@@ -52,6 +52,7 @@ class Models:
             raise DFlashError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
         if threads is not None and not 1 <= threads <= 1024:
             raise DFlashError(f"--threads is {threads}. Give a number from 1 to 1024.")
+        bundle.require_intact()
         with explaining_memory_errors():
             opened, limits = open_backend(
                 bundle, backend, max_model_len, max_num_seqs, default_slots, threads, cuda_graphs
