@@ -1,7 +1,9 @@
 import json
+import re
 import shutil
 import sys
 from contextlib import ExitStack
+from datetime import date
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -50,6 +52,16 @@ def test_the_full_benchmark(run, exported, tmp_path):
     assert {"target graph", "drafter graph", "accept"} < results["phases"]["shares"].keys()
     assert sum(results["phases"]["shares"].values()) == pytest.approx(1)
     assert len(results["draft_cost"]) == 9 and len(list((tmp_path / "out").glob("*.png"))) == 5
+    page = (tmp_path / "out" / "bench.md").read_text()
+    facts = (
+        "| Model | target |",
+        "drafter, with blocks of 8",
+        f"| Date | {date.today()}"[:14],
+        "onnxruntime 1.",
+        "greedy",
+    )
+    assert all(fact in page for fact in facts) and str(tmp_path.parent) not in page
+    assert re.search(r"\| ours, chain( \| [\d.]+x? \([\d.]+ to [\d.]+\)){5}", page)
     assert awkward.stem in output and r"## a\|b \<i\>\$x^\$ \[bold\]" in (tmp_path / "out" / "bench.md").read_text()
 
 

@@ -206,7 +206,8 @@ def test_the_example_client_and_the_benchmark_arm(server, alone, run, exported):
     )
     results = json.loads(run("bench", exported(), "--base-url", server.url, "--json", *flags).stdout)
     row = results["sets"]["expected"]["server"]
-    assert (row["tokens"], row["same_output"]) == (48, 4) and "server" in results["concurrency"]["2"]
+    assert (row["tokens"], row["same_output"]) == (48, 4)
+    assert row["cached_prompt_share"] >= 0 and results["concurrency"]["2"]["server"]["cached_prompt_share"] < 0.05
 
 
 def test_metrics_count_the_rounds(slow):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
+from urllib.parse import urlsplit
+from uuid import uuid4
 
 import torch
 
@@ -28,6 +30,8 @@ class Sample:
     text: str | None = None
     rounds: list[int] | None = None
     looked_up: int | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int | None = None  # of those, if a server says
 
     @property
     def token_s(self) -> float:
@@ -157,29 +161,46 @@ class ServerArm(Arm):
         )
         with self._explaining_errors():
             self._model = next(iter(self._client.models.list())).id
+        self.description, self._takes_cache_fields = (
+            f"{self._model} at {urlsplit(self._url).netloc.rpartition('@')[2]}",
+            True,
+        )
 
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
-        extras = {"ignore_eos": options.ignore_eos, "top_k": options.top_k, "min_p": options.min_p}
-        moments, text, tokens, started = [], "", 0, time.perf_counter()
+        """Our own arms have no prefix cache, so the server is asked to do without its own: as llama.cpp or vLLM is."""
+        extras = {name: value for name in ("ignore_eos", "top_k", "min_p") if (value := getattr(options, name))}
         with self._explaining_errors():
-            for chunk in self._client.completions.create(
-                model=self._model,
-                prompt=prompt_ids,
-                max_tokens=options.max_new_tokens,
-                temperature=options.temperature,
-                top_p=options.top_p,
-                seed=options.seed,
-                stream=True,
-                stream_options={"include_usage": True},
-                extra_body={name: value for name, value in extras.items() if value},
-            ):
-                if chunk.choices:
-                    moments.append(time.perf_counter())
-                    text += chunk.choices[0].text
-                tokens = chunk.usage.completion_tokens if chunk.usage else tokens
-        if not tokens or not moments:  # chunks are not tokens
+            if self._takes_cache_fields:
+                try:
+                    return self._answer(
+                        prompt_ids, options, extras | {"cache_prompt": False, "cache_salt": uuid4().hex}
+                    )
+                except (self._openai.BadRequestError, self._openai.UnprocessableEntityError):
+                    self._takes_cache_fields = False
+            return self._answer(prompt_ids, options, extras)
+
+    def _answer(self, prompt_ids: list[int], options: Options, extras: dict[str, Any]) -> Sample:
+        moments, text, usage, started = [], "", None, time.perf_counter()
+        for chunk in self._client.completions.create(
+            model=self._model,
+            prompt=prompt_ids,
+            max_tokens=options.max_new_tokens,
+            temperature=options.temperature,
+            top_p=options.top_p,
+            seed=options.seed,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body=extras,
+        ):
+            if chunk.choices:
+                moments.append(time.perf_counter())
+                text += chunk.choices[0].text
+            usage = chunk.usage or usage
+        if not usage or not usage.completion_tokens or not moments:  # chunks are not tokens
             raise DFlashError(f"{self._url} reports no usage in its stream, so its tokens cannot be counted.")
-        return Sample(tokens, moments[0] - started, moments[-1] - moments[0], text=text)
+        cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+        seconds = (moments[0] - started, moments[-1] - moments[0])
+        return Sample(usage.completion_tokens, *seconds, text=text, prompt_tokens=len(prompt_ids), cached_tokens=cached)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:

@@ -3,9 +3,10 @@
 import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
+from operator import truediv
 from statistics import fmean
 from typing import Any
 
@@ -21,8 +22,9 @@ Row = dict[str, Any]
 
 
 def warm_up(arms: Sequence[Arm], prompt: list[int], options: Options) -> None:
+    """On the prompt backwards, so that no server has a measured one in its cache."""
     for arm in arms:
-        arm.answer(prompt, dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
+        arm.answer(prompt[::-1], dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
 
 
 def interleaved(
@@ -44,18 +46,17 @@ def summarise(samples: dict[str, list[Sample]], depth: int, sampled: bool) -> di
     baseline, plain = next(iter(samples.values())), samples[PLAIN_ARM]
     rows = {}
     for name, own in samples.items():
-        pairs = [(base.token_s, sample.token_s) for base, sample in zip(baseline, own, strict=True)]
-        ratios = [base / ours for base, ours in pairs if base and ours]  # a lone token takes no decoding
         rounds = [sample.rounds for sample in own if sample.rounds]
         comparable = not sampled or name.startswith("ours")  # others draw their own random numbers
         rows[name] = {
             "answers": len(own),
             "tokens": sum(sample.tokens for sample in own),
-            "time_to_first_token_s": fmean(sample.first_token_s for sample in own),
-            "time_per_token_s": _token_s(own),
+            **_latencies(own),
             "speedup": _ratio(baseline, own),
-            "speedup_p10_p90": np.percentile(ratios, [10, 90]).tolist() if ratios else None,
+            "speedup_p10_p90": _spread(_ratios(baseline, own)),
             "speedup_over_plain": _ratio(plain, own),
+            "speedup_over_plain_p10_p90": _spread(_ratios(plain, own)),
+            "acceptance_length_p10_p90": _spread(list(map(fmean, rounds))),
             "acceptance_length": fmean(map(fmean, rounds)) if rounds else None,
             "acceptance_by_position": acceptance_by_position(rounds, depth) if rounds else None,
             "accepted_drafts": _by_source(own) if name.startswith("ours") else None,
@@ -64,26 +65,29 @@ def summarise(samples: dict[str, list[Sample]], depth: int, sampled: bool) -> di
     return rows
 
 
-def under_load(arms: Sequence[Arm], prompts: Sequence[list[int]], options: Options, concurrency: int) -> dict[str, Row]:
-    """Keep that many requests in flight. Arms take turns twice, the second time in reverse."""
-    batch = list(islice(cycle(prompts), max(2 * concurrency, min(len(prompts), 4))))
-    seconds, samples = {arm.name: 0.0 for arm in arms}, {arm.name: list[Sample]() for arm in arms}
+def under_load(
+    arms: Sequence[Arm], new_prompt: Callable[[], list[int]], options: Options, concurrency: int
+) -> dict[str, Row]:
+    """Keep that many requests in flight. Arms take turns twice, the second time in reverse and on other prompts."""
+    rates, samples = {arm.name: list[float]() for arm in arms}, {arm.name: list[Sample]() for arm in arms}
     with (
         ThreadPoolExecutor(concurrency) as pool,
         progress_bar(f"{concurrency} at once", 2 * len(arms), leave=False) as bar,
     ):
-        for arm in chain(arms, reversed(arms)):
-            started = time.perf_counter()
-            samples[arm.name] += pool.map(arm.answer, batch, [options] * len(batch))
-            seconds[arm.name] += time.perf_counter() - started
-            bar.update()
-    rates = {name: sum(sample.tokens for sample in own) / seconds[name] for name, own in samples.items()}
+        for order in (arms, arms[::-1]):
+            batch = [new_prompt() for _ in range(max(2 * concurrency, 4))]
+            for arm in order:
+                started, answers = time.perf_counter(), list(pool.map(arm.answer, batch, [options] * len(batch)))
+                rates[arm.name].append(sum(sample.tokens for sample in answers) / (time.perf_counter() - started))
+                samples[arm.name] += answers
+                bar.update()
     return {
         name: {
-            "tokens_per_s": rates[name],
-            "speedup_over_plain": rates[name] / rates[PLAIN_ARM],
-            "time_to_first_token_s": fmean(sample.first_token_s for sample in own),
-            "time_per_token_s": _token_s(own),
+            "tokens_per_s": fmean(rates[name]),
+            "tokens_per_s_range": sorted(rates[name]),
+            "speedup_over_plain": fmean(rates[name]) / fmean(rates[PLAIN_ARM]),
+            "speedup_over_plain_range": sorted(map(truediv, rates[name], rates[PLAIN_ARM])),
+            **_latencies(own),
         }
         for name, own in samples.items()
     }
@@ -106,6 +110,27 @@ def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) ->
         "shares": {name: value / total for name, value in phases.items()},
         "outside_graphs": sum(value / total for name, value in phases.items() if not name.endswith(" graph")),
     }
+
+
+def _latencies(samples: list[Sample]) -> Row:
+    first, cached = [sample.first_token_s for sample in samples], [sample.cached_tokens for sample in samples]
+    prompt_tokens = sum(sample.prompt_tokens for sample in samples)
+    return {
+        "time_to_first_token_s": fmean(first),
+        "time_to_first_token_s_p10_p90": _spread(first),
+        "time_per_token_s": _token_s(samples),
+        "time_per_token_s_p10_p90": _spread([sample.token_s for sample in samples]),
+        "cached_prompt_share": None if None in cached else sum(filter(None, cached)) / prompt_tokens,
+    }
+
+
+def _spread(values: list[float]) -> list[float] | None:
+    return np.percentile(values, [10, 90]).tolist() if values else None
+
+
+def _ratios(baseline: list[Sample], samples: list[Sample]) -> list[float]:
+    pairs = [(base.token_s, sample.token_s) for base, sample in zip(baseline, samples, strict=True)]
+    return [base / own for base, own in pairs if base and own]  # a lone token takes no decoding
 
 
 def _by_source(samples: list[Sample]) -> dict[str, int]:

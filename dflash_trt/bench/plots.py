@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_trt.bench.measure import PLAIN_ARM
+from dflash_trt.text import visible
 
 
 def _speedup(axes: Any, sets: dict[str, Any]) -> None:
@@ -12,10 +13,12 @@ def _speedup(axes: Any, sets: dict[str, Any]) -> None:
     for number, name in enumerate(names):
         places = [index + (number + 0.5) * width - 0.425 for index in range(len(sets))]
         bars = axes.bar(places, [arms[name]["speedup"] or 0 for arms in sets.values()], width, label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8, label_type="center")
+        spreads = [arms[name]["speedup_p10_p90"] or (0, 0) for arms in sets.values()]
+        axes.vlines(places, *zip(*spreads, strict=True), color="black", linewidth=0.8)
     axes.axhline(1, color="black", linewidth=0.6)
-    axes.set_xticks(range(len(sets)), list(sets))
-    axes.set(ylabel=f"speed-up over {names[0]}", title="Decoding speed")
+    axes.set_xticks(range(len(sets)), list(map(visible, sets)))
+    axes.set(ylabel=f"speed-up over {names[0]}", title="Decoding speed (lines: 10th to 90th percentile)")
 
 
 def _acceptance(axes: Any, sets: dict[str, Any]) -> None:
@@ -23,7 +26,7 @@ def _acceptance(axes: Any, sets: dict[str, Any]) -> None:
         speculating = [name for name in arms if name.startswith("ours") and name != PLAIN_ARM]
         for name in speculating[:2]:
             if shares := arms[name]["acceptance_by_position"]:
-                axes.plot(range(1, len(shares) + 1), shares, marker="o", label=f"{name}, on {title}")
+                axes.plot(range(1, len(shares) + 1), shares, marker="o", label=f"{name}, on {visible(title)}")
     axes.locator_params(axis="x", integer=True)
     axes.set(xlabel="draft position", ylabel="share of rounds that accept it", ylim=(0, 1), title="Acceptance")
 
@@ -73,12 +76,14 @@ def draw_all(folder: Path, results: dict[str, Any]) -> list[str]:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    drawn = []
+    drawn, facts = [], results["conditions"]
+    caption = f"{facts['model']}, {facts['quantization'] or facts['dtype']}; {facts['backend']}; {facts['date']}"
     with rc_context({"text.parse_math": False}):  # a set's name is text, dollar signs too
         for name, (key, draw) in PLOTS.items():
             if key in results:
                 figure = Figure(figsize=(9, 3.8), layout="constrained")
                 axes = figure.subplots()
+                figure.supxlabel(visible(caption), fontsize=8)
                 draw(axes, results[key])  # type: ignore[operator]
                 if axes.get_legend_handles_labels()[0]:
                     figure.legend(loc="outside right upper", frameon=False)

@@ -7,20 +7,43 @@ from typing import Any
 from dflash_trt.bench import plots
 from dflash_trt.files import write_json
 from dflash_trt.staging import carry_over, staged_folder
+from dflash_trt.text import visible
 
 RESULTS, PAGE = "bench.json", "bench.md"
 Table = tuple[str, list[str], list[list[str]]]
+HOW_TO_READ = """\
+An arm is one way of generating. Every arm answered each prompt in turn, so all met the same load on the machine.
+"Ours, no drafter" is dflash-trt's plain decoding. Each figure is a mean, with its 10th to 90th percentile over the
+prompts in brackets. Under load, the brackets of a throughput hold the lower and the higher of two passes.
+
+| Column | Meaning |
+| --- | --- |
+| ms/token | The time from the first token to the last, over the number of tokens |
+| Speed-up, Over plain | How many times sooner the tokens came than with the table's first arm, and than with plain decoding |
+| Acceptance | The tokens that one pass of the model gave, its own included |
+| Drafts from lookup | The share of accepted drafts that were copied from the request's text. The rest are the drafter's |
+| Same output | How many answers were the same as with plain decoding |
+| Cache hits | The share of prompt tokens that a server had cached, if it says. The other arms cache nothing |"""
 
 
-def conditions(results: dict[str, Any]) -> str:
+def conditions(results: dict[str, Any]) -> Table:
     facts, options = results["conditions"], results["conditions"]["options"]
-    weights = facts["dtype"] + (f" with {facts['quantization']} weights" if facts["quantization"] else "")
-    decoding = f"temperature {options['temperature']:g}" if options["temperature"] else "greedy"
-    drafter = f"block size {facts['block_size']}" if facts["block_size"] else "no drafter"
-    return (
-        f"{facts['backend']} ({facts['cpu']}); {weights}; {drafter}; {decoding}; up to "
-        f"{options['max_new_tokens']} new tokens. Acceptance length includes the target's own token."
-    )
+    sampling = ", ".join(f"{name} {options[name]:g}" for name in ("temperature", "top_p", "top_k", "min_p"))
+    template = [f"{name} {value}" for name, value in (options["chat_template_kwargs"] or {}).items()]
+    counts = (f"{name} ({next(iter(arms.values()))['answers']})" for name, arms in results["sets"].items())
+    rows = {
+        "Date": facts["date"],
+        "Model": facts["model"],
+        "Drafter": f"{facts['drafter']}, with blocks of {facts['block_size']}" if facts["drafter"] else "none",
+        "Weights": facts["dtype"] + (f", quantised to {facts['quantization']}" if facts["quantization"] else ""),
+        "Device": f"{facts['backend']} ({facts['cpu']})",
+        "Prompts": ", ".join([*counts, "raw" if options["raw"] else "through the chat template", *template]),
+        "Decoding": f"{sampling if options['temperature'] else 'greedy'}, up to {options['max_new_tokens']} new tokens",
+        "Limits": "{max_model_len} tokens a request, {max_num_seqs} at once".format(**facts["limits"]),
+        "Versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
+        **{name.capitalize(): description for name, description in facts["servers"].items()},
+    }
+    return "Conditions", ["What", "Value"], [list(row) for row in rows.items()]
 
 
 def tables(results: dict[str, Any]) -> list[Table]:
@@ -28,11 +51,19 @@ def tables(results: dict[str, Any]) -> list[Table]:
     found += [_latency(f"Prompts of {length} tokens", arms) for length, arms in results.get("context", {}).items()]
     if loads := results.get("concurrency"):
         rows = [
-            [count, name, f"{row['tokens_per_s']:.1f}", _times(row["speedup_over_plain"]), *_milliseconds(row)]
+            [
+                count,
+                name,
+                _figure(row, "tokens_per_s", 1),
+                _figure(row, "speedup_over_plain", 2, "x"),
+                *_times(row),
+                _hits(row),
+            ]
             for count, arms in loads.items()
             for name, row in arms.items()
         ]
-        found.append(("Under load", ["At once", "Arm", "Tokens/s", "Over plain", "First token ms", "ms/token"], rows))
+        header = ["At once", "Arm", "Tokens/s", "Over plain", "First token ms", "ms/token", "Cache hits"]
+        found.append(("Under load", header, rows))
     if (phases := results.get("phases")) and phases["shares"]:
         outside = f"{phases['outside_graphs']:.1%} outside the graphs"
         title = f"A round of {phases['arm']}: {phases['round_s'] * 1e3:.2f} ms, {outside}"
@@ -49,26 +80,35 @@ def tables(results: dict[str, Any]) -> list[Table]:
 
 
 def _latency(title: str, arms: dict[str, Any]) -> Table:
-    header = ["Arm", "First token ms", "ms/token", "Speed-up (p10 to p90)", "Over plain", "Acceptance"]
-    header += ["Drafts from lookup", "Same output"]
+    header = ["Arm", "First token ms", "ms/token", "Speed-up", "Over plain", "Acceptance"]
+    header += ["Drafts from lookup", "Same output", "Cache hits"]
     rows = []
     for name, row in arms.items():
-        spread = " ({:.2f} to {:.2f})".format(*row["speedup_p10_p90"]) if row["speedup_p10_p90"] else ""
-        accepted = f"{row['acceptance_length']:.2f}" if row["acceptance_length"] else "-"
         same = "-" if row["same_output"] is None else f"{row['same_output']}/{row['answers']}"
         drafts = row["accepted_drafts"] or {}
         looked_up = f"{drafts['lookup'] / sum(drafts.values()):.0%}" if any(drafts.values()) else "-"
-        speedups = [_times(row["speedup"]) + spread, _times(row["speedup_over_plain"])]
-        rows.append([name, *_milliseconds(row), *speedups, accepted, looked_up, same])
-    return title, header, rows
+        speedups = [_figure(row, key, 2, "x") for key in ("speedup", "speedup_over_plain")]
+        rows.append([name, *_times(row), *speedups, _figure(row, "acceptance_length", 2), looked_up, same, _hits(row)])
+    shown = len(header) - (not any(name.startswith("server") for name in arms))
+    return title, header[:shown], [row[:shown] for row in rows]
 
 
-def _milliseconds(row: dict[str, Any]) -> list[str]:
-    return [f"{row['time_to_first_token_s'] * 1e3:.0f}", f"{row['time_per_token_s'] * 1e3:.2f}"]
+def _figure(row: dict[str, Any], key: str, digits: int, unit: str = "", scale: float = 1) -> str:
+    """With its spread."""
+    if row[key] is None:
+        return "-"
+    spread = " to ".join(
+        f"{end * scale:.{digits}f}" for end in row.get(f"{key}_p10_p90") or row.get(f"{key}_range", ())
+    )
+    return f"{row[key] * scale:.{digits}f}{unit}" + (f" ({spread})" if spread else "")
 
 
-def _times(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:.2f}x"
+def _times(row: dict[str, Any]) -> list[str]:
+    return [_figure(row, "time_to_first_token_s", 0, scale=1e3), _figure(row, "time_per_token_s", 1, scale=1e3)]
+
+
+def _hits(row: dict[str, Any]) -> str:
+    return "-" if row["cached_prompt_share"] is None else f"{row['cached_prompt_share']:.0%}"
 
 
 def is_report(folder: Path) -> bool:
@@ -78,8 +118,8 @@ def is_report(folder: Path) -> bool:
 def write_report(output: Path, results: dict[str, Any]) -> None:
     with staged_folder(output) as folder:
         write_json(folder / RESULTS, results)
-        lines = ["# Benchmark", "", _escaped(conditions(results))]
-        for title, header, rows in tables(results):
+        lines = ["# Benchmark", "", HOW_TO_READ]
+        for title, header, rows in [conditions(results), *tables(results)]:
             cells = [header, ["---"] * len(header), *([_escaped(cell) for cell in row] for row in rows)]
             lines += ["", f"## {_escaped(title)}", "", *(f"| {' | '.join(row)} |" for row in cells)]
         for name in plots.draw_all(folder, results):
@@ -90,4 +130,4 @@ def write_report(output: Path, results: dict[str, Any]) -> None:
 
 def _escaped(text: str) -> str:
     """A set is named after the user's file, and stays text whatever it holds."""
-    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", visible(" ".join(text.split())))

@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from datetime import date
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import cycle, islice
 from typing import Any
@@ -26,6 +28,7 @@ from dflash_trt.progress import log
 from dflash_trt.prompts import Entry
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
+from dflash_trt.versions import package_version
 
 LONG_PROMPTS = 2  # for each context length
 
@@ -91,15 +94,16 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
             return measure.summarise(measure.interleaved(arms, ids, how, title), manifest.depth, how.temperature > 0)
 
         results: dict[str, Any] = {
-            "conditions": _conditions(models, options),
+            "conditions": _conditions(models, options) | {"servers": {arm.name: arm.description for arm in servers}},
             "sets": {name: compare(ids, name) for name, ids in prompts.items()},
         }
         if settings.profile:
             results["phases"] = {"arm": main.name, **measure.phase_shares(main, first[:2], options)}
         if settings.concurrency:
             concurrent = [arm for arm in arms if arm.takes_concurrent_requests]
+            new_prompt = _numbered(main.engine, first).__next__
             results["concurrency"] = {
-                str(n): measure.under_load(concurrent, first, options, n) for n in settings.concurrency
+                str(n): measure.under_load(concurrent, new_prompt, options, n) for n in settings.concurrency
             }
         if long:
             whole = dataclasses.replace(options, ignore_eos=True)
@@ -126,6 +130,12 @@ def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
     except RequestError as error:
         raise DFlashError(f"{entry.origin}: {error}") from None
     return prompts
+
+
+def _numbered(engine: Engine, prompts: list[list[int]]) -> Iterator[list[int]]:
+    """The prompts over and over, each after a number of its own, so that no prefix cache has seen it."""
+    for number, prompt in enumerate(cycle(prompts), secrets.randbelow(10**4)):
+        yield (engine.tokenizer.continuation(f"{number}"[::-1] + "\n") + prompt)[: engine.max_model_len - 1]
 
 
 def _long_prompts(engine: Engine, prompts: list[list[int]], length: int, options: Options) -> list[list[int]]:
@@ -172,12 +182,22 @@ def _package_runs(drafter: DrafterSettings) -> bool:
 
 def _conditions(models: Models, options: Options) -> dict[str, Any]:
     manifest = models.backend.manifest
+    packages = {"torch", "transformers", "dflash", "triton", models.backend.name, f"{models.backend.name}_rtx"}
+    installed = {name: version for name in sorted(packages) if (version := package_version(name))}
     return {
+        "date": date.today().isoformat(),
+        "model": _named(manifest.target_source),
+        "drafter": _named(manifest.drafter_source) if manifest.drafter_source else None,
+        "limits": {"max_model_len": models.limits.max_model_len, "max_num_seqs": models.limits.max_num_seqs},
         "backend": models.backend.description,
         "cpu": processor_name(),
         "dtype": manifest.dtype,
         "quantization": manifest.quantization,
         "block_size": manifest.drafter.block_size if manifest.drafter else None,
         "options": dataclasses.asdict(options),
-        "versions": {"dflash-trt": __version__, **{name: metadata.version(name) for name in ("torch", "transformers")}},
+        "versions": {"dflash-trt": __version__, **installed},
     }
+
+
+def _named(source: Source) -> str:
+    return f"{source.shared_name} at {source.revision[:8]}" if source.revision else source.shared_name

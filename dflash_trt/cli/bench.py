@@ -97,8 +97,7 @@ def bench(
     if as_json:
         click.echo(json.dumps(results))
     else:
-        click.echo(report.conditions(results) + "\n")
-        for table in report.tables(results):
+        for table in [report.conditions(results), *report.tables(results)]:
             common.print_table(*table)
     if output:
         report.write_report(output, results)

@@ -3,7 +3,6 @@
 import json
 import platform
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import click
 
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
+from dflash_trt.versions import package_version
 
 if TYPE_CHECKING:
     from dflash_trt.backends.choice import Gpu
@@ -108,7 +108,7 @@ def doctor() -> None:
             ("GPU", "none that torch can use" + ("" if torch.version.cuda else " (this torch is a CPU build)"))
         )
     common.print_table("Machine", None, machine)
-    common.print_table("Packages", None, [(name, _version(name) or "not installed") for name in PACKAGES])
+    common.print_table("Packages", None, [(name, package_version(name) or "not installed") for name in PACKAGES])
     backends = [(name, obstacles(name)) for name in ("tensorrt", "trtllm", "onnxruntime", "torch")]
     common.print_table(
         "Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends]
@@ -117,7 +117,9 @@ def doctor() -> None:
     common.print_table("Kernels, tried at the size of Qwen3-8B", None, paths)
     install = 'in the checkout, run `pip install ".[{}]"`'.format
     common.print_table(
-        "Extras", None, [(extra, "installed" if _version(sign) else install(extra)) for extra, sign in EXTRAS.items()]
+        "Extras",
+        None,
+        [(extra, "installed" if package_version(sign) else install(extra)) for extra, sign in EXTRAS.items()],
     )
 
 
@@ -140,13 +142,3 @@ def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
     products = {f"{format} product": product_trial(format, target.hidden_size, dtype, device) for format in formats}
     attention = attention_trial(layer, dtype, device)
     return {"attention": attention, **round_trials(target.vocab_size, device), **products}
-
-
-def _version(name: str) -> str | None:
-    """NVIDIA publishes some packages under a name for each CUDA release."""
-    for distribution in (name, f"{name}_cu13", f"{name}_cu12"):
-        try:
-            return metadata.version(distribution)
-        except metadata.PackageNotFoundError:
-            continue
-    return None
