@@ -135,6 +135,14 @@ def test_a_call_that_is_cut_off_is_no_call(name):
     assert parsed(model, prompt, family.thought + cut, USE, ending="length")[2] == []
 
 
+def test_granites_call_counts_and_is_enforced_when_its_token_is_written_as_text():
+    family, model, maker, prompt = opened("granite")
+    call, strict = family.call.replace("<|tool_call|>", "<tool_call>"), ToolUse(*[(replace(EDIT, strict=True),)] * 2)
+    assert parsed(model, prompt, call, USE) == ("", "", [CALL])
+    assert is_allowed(maker, model, prompt, call, strict)
+    assert not is_allowed(maker, model, prompt, call.replace("3", "x"), strict)
+
+
 def test_parallel_calls_text_before_them_and_what_is_no_call():
     _, model, _, prompt = opened("qwen3")
     twice = f"Let me.\n\n{HERMES_CALL}\n{HERMES_CALL}"

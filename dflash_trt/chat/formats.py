@@ -22,6 +22,7 @@ class Format:
     sign: ClassVar[str] = ""  # what a chat template of this format holds
     reasoning: ClassVar[tuple[str, str]] = ("<think>", "</think>")
     call_opening: ClassVar[str] = "<tool_call>"
+    misspelt_call_openings: ClassVar[tuple[str, ...]] = ()  # that the family's models write in its place
     between_calls: ClassVar[str | None] = f"{SPACE}?"  # None if the opening stands only once
     answer_opening: ClassVar[str | None] = None  # if set, a message is either calls or an answer
     one_call_a_turn: ClassVar[bool] = False
@@ -66,6 +67,7 @@ class Granite(Format):
     """One token, and then a JSON list of calls. Its template leaves past calls out, so the prelude writes them."""
 
     sign = call_opening = "<|tool_call|>"
+    misspelt_call_openings = ("<tool_call>",)
     between_calls = None
     template_prelude = (
         "{%- set rewritten = namespace(messages=[]) -%}"
@@ -79,7 +81,7 @@ class Granite(Format):
     )
 
     def call_region(self) -> Json:
-        return {"open": self.call_opening, **_AS_JSON}
+        return {"open": [self.call_opening, *self.misspelt_call_openings], **_AS_JSON}
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         call = g.named(_call_as_json(g, tools, "arguments"))

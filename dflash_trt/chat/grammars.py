@@ -65,4 +65,5 @@ def _body(g: Lark, format: Format, answer: Json | None, use: ToolUse) -> str:
         return any_of([calls, r"/[^{](?s:.*)/"])
     if format.answer_opening:
         return any_of([calls, f"{answer_opening} {TEXT}"])
-    return any_of([f"{g.until(format.call_opening)} {rest}{more}", TEXT])
+    text_and_opening = any_of(map(g.until, (format.call_opening, *format.misspelt_call_openings)))
+    return any_of([f"{text_and_opening} {rest}{more}", TEXT])
