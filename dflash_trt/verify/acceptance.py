@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dflash_trt.options import Options
-from dflash_trt.prompts import Prompt
+from dflash_trt.prompts import Entry
 from dflash_trt.runtime.answer import acceptance_by_position
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
@@ -22,9 +22,10 @@ class Diagnosis:
     is_fault: bool
 
 
-def diagnose(models: Models, prompts: Sequence[Prompt], raw: bool) -> Diagnosis:
+def diagnose(models: Models, entries: Sequence[Entry], raw: bool) -> Diagnosis:
     with models.start("chain") as engine:
-        rounds = _rounds(engine, prompts, Options(max_new_tokens=NEW_TOKENS, raw=raw))
+        prompts = _encoded(engine, entries, raw, {})
+        rounds = _rounds(engine, prompts)
         length, notes = _mean_length(rounds), []
         by_position = acceptance_by_position(rounds, models.backend.manifest.depth)
         if overflowed := engine.drafter_overflowed:
@@ -35,17 +36,24 @@ def diagnose(models: Models, prompts: Sequence[Prompt], raw: bool) -> Diagnosis:
                 "base model instead of its fine-tune, or on another kind of text. Check its model card, or train one."
             )
         for thinking in (False, True):
-            options = Options(max_new_tokens=NEW_TOKENS, raw=raw, chat_template_kwargs={"enable_thinking": thinking})
-            if engine.encode(prompts[0], options) != engine.encode(prompts[0], Options(raw=raw)):
-                other = _mean_length(_rounds(engine, prompts, options))
+            if (reworded := _encoded(engine, entries, raw, {"enable_thinking": thinking})) != prompts:
+                other = _mean_length(_rounds(engine, reworded))
                 flag = "--thinking" if thinking else "--no-thinking"
                 advice = f" The drafter suits that mode better: use {flag}." if other > 1.1 * length else ""
                 notes.append(f"With {flag} the acceptance length is {other:.2f}.{advice}")
     return Diagnosis(length, by_position, notes, overflowed)
 
 
-def _rounds(engine: Engine, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
-    return [result.rounds for result in engine.generate_many(prompts, options) if result.rounds]
+def _encoded(engine: Engine, entries: Sequence[Entry], raw: bool, template: dict[str, bool]) -> list[list[int]]:
+    return [
+        engine.encode(entry.prompt, Options(raw=raw, chat_template_kwargs=entry.template_options(template)))
+        for entry in entries
+    ]
+
+
+def _rounds(engine: Engine, prompts: list[list[int]]) -> list[list[int]]:
+    results = engine.generate_many(prompts, Options(max_new_tokens=NEW_TOKENS))
+    return [result.rounds for result in results if result.rounds]
 
 
 def _mean_length(rounds: list[list[int]]) -> float:
