@@ -85,9 +85,8 @@ def to_entry(record: Any, origin: str) -> Entry:
         return Entry(value, origin, answer=answer)
     if items and key != "prompt_ids":
         if all(isinstance(item, str) and item.strip() for item in items):
-            text = "\n\n".join(
-                filter(None, [items[0], key == "instruction" and _text_under(fields, "input", "context")])
-            )
+            material = _text_under(fields, "input", "context") if key == "instruction" else None
+            text = f"{items[0]}\n\n{material}" if material else items[0]
             earlier = _earlier_turns(fields, origin)
             prompt = [*earlier, {"role": "user", "content": text}] if earlier else text
             return Entry(prompt, origin, tuple(items[1:]), answer, tools)

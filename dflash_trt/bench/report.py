@@ -19,9 +19,9 @@ prompts in brackets. Under load, the brackets of a throughput hold the lower and
 | Column | Meaning |
 | --- | --- |
 | ms/token | The time from the first token to the last, over the number of tokens |
-| Speed-up, Over plain | How many times sooner the tokens came than with the table's first arm, and than with plain decoding |
+| Speed-up, Over plain | The speed against the table's first arm, and against plain decoding |
 | Acceptance | The tokens that one pass of the model gave, its own included |
-| Drafts from lookup | The share of accepted drafts that were copied from the request's text. The rest are the drafter's |
+| Drafts from lookup | The share of accepted drafts that came from the request's text, not from the drafter |
 | Same output | How many answers were the same as with plain decoding |
 | Cache hits | The share of prompt tokens that a server had cached, if it says. The other arms cache nothing |"""
 

@@ -63,7 +63,7 @@ def inspect(
     else:
         summary, footprint = describe_bundle(source)
     footprint = replace(footprint, quantization=quantize or footprint.quantization)
-    newest = next(iter(summary.get("engines", {}).values()), {})
+    newest: dict[str, Any] = next(iter(summary.get("engines", {}).values()), {})
     length, slots = max_model_len or newest.get("max_model_len"), max_num_seqs or newest.get("max_num_seqs", 1)
     summary |= describe_memory(footprint, length, slots, gpu_memory and gpu_memory * 10**9)
     if as_json:

@@ -17,7 +17,7 @@ from dflash_trt.errors import DFlashError
 from dflash_trt.export.pair import SHORTLIST_SIZE
 from dflash_trt.files import fingerprint, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.progress import log
+from dflash_trt.progress import log, progress_bar
 from dflash_trt.prompt_files import read_prompts
 from dflash_trt.prompts import Entry, SkippedRows
 from dflash_trt.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
