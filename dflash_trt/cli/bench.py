@@ -19,9 +19,11 @@ from dflash_trt.staging import require_replaceable
 @click.option("--prompts", multiple=True, metavar="FILE", help="A set of prompts. May be repeated.")
 @common.prompts_format_option
 @click.option(
-    "--dataset", multiple=True, type=click.Choice(list(DATASETS)), help="One of the paper's. May be repeated."
+    "--dataset", multiple=True, type=click.Choice(list(DATASETS)), help="A set of the DFlash paper. May be repeated."
 )
-@click.option("--max-samples", type=common.POSITIVE, default=16, show_default=True, help="From each set.")
+@click.option(
+    "--max-samples", type=common.POSITIVE, default=16, show_default=True, help="How many prompts to take from each set."
+)
 @click.option("--max-new-tokens", type=common.POSITIVE, default=128, show_default=True, help="The longest answer.")
 @common.sampling_options
 @common.raw_option

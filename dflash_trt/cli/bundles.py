@@ -15,13 +15,13 @@ DIAGNOSED_PROMPTS = 16
 
 
 @click.command()
-@click.option("--model", required=True, metavar="ID|DIR", help="The target.")
-@click.option("--draft", metavar="ID|DIR", help="Its drafter.  [default: none]")
+@click.option("--model", required=True, metavar="ID|DIR", help="The model, as a Hugging Face id or a folder.")
+@click.option("--draft", metavar="ID|DIR", help="Its drafter.  [default: none, which drafts by lookup alone]")
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "float16", "bfloat16"]),
-    help="[default: bfloat16 with a GPU, float32 without]",
+    help="The type of weights and activations.  [default: bfloat16 with a GPU, float32 without]",
 )
 @click.option("--block-size", type=int, help="Draft smaller blocks than the drafter was trained with.")
 @click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the matrices quantised.")
@@ -29,10 +29,10 @@ DIAGNOSED_PROMPTS = 16
     "--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]"
 )
 @click.option("--revision", help="The target's branch, tag or commit on the hub.")
-@click.option("--draft-revision", help="The drafter's.")
+@click.option("--draft-revision", help="The drafter's branch, tag or commit on the hub.")
 @common.config_option
 def export(**flags: Any) -> None:
-    """Write a target and its drafter as a bundle of ONNX graphs."""
+    """Write a model and its drafter as a bundle: a folder of ONNX graphs that the other commands take."""
     from dflash_trt.api import export_bundle
 
     folder = shlex.quote(str(export_bundle(**flags)))
@@ -63,7 +63,13 @@ def _compute_capability(_ctx: click.Context, _param: click.Parameter, value: str
     type=click.Choice(["plugin", "native"]),
     help="Our attention kernel, or TensorRT's own.  [default: the faster on this GPU]",
 )
-@click.option("--target-backend", type=click.Choice(["tensorrt", "trtllm"]), default="tensorrt", show_default=True)
+@click.option(
+    "--target-backend",
+    type=click.Choice(["tensorrt", "trtllm"]),
+    default="tensorrt",
+    show_default=True,
+    help="Which library runs the model. The drafter always runs on TensorRT.",
+)
 @click.option("--model", metavar="ID|DIR", help="For trtllm: the target's checkpoint.  [default: the one exported]")
 @common.config_option
 def build(**flags: Any) -> None:
@@ -120,7 +126,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     if CacheCopies.count:
         click.echo(f"TensorRT made the plugin copy a cache {CacheCopies.count} times. Build with --kv-inject native.")
     if entries:
-        diagnosis = diagnose(models, [entry.prompt for entry in entries], raw)
+        diagnosis = diagnose(models, entries, raw)
         shares = [(position, f"{share:.0%}") for position, share in enumerate(diagnosis.by_position, 1)]
         common.print_table(
             f"Acceptance length {diagnosis.acceptance_length:.2f}", ("Draft position", "Accepted"), shares

@@ -106,12 +106,16 @@ config_option = click.option(
 )
 limit_options = stacked(
     click.option(
-        "--max-model-len", type=POSITIVE, help="The most tokens of prompt and answer.  [default: 4096, or the engines']"
+        "--max-model-len",
+        type=POSITIVE,
+        help="The most tokens of prompt and answer together.  "
+        "[default: what fits, for a MODEL; what the engines were built for; else 4096]",
     ),
     click.option(
         "--max-num-seqs",
         type=POSITIVE,
-        help="How many sequences decode at once.  [default: 8, or the engines', to build and serve; else 1]",
+        help="How many requests are answered at once.  "
+        "[default: 1; to serve or build, what fits for a MODEL, what the engines were built for, or else 8]",
     ),
 )
 runtime_options = stacked(
@@ -120,12 +124,19 @@ runtime_options = stacked(
         type=click.Choice(["auto", "tensorrt", "trtllm", "onnxruntime", "torch"]),
         default="auto",
         show_default=True,
+        help="What runs the model. auto takes engines that fit the GPU, else torch on it, and ONNX Runtime on a CPU.",
     ),
     click.option(
-        "--speculation", type=click.Choice(["auto", "chain", "tree", "off"]), default="auto", show_default=True
+        "--speculation",
+        type=click.Choice(["auto", "chain", "tree", "off"]),
+        default="auto",
+        show_default=True,
+        help="A chain checks one guess at the next tokens, and a tree several. auto picks the fastest for each round.",
     ),
     click.option(
-        "--verify-rows", type=POSITIVE, help="The size of a fixed chain or tree.  [default: the block, or 16]"
+        "--verify-rows",
+        type=POSITIVE,
+        help="The tokens in a fixed chain or tree.  [default: the drafter's block, or 16]",
     ),
     click.option(
         "--lookup/--no-lookup",

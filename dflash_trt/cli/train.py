@@ -22,7 +22,9 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 
 
 @click.command()
-@click.option("--model", required=True, metavar="ID|DIR", help="The target.")
+@click.option(
+    "--model", required=True, metavar="ID|DIR", help="The model to draft for, as a Hugging Face id or a folder."
+)
 @click.option("--prompts", required=True, multiple=True, metavar="FILE...", help="What the target is to answer.")
 @click.argument("more_prompts", nargs=-1, metavar="")
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The drafter's folder.")
@@ -40,13 +42,17 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @common.raw_option
 @click.option("--thinking", is_flag=True, help="Have the target answer in thinking mode.")
 @click.option("--use-answers", is_flag=True, help="Learn from the answers in the files, which the target gave earlier.")
-@_option("--kind", click.Choice(["dflash", "dflash2", "dspark"]), "[default: dflash, or that of --init]")
-@_option("--block-size", int, "[default: 16]")
-@_option("--layers", POSITIVE, "[default: 5]")
-@_option("--intermediate-size", POSITIVE, "[default: the target's]")
-@_option("--kv-heads", POSITIVE, "[default: the target's]")
+@_option(
+    "--kind",
+    click.Choice(["dflash", "dflash2", "dspark"]),
+    "The kind of drafter.  [default: dflash, or that of --init]",
+)
+@_option("--block-size", int, "The tokens of one pass: the newest, and the guesses after it.  [default: 16]")
+@_option("--layers", POSITIVE, "The drafter's layers.  [default: 5]")
+@_option("--intermediate-size", POSITIVE, "The width of each layer's MLP.  [default: the target's]")
+@_option("--kv-heads", POSITIVE, "Each layer's heads of keys and values.  [default: the target's]")
 @_option("--taps", common.Numbers(0), "The target layers to read.  [default: five, evenly spread]")
-@_option("--mask-token-id", int, "[default: an unused token]")
+@_option("--mask-token-id", int, "The token that stands where a guess goes.  [default: an unused one]")
 @_option("--anchors", POSITIVE, "Blocks drawn from each sequence.")
 @_option(
     "--gamma", click.FloatRange(0, min_open=True), "Loss decay along the block; inf is none.  [default: by block size]"
@@ -58,7 +64,7 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--feature-dropout", click.FloatRange(0, 0.9), "The share of feature channels dropped.")
 @_option("--optimizer", click.Choice(["adamw", "soap"]), "soap learns more from few steps.")
 @_option("--learning-rate", ABOVE_ZERO, "The peak of a cosine schedule.")
-@_option("--weight-decay", SHARE, "On matrices only.")
+@_option("--weight-decay", SHARE, "Weight decay, on matrices only.")
 @_option("--batch-size", POSITIVE, "Sequences a step, in each process.")
 @_option("--epochs", ABOVE_ZERO, "Passes over the answers.")
 @_option("--seed", click.IntRange(0, 2**32), "For the first weights, the order and the anchors.")
