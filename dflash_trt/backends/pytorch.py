@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.trials import attention_trial, experts_trial, product_trial
-from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.quantization import format_of
+from dflash_trt.kernels.packed import Packed
 from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import StackedLinear
@@ -22,6 +22,13 @@ from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.progress import log
 
 MOST_EXPANDED_BYTES = 4 << 30
+
+
+@runtime_checkable
+class HasPackedWeights(Protocol):
+    """A bundle's reader. Naming its class would import onnx, which the GPU check does without."""
+
+    def packed(self, name: str) -> Packed | None: ...
 
 
 class TorchBackend(Backend):
@@ -51,7 +58,7 @@ class TorchBackend(Backend):
         return super().description + ("" if self.runner.stream else f", {self.threads} threads")
 
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
-        if self.manifest.is_quantised and isinstance(read, StoredWeights) and self._keeps_packed():
+        if self.manifest.is_quantised and isinstance(read, HasPackedWeights) and self._keeps_packed():
             for name, matrix in matrices(module).items():
                 if (format := format_of(matrix, self.manifest.quantization)) and (
                     packed := read.packed(f"{name}.weight")
