@@ -143,10 +143,9 @@ class ReferenceArm(Arm):
 class ServerArm(Arm):
     """An OpenAI-compatible server. It is sent token ids, so its own chat template plays no part."""
 
-    takes_concurrent_requests = True
+    name, takes_concurrent_requests = "server", True
 
-    def __init__(self, base_url: str, name: str) -> None:
-        self.name = name
+    def __init__(self, base_url: str) -> None:
         try:
             self._openai: Any = import_module("openai")
         except ImportError:

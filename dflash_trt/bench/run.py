@@ -43,7 +43,7 @@ class Settings:
     lookup: bool | None = None
     baselines: Sequence[str] = ()
     plans: Sequence[Setting] = ()
-    base_url: Sequence[str] = ()
+    base_url: str | None = None
     concurrency: Sequence[int] | None = None
     context: Sequence[int] | None = None
     draft_cost: bool = False
@@ -86,7 +86,7 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
         }
         first = next(iter(prompts.values()))
         long = {length: _long_prompts(main.engine, first, length, options) for length in settings.context or ()}
-        servers = [ServerArm(url, f"server {n}" if n > 1 else "server") for n, url in enumerate(settings.base_url, 1)]
+        servers = [ServerArm(settings.base_url)] if settings.base_url else []
         arms = [*_baselines(models, settings), *ours, *servers]
         measure.warm_up(arms, first[-1], options)
 

@@ -31,7 +31,7 @@ from dflash_trt.staging import require_replaceable
 @click.option(
     "--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16+lookup."
 )
-@click.option("--base-url", multiple=True, help="An OpenAI-compatible server as a further arm. May be repeated.")
+@click.option("--base-url", help="An OpenAI-compatible server as a further arm.")
 @click.option("--concurrency", type=common.Numbers(1), help="Also sweep over this many requests at once.")
 @click.option("--context", type=common.Numbers(16), help="Also sweep over prompts of this many tokens.")
 @click.option("--draft-cost", is_flag=True, help="Also time drafters of other depths and block sizes.")
