@@ -13,7 +13,9 @@ from dflash_trt.backends import pytorch
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.memory import Footprint
+from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config
+from dflash_trt.checkpoints.formats import Gptq
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, target_results
 from tests.pairs import HYBRID, QUANTISED, REFERENCE, copy_pair, edit_json, edit_tensors, recorded
@@ -170,6 +172,7 @@ def with_weights(**changes):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo"),
         ({"format": "marlin-24"}, "format"),
         ({"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (with_weights(num_bits=2), "num_bits"),
         (with_weights(actorder="group"), "actorder"),
     ],
@@ -180,6 +183,55 @@ def test_other_formats_are_refused_from_the_config(tmp_path, change, message):
     (target / "model.safetensors").unlink()
     with pytest.raises(DFlashError, match=f"{message}.*Use the unquantised checkpoint"):
         export_bundle(target, DRAFTER, tmp_path / "b")
+
+
+DELTA_NET, INT4 = "model.language_model.layers.0.linear_attn", with_weights(group_size=128)["config_groups"]
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        (STATED | {"config_groups": INT4, "ignore": [DELTA_NET]}, "int4 (groups of 128)"),
+        (STATED | {"ignore": [f"{DELTA_NET}.out_proj"]}, "None"),
+        (STATED | {"config_groups": INT4 | {"attention": {"weights": None}}, "ignore": []}, "int4 (groups of 128)"),
+        (STATED | {"ignore": ["re:.*"], "sparsity_config": {"format": "dense"}}, "None"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "fp8 (groups of 128)"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_MXFP4"}, "fp4 (groups of 32)"),
+        ({"quant_library": "modelopt", "quant_algo": "FP8", "ignore": [f"{DELTA_NET}*"]}, "None"),
+        (
+            {"quant_method": "gptq", "bits": 4, "desc_act": True, "meta": {"static_groups": True}},
+            "int4 (groups of 128)",
+        ),
+    ],
+)
+def test_configs_as_older_releases_of_the_libraries_wrote_them(stated, expected):
+    formats = Config({"quantization_config": stated}, "A config").quantization
+    assert str(formats.format_of("model.layers.0.linear_attn.out_proj.weight")) == expected
+
+
+def test_modelopts_own_file_counts_if_the_config_says_nothing(tmp_path):
+    target = copy_pair("qwen3", tmp_path) / "target"
+    stated = {"quant_algo": "NVFP4", "exclude_modules": ["model.layers.1*"]}
+    (target / "hf_quant_config.json").write_text(json.dumps({"quantization": stated}))
+    formats = Checkpoint(target).config.quantization
+    found = [str(formats.format_of(f"model.layers.{layer}.mlp.up_proj.weight")) for layer in (0, 1)]
+    assert found == ["fp4 (groups of 16)", "None"]
+
+
+def test_a_gptq_zero_of_0_leaves_its_neighbour_alone(tmp_path):
+    pair, _, _ = write_case("gptq", tmp_path)
+    edit_tensors(pair / "target", lambda tensors: tensors[f"{UP}.qzeros"].fill_(0x18888880 - 0x11111111))
+    zeros = Gptq(Checkpoint(pair / "target"), UP).zero()
+    assert (zeros[:8, 0] + 8).tolist() == [0, 8, 8, 8, 8, 8, 8, 1]
+
+
+def test_tensors_that_text_does_not_need_are_left_out(bundle, tmp_path):
+    attention = "model.language_model.layers.3.self_attn"
+    unused = ("model.language_model.visual.pos_embed.weight", f"{attention}.k_proj.k_bias", f"{MLP}.activation_scale")
+    target = copy_pair(NAME, tmp_path) / "target"
+    edit_tensors(target, lambda tensors: tensors.update({name: torch.ones(1) for name in unused}))
+    files = Bundle.open(export_bundle(target, DRAFTER, tmp_path / "b", dtype="float32")).manifest.files
+    assert files["target.weights"] == bundle.manifest.files["target.weights"]
 
 
 def test_matrices_that_are_computed_as_one_stay_plain_if_their_formats_differ(tmp_path):

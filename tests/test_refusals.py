@@ -37,7 +37,7 @@ def refused(pair, message, model="target", draft="drafter", output="out", **opti
     ("side", "changes", "message"),
     [
         ("drafter", {"architectures": ["Gemma4DSparkModel"]}, "`architectures` is"),
-        ("drafter", {"dflash_config": {"markov_rank": 256}}, "markov_w1.weight` is missing"),
+        ("drafter", {"dflash_config": {"markov_rank": 256, "markov_head_type": "lstm"}}, "markov_head_type"),
         ("drafter", {"dflash_config": {"projector_type": "domino"}}, "gru_hidden_dim"),
         ("drafter", {"gru_hidden_dim": 64}, "Domino"),
         ("drafter", {"dflash_config": {"attention_sink_bias": True}}, "MiMo"),
@@ -57,7 +57,7 @@ def refused(pair, message, model="target", draft="drafter", output="out", **opti
         ("drafter", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ("target", {"model_type": "mixtral"}, "mixtral.*not supported"),
         ("target", {"architectures": ["Qwen3ForSequenceClassification"]}, "not supported"),
-        ("target", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ("target", {"quantization_config": {"quant_method": "hqq"}}, "already quantised"),
         ("target", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
         ("target", {"hidden_act": "gelu"}, "hidden_act"),
         ("target", {"vocab_size": 10**12}, "vocab_size"),
@@ -197,7 +197,7 @@ def test_a_hub_revision_pins_every_download(monkeypatch, tmp_path):
     )
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda _, revision, **__: asked.append(revision))
     checkpoint = Checkpoint("someone/model", "v2")
-    assert asked == ["v2"]
+    assert asked[0] == "v2"
     assert "fc.weight" in checkpoint.shapes and set(asked[1:]) == {"abc123"}
 
 

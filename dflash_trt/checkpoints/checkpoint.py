@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
 from dflash_trt.checkpoints.config import Config
+from dflash_trt.checkpoints.quantization_config import stated_quantization
 from dflash_trt.errors import DFlashError
 from dflash_trt.files import inside, read_json_object, read_text, refuse_lfs_pointer
 from dflash_trt.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ from dflash_trt.validation import Foreign, checked, expecting
 
 INDEX = "model.safetensors.index.json"
 SHORTLIST, MASK_EMBEDDING = "shortlist.json", "mask_embedding.pt"
+MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_TOKENIZER_BYTES = 256 << 20
 REOPEN_AFTER_BYTES = 64 << 20
 _TOKENIZER_FILES = [
@@ -55,7 +57,7 @@ def is_hub_id(source: str | Path) -> bool:
 
 
 class Checkpoint:
-    """Opening one reads only config.json, so that a refusal comes before any large download."""
+    """Opening one reads only its config, so that a refusal comes before any large download."""
 
     def __init__(self, source: str | Path, revision: str | None = None) -> None:
         self.source = str(source)
@@ -81,10 +83,22 @@ class Checkpoint:
                 f"{source} holds a LoRA adapter, which would be left out. Merge it into the weights with PEFT's "
                 "merge_and_unload, and save the result in a folder of its own."
             )
-        self.config = Config(read_json_object(self.config_path), self.source)
+        self.config = Config(self._config_values(), self.source)
         self._open_file: Any = None
         self._open_path: Path | None = None
         self._bytes_read = 0
+
+    def _config_values(self) -> dict[str, Any]:
+        """ModelOpt's older checkpoints say how they are quantised only in a file of its own."""
+        values, beside = read_json_object(self.config_path), self.folder / MODELOPT_CONFIG
+        if stated_quantization(values):
+            return values
+        self._download([MODELOPT_CONFIG])
+        return (
+            values | {"quantization_config": stated_quantization(read_json_object(beside))}
+            if beside.is_file()
+            else values
+        )
 
     @property
     def name(self) -> str:

@@ -184,8 +184,9 @@ class Gptq(Layout):
         return self._floats(".scales").T
 
     def zero(self) -> Tensor:
-        stored = _unpacked(self._read(".qzeros"), self.kind).T + self.zero_is_less_by
-        return _centred(stored & 15 if self.kind == "int4" else stored, self.kind)
+        # GPTQModel takes the ones off whole words, so a zero of 0 has borrowed from its neighbour.
+        ones = self.zero_is_less_by * (0x11111111 if self.kind == "int4" else 0x01010101)
+        return _centred(_unpacked(self._read(".qzeros") + ones, self.kind).T, self.kind)
 
 
 class GptqV2(Gptq):

@@ -16,7 +16,10 @@ from dflash_trt.kernels.packed import FOUR_BIT_KINDS, MatrixFormat, Packed
 SMALLEST_GROUP, LARGEST_GROUP = 16, 128  # of inputs with one scale, as TensorRT and the kernels take them
 
 # These are for quantising activations and caches, which is not done here.
-_FOR_ACTIVATIONS = (".input_scale", ".input_global_scale", ".input_zero_point", ".k_scale", ".v_scale", ".q_scale")
+_FOR_ACTIVATIONS = (
+    *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".k_bias", ".v_bias"),
+    *(".q_scale", ".k_scale", ".v_scale", ".q_zero_point", ".k_zero_point", ".v_zero_point"),
+)
 
 
 class PackedTensors:

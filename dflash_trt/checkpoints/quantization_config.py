@@ -92,10 +92,12 @@ class _Gptq(_Method):
     pack_dtype: Literal["int32"] = "int32"
     rotation: None = None
     dynamic: dict[str, Any] = Field(default_factory=dict)
+    meta: dict[str, Any] = Field(default_factory=dict)  # where GPTQModel keeps `static_groups`
 
     @model_validator(mode="after")
     def _groups_are_adjacent(self) -> "_Gptq":
-        if self.desc_act and not self.static_groups and self.group_size != -1:
+        is_static = self.static_groups or self.meta.get("static_groups")
+        if self.desc_act and not is_static and self.group_size != -1:
             raise ValueError("With `desc_act`, the inputs of a group are not adjacent")
         return self
 
@@ -135,7 +137,7 @@ class _Scheme(Foreign):
     """Whatever it says about activations is ignored. They are not quantised here, which only loses less."""
 
     targets: list[str] = Field(default_factory=lambda: [_EVERY_LAYER])
-    weights: _Weights
+    weights: _Weights | None = None  # a scheme for attention has none
 
 
 class _CompressedTensors(_Method):
@@ -148,19 +150,31 @@ class _CompressedTensors(_Method):
         "mxfp4-pack-quantized",
         "mixed-precision",
     ] = "mixed-precision"
-    config_groups: dict[str, _Scheme] = Field(min_length=1)
+    config_groups: dict[str, _Scheme] = Field(default_factory=dict)
     ignore: list[str] = Field(default_factory=list)
-    # A rotated stream would give the drafter taps that it was not trained on.
-    transform_config: dict[str, Any] = Field(default_factory=dict, max_length=0)
-    sparsity_config: dict[str, Any] = Field(default_factory=dict, max_length=0)
+    transform_config: dict[str, Any] = Field(default_factory=dict)
+    sparsity_config: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _is_only_quantised(self) -> "_CompressedTensors":
+        if self.transform_config:
+            raise ValueError("`transform_config` may rotate the hidden states, which a drafter reads")
+        if self.sparsity_config.get("format", "dense") != "dense":
+            raise ValueError("`sparsity_config` says that the weights are stored sparse")
+        return self
 
     def stated(self) -> Stated:
+        # A name stands for that module alone. Hybrids list `linear_attn`, though its matrices are quantised.
+        left_out = [name if name.startswith("re:") else rf"re:(.*\.)?{re.escape(name)}$" for name in self.ignore]
+        return Stated(self._rules(), left_out)
+
+    def _rules(self) -> _Rules:
         schemes = sorted(self.config_groups.values(), key=lambda scheme: _EVERY_LAYER in scheme.targets)
-        return Stated([(scheme.targets, scheme.weights.format()) for scheme in schemes], self.ignore)
+        return [(scheme.targets, scheme.weights.format()) for scheme in schemes if scheme.weights]
 
 
 class _ModelOpt(_CompressedTensors):
-    """Its config has the same form. The algorithms that are left out scale or correct the inputs."""
+    """Its config has the same form, but often names only the algorithm. Those left out scale or correct the inputs."""
 
     quant_algo: Literal[
         "FP8",
@@ -172,6 +186,14 @@ class _ModelOpt(_CompressedTensors):
         "W4A16_MXFP4",
         "MIXED_PRECISION",
     ]
+    exclude_modules: list[str] = Field(default_factory=list)
+
+    def stated(self) -> Stated:
+        rules, algorithm = self._rules(), self.quant_algo
+        if not rules and algorithm != "MIXED_PRECISION":
+            group = {"NVFP4": 16, "MXFP4": 32, "FP8_PB_WO": 128}.get(algorithm.removeprefix("W4A16_"))
+            rules = [([_EVERY_LAYER], MatrixFormat(kind="fp4" if "FP4" in algorithm else "fp8", group=group))]
+        return Stated(rules, [*self.ignore, *self.exclude_modules])
 
 
 _METHODS: dict[str, type[_Method]] = {
@@ -192,7 +214,8 @@ def stated_quantization(values: dict[str, Any]) -> Any:
 def read_quantization(values: dict[str, Any], source: str) -> Stated | None:
     if not (stated := stated_quantization(values)):
         return None
-    method = stated.get("quant_method") if isinstance(stated, dict) else None
+    fields = stated if isinstance(stated, dict) else {}
+    method = fields.get("quant_method") or ("modelopt" if "quant_algo" in fields else None)  # its older files name none
     if str(method) not in _METHODS:
         raise DFlashError(f"{source} is already quantised, by the method {method!r:.40}, which is not read. {_REMEDY}")
     try:

@@ -77,7 +77,7 @@ class Qwen35(TargetSettings):
     architecture = "Qwen3_5ForConditionalGeneration"
     config_class: ClassVar[type[StackConfig]] = Qwen35Config
     norm_offset = 1.0
-    unused_prefixes = ("model.visual.", "mtp.")
+    unused_prefixes = ("model.visual.", "model.language_model.visual.", "mtp.")
 
     recurrent_layers: tuple[int, ...]
     recurrent_state: Recurrent
