@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -110,13 +110,14 @@ class Tokenizer:
         if reserved := _RESERVED_OPTIONS & options.keys():
             raise RequestError(f"`{min(reserved)}` is not a template option. Remove it.", "chat_template_kwargs")
         _require_unicode(given := json.dumps([messages, dict(options)], ensure_ascii=False, default=str))
-        if keep_text and self._can_keep_text:
-            options = {**options, "sanitize_control_tokens": True}
-        elif keep_text and (spelt := [text for text in self.special_tokens.values() if text in given]):
-            raise RequestError(
-                f"A message holds the control token {spelt[0]}, which this Transformers cannot keep as text.",
-                "messages",
-            )
+        if keep_text:
+            # Transformers 5 keeps values as text, but not keys, such as the name of a tool's parameter.
+            exposed = "\n".join(_keys([messages, dict(options)])) if self._can_keep_text else given
+            if spelt := [text for text in self.special_tokens.values() if text in exposed]:
+                raise RequestError(
+                    f"The control token {spelt[0]} stands where it cannot be kept as text. Leave it out.", "messages"
+                )
+            options = {**options, "sanitize_control_tokens": True} if self._can_keep_text else options
         try:
             template = prelude + self.backend.get_chat_template(tools=options.get("tools"))
             return list(
@@ -135,6 +136,14 @@ class Tokenizer:
     @cached_property
     def _can_keep_text(self) -> bool:
         return "sanitize_control_tokens" in inspect.signature(self.backend.apply_chat_template).parameters
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from map(str, value)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _keys(item)
 
 
 def _with_plain_content(message: Any) -> Message:
