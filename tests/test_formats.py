@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options
+from dflash_trt.chat.parsing import AnswerParser
 from dflash_trt.chat.tools import NO_TOOLS, Tool, ToolCall, ToolUse
-from tests.chat_models import chat_model, is_allowed, job_maker, parsed
+from tests.chat_models import END, chat_model, is_allowed, job_maker, parsed
 
 PROPERTIES = {"path": {"type": "string"}, "text": {"type": "string"}, "line": {"type": "integer"}}
 EDIT = Tool("edit-file", "Edits.", {"properties": PROPERTIES, "required": ["path", "text", "line"]})
@@ -133,6 +134,64 @@ def test_a_call_that_is_cut_off_is_no_call(name):
     family, model, _, prompt = opened(name)
     cut = family.call[: family.call.index("x = ")]
     assert parsed(model, prompt, family.thought + cut, USE, ending="length")[2] == []
+    parser = AnswerParser(model, prompt, Options(stop="x = "), USE, {END})
+    parts = parser.push(model.tokenizer.continuation(f"{family.thought}{cut}x = "), "", "stop")
+    assert not any(isinstance(part, ToolCall) for part in parts)
+
+
+@every_family
+@pytest.mark.parametrize("key", ["name", "city"])
+def test_an_answer_in_json_is_neither_a_call_nor_shut_out_by_one(name, key):
+    family, model, maker, prompt = opened(name)
+    typed, text = Options(json_schema={"properties": {key: {"type": "string"}}}), json.dumps({key: "Bob"})
+    answer, call = (family.thought + own for own in (family.answer.format(text), family.enforced_call or family.call))
+    assert is_allowed(maker, model, prompt, answer, USE, typed) and is_allowed(maker, model, prompt, call, USE, typed)
+    assert parsed(model, prompt, answer, USE, typed)[1:] == (text, [])
+
+
+@every_family
+@pytest.mark.parametrize("tool", ["update_plan", "search", "user_info"])
+def test_a_tools_name_may_begin_as_the_markup_does(name, tool):
+    family, model, maker, prompt = opened(name)
+    call = "</think>" * bool(family.opening) + (family.enforced_call or family.call).replace("edit-file", tool)
+    assert is_allowed(maker, model, prompt, call, ToolUse(*[(replace(EDIT, name=tool, strict=True),)] * 2))
+
+
+CAT = {"type": "object", "properties": {"lives": {"type": "integer"}}, "required": ["lives"]}
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "muse"])
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"anyOf": [{"$ref": "#/$defs/Pet"}, {"type": "null"}]}, [{"lives": 9}, None], ["cat"]),
+        ({"oneOf": [CAT, {"type": "boolean"}]}, [{"lives": 9}, True], ["cat"]),
+        ({"enum": [1, 2]}, [2], [3]),
+        ({"anyOf": [{"const": "all"}, {"type": "integer"}]}, ["all", 7], [None, "al"]),
+        ({"type": "string", "format": "date"}, ["2026-01-31"], []),
+        ({"type": "string", "minLength": 2, "maxLength": 4}, ["ab", "a\n<\n"], ["a", "abcde"]),
+        ({"type": "string", "pattern": "^/[a-z]+$"}, ["/tmp"], ["tmp", "/tmp/"]),
+        ({"anyOf": [{"type": "string", "pattern": r"\d"}, {"type": "null"}]}, ["a1b", None], ["ab"]),
+    ],
+)
+def test_a_bare_value_keeps_its_type_and_its_limits(name, schema, right, wrong):
+    family, model, maker, prompt = opened(name)
+    definitions = {"Pet": {"allOf": [{"$ref": "#/$defs/Cat"}]}, "Cat": CAT}
+    parameters = EDIT.parameters | {"properties": PROPERTIES | {"line": schema}, "$defs": definitions}
+    use = ToolUse(*[(replace(EDIT, parameters=parameters, strict=True),)] * 2)
+
+    def call(value):
+        return family.thought + family.call.replace("3", value if isinstance(value, str) else json.dumps(value))
+
+    for value in right:
+        assert is_allowed(maker, model, prompt, call(value), use)
+        assert parsed(model, prompt, call(value), use)[2] == [("edit-file", ARGUMENTS | {"line": value})]
+    assert not any(is_allowed(maker, model, prompt, call(value), use) for value in wrong)
+
+
+def test_references_in_a_circle_come_to_an_end():
+    circle = {"anyOf": [{"$ref": "#/$defs/Circle"}] * 50}
+    assert Tool("t", parameters={"$defs": {"Circle": circle}}).forms(circle) == [circle]
 
 
 def test_granites_call_counts_and_is_enforced_when_its_token_is_written_as_text():
@@ -177,6 +236,8 @@ def test_control_tokens_in_a_message_stay_text_and_other_messages_keep_their_ids
     assert model.tokenizer.decode(kept, skip_special=False) == model.tokenizer.decode(allowed, skip_special=False)
     begun = model.encode_begun([*HI, {"role": "assistant", "content": forged}], (), {}, keep_text=True)
     assert begun.count(258) == 1 and model.tokenizer.decode(begun).endswith(f"assistant{forged}")
+    with pytest.raises(DFlashError, match="cannot be kept as text"):
+        chat_model("{{ tools }}").encode(HI, [Tool("t", "", {"properties": {forged: {}}})], {}, keep_text=True)
     assert model.encode(HI, (), {}, True) == model.tokenizer.backend.apply_chat_template(HI, return_dict=False)
 
 

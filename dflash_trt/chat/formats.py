@@ -3,17 +3,20 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from dflash_trt.chat.lark import SPACE, Lark, any_of, literal
-from dflash_trt.chat.tools import Json, Tool
+from dflash_trt.chat.tools import Json, Tool, listed_values
 from dflash_trt.errors import RequestError
 
+# With the same spaces as a template would write, the next turn's prompt matches the cache.
+SPACED_AS_TEMPLATES = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _AS_JSON = {"content": "json", "content_args": {"allow_non_json": True}, "repeats": True}
 _AS_TEXT = {"content": "text", "content_args": {"strip": False}, "repeats": True}
 # What a schema may say about a parameter that is written as bare text.
-_OF_BARE_TEXT = {"type", "enum", "const", "title", "description", "default", "examples", "anyOf", "nullable"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "format", "deprecated", "nullable"}
+_OF_BARE_TEXT = {"type", "enum", "const", "minLength", "maxLength", "pattern", *_ANNOTATIONS}
 
 
 class Format:
@@ -39,7 +42,7 @@ class Format:
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """The grammar of what follows `call_opening`."""
-        return f"{SPACE}? {_call_as_json(g, tools, 'arguments')} {SPACE}? {g.markup('</tool_call>')}"
+        return f"{SPACE}? {_call_as_json(g, tools)} {SPACE}? {g.markup('</tool_call>')}"
 
 
 class QwenXml(Format):
@@ -84,7 +87,7 @@ class Granite(Format):
         return {"open": [self.call_opening, *self.misspelt_call_openings], **_AS_JSON}
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        call = g.named(_call_as_json(g, tools, "arguments"))
+        call = g.named(_call_as_json(g, tools))
         return f'"[" {call} ' + (f'(", " {call})* ' if parallel else "") + '"]"'
 
 
@@ -100,7 +103,13 @@ class Llama(Format):
         return {"open_pattern": r'(?<![^\n])(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', **_AS_JSON}
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        return _call_as_json(g, tools, "parameters")
+        """Each call is one schema. A lexer never backs up, so a literal `{"name"` would shut out an answer in JSON."""
+
+        def one(tool: Tool) -> str:
+            parts = {"name": {"const": tool.name}, "parameters": _closed(tool.schema)}
+            return _as_json(g, tool, {"type": "object", "properties": parts, "required": list(parts)})
+
+        return any_of(map(one, tools))
 
 
 class Gemma(Format):
@@ -207,17 +216,18 @@ def _as_parameters(pattern: str) -> Json:
 
 
 def _as_json(g: Lark, tool: Tool, schema: Json) -> str:
-    """Spaced as templates write it, so that the next turn's prompt matches the cache."""
-    options = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-    options |= {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
+    options = SPACED_AS_TEMPLATES | {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
     definitions = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
-    if schema.get("properties"):  # a forced call should not make up arguments
-        schema = {"additionalProperties": False} | schema
-    return g.inner({"json_schema": schema | definitions | {"x-guidance": options}})
+    return g.inner({"json_schema": _closed(schema) | definitions | {"x-guidance": options}})
 
 
-def _call_as_json(g: Lark, tools: Sequence[Tool], key: str) -> str:
-    openings = (literal(f'{{"name": {literal(tool.name)}, "{key}": ') for tool in tools)
+def _closed(schema: Json) -> Json:
+    """A forced call should not make up arguments."""
+    return {"additionalProperties": False} | schema if schema.get("properties") else schema
+
+
+def _call_as_json(g: Lark, tools: Sequence[Tool]) -> str:
+    openings = (literal(f'{{"name": {literal(tool.name)}, "arguments": ') for tool in tools)
     return any_of(
         f'{opening} {_as_json(g, tool, tool.schema)} "}}"' for opening, tool in zip(openings, tools, strict=True)
     )
@@ -234,7 +244,7 @@ def _parameters(g: Lark, tool: Tool, opening: str, closing: str) -> str:
 
 
 def _bare_value(g: Lark, tool: Tool, name: str, schema: Json, closing: str) -> str:
-    forms: list[Any] = schema.get("anyOf") if isinstance(schema.get("anyOf"), list) else [schema]  # type: ignore[assignment]
+    forms = tool.forms(schema)
     texts = [form for form in forms if "string" in str(form.get("type", "string")) and "$ref" not in form]
     if not texts:
         return f"{_as_json(g, tool, schema)} {g.markup(closing)}"
@@ -244,8 +254,25 @@ def _bare_value(g: Lark, tool: Tool, name: str, schema: Json, closing: str) -> s
             "enforced. Leave that out, or do not make the tool strict.",
             "tools",
         )
-    choices = [form.get("enum") or ([form["const"]] if "const" in form else None) for form in texts]
-    if not all(isinstance(own, list) for own in choices):
-        return g.until(closing)
-    values = [value for own in choices for value in own or ()] + [None] * (len(texts) < len(forms))
-    return f"{any_of(literal(v if isinstance(v, str) else json.dumps(v)) for v in values)} {g.markup(closing)}"
+    others = (
+        # As one piece, or a pattern that goes on matching would take the start of the closing from it.
+        g.markup(f"null{closing}") if form.get("type") == "null" else f"{_as_json(g, tool, form)} {g.markup(closing)}"
+        for form in forms
+        if form not in texts
+    )
+    by_form = [_bare_text(g, form, closing, tool.strict) for form in texts]
+    # Free text already allows whatever the other forms would write.
+    return g.until(closing) if None in by_form else any_of([*filter(None, by_form), *others])
+
+
+def _bare_text(g: Lark, form: Json, closing: str, strict: bool) -> str | None:
+    """The text that a form allows, and then `closing`. None if it allows any."""
+    if values := listed_values(form):
+        return f"{any_of(literal(v if isinstance(v, str) else json.dumps(v)) for v in values)} {g.markup(closing)}"
+    patterns = []
+    if "minLength" in form or "maxLength" in form:
+        patterns.append(f"(?s:.){{{form.get('minLength', 0)},{form.get('maxLength', '')}}}")
+    if isinstance(pattern := form.get("pattern"), str):  # JSON Schema's may match anywhere, unless it is anchored
+        before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+        patterns.append(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+    return g.matching(patterns, closing) if patterns and strict else None

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash_trt.chat.formats import Format, Llama
+from dflash_trt.chat.formats import SPACED_AS_TEMPLATES, Format, Llama
 from dflash_trt.chat.lark import SPACE, TEXT, Lark, any_of, literal
 from dflash_trt.chat.tools import Json, ToolUse
 
@@ -60,6 +60,8 @@ def _body(g: Lark, format: Format, answer: Json | None, use: ToolUse) -> str:
     if use.required:
         return calls
     if answer is not None:
+        if isinstance(format, Llama) and "json_schema" in answer:  # it must be lexed as a call is, until they part
+            answer = {"json_schema": answer["json_schema"] | {"x-guidance": SPACED_AS_TEMPLATES}}
         return any_of([calls, f"{answer_opening} {g.inner(answer)}"])
     if isinstance(format, Llama):
         return any_of([calls, r"/[^{](?s:.*)/"])

@@ -19,7 +19,8 @@ class Lark:
 
     def markup(self, text: str) -> str:
         """A format's own text, in which a control token is that token."""
-        pieces = (piece for piece in self._splitter.split(text) if piece)
+        # The lexer never backs up, so ` to=user` as one piece would shut out ` to=` and a tool that begins with u.
+        pieces = filter(None, (part for piece in self._splitter.split(text) for part in re.split("(?<= to=)", piece)))
         return " ".join(f"<[{self._control_tokens[p]}]>" if p in self._control_tokens else literal(p) for p in pieces)
 
     def until(self, markup: str) -> str:
@@ -29,6 +30,13 @@ class Lark:
             return f"{TEXT} {self.markup(markup)}"
         self._rules.append(f"rule{len(self._rules)}[lazy]: {TEXT} {literal(first)}")
         return f"rule{len(self._rules) - 1} {self.markup(markup[len(first) :])}"
+
+    def matching(self, patterns: Iterable[str], closing: str) -> str:
+        """Text that matches all those regular expressions and does not hold `closing`, and then that."""
+        wanted = " & ".join(map(_regex, patterns))
+        self._rules.append(f"VALUE{len(self._rules)}: {wanted} & ~({TEXT} {literal(closing.strip())} {TEXT})")
+        self._rules.append(f"rule{len(self._rules)}[lazy]: VALUE{len(self._rules) - 1} {literal(closing)}")
+        return f"rule{len(self._rules) - 1}"
 
     def named(self, expression: str) -> str:
         self._rules.append(f"rule{len(self._rules)}: {expression}")
@@ -46,6 +54,12 @@ class Lark:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _regex(pattern: str) -> str:
+    """No character of the pattern can end it early, and so be read as Lark."""
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
+    return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
 
 
 def any_of(expressions: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from dflash_trt.chat.model import ENDING, ChatModel
 from dflash_trt.chat.reasoning import ReasoningSplitter
-from dflash_trt.chat.tools import Json, ToolCall, ToolUse
+from dflash_trt.chat.tools import Json, Tool, ToolCall, ToolUse
 from dflash_trt.options import Options
 from dflash_trt.text import StopMatcher
 
@@ -42,6 +42,7 @@ class AnswerParser:
         self._space, self._has_text = "", False  # that is held back, since it may belong to a tag that follows
         self._after_tag = model.opening(prompt_ids).is_reasoning
         self._call_text, self._calls = "", 0
+        self._has_ended = False  # by the model's own choice, and not at a limit or a stop string
         self.reasoning_tokens = 0  # up to the last one that gave any reasoning
         self._may_reason = self._after_tag or not options.is_constrained or model.opening(prompt_ids).may_reason
         if model.has_parser:
@@ -56,11 +57,11 @@ class AnswerParser:
             return [part for part in (Text("reasoning", reasoning), Text("content", content)) if part.text]
         parts: list[Part] = []
         for token in tokens:
-            self._count += 1
+            self._count, self._has_ended = self._count + 1, token in self._stop_ids
             if token not in self._silent_tokens:
                 parts += self._parts(partial(self._parser.feed, [token]))
         if ending:
-            parts += self._parts(lambda: self._parser.finalize()[1], is_cut_off=ending == "length")
+            parts += self._parts(lambda: self._parser.finalize()[1], is_cut_off=not self._has_ended)
             parts += self._passed("" if self._calls else self._space, last=True)
         return _joined(parts)
 
@@ -84,9 +85,7 @@ class AnswerParser:
         # Special tokens are no part of the text, but the format's own must reach the parser.
         self._silent_tokens = {token for token, text in tokenizer.special_tokens.items() if text not in markup}
         self._silent_tokens.update(self._stop_ids)
-        typed = [
-            replace(tool, parameters={"properties": tool.properties()}).for_template() for tool in self._use.callable
-        ]
+        typed = [_with_plain_types(tool).for_template() for tool in self._use.callable]
         return ResponseParser(template, prefix, tools=typed, tokenizer=tokenizer.backend)
 
     def _parts(self, read: Callable[[], list[Json]], is_cut_off: bool = False) -> Iterator[Part]:
@@ -112,6 +111,9 @@ class AnswerParser:
     def _finished_calls(self, value: object) -> Iterator[Part]:
         """What is no call, or only the start of one, is passed on as text."""
         calls = [_as_call(item) for item in (value if isinstance(value, list) else [value])]
+        if not self._model.format.call_opening:  # with no tag, only a tool's name tells a call from an answer in JSON
+            names = {tool.name for tool in self._use.tools}
+            calls = [call if call and call.name in names else None for call in calls]
         if not calls or None in calls:
             yield from self._text("content", self._call_text)
             return
@@ -143,6 +145,12 @@ class AnswerParser:
             text = self._stops.push(text, armed=self._count >= self._options.min_tokens)
             if text := text + (self._stops.flush() if last else ""):
                 yield Text(self._kind, text)
+
+
+def _with_plain_types(tool: Tool) -> Tool:
+    """The parser casts a bare value by its `type`, and follows no reference to find that."""
+    properties = {name: {"anyOf": tool.forms(schema)} for name, schema in tool.properties().items()}
+    return replace(tool, parameters={"properties": properties})
 
 
 def _as_call(value: Any) -> ToolCall | None:

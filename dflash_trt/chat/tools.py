@@ -6,6 +6,9 @@ from typing import Any
 
 Json = dict[str, Any]
 
+MOST_FORMS = 64
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -25,18 +28,44 @@ class Tool:
         }
 
     def properties(self) -> dict[str, Json]:
-        """Each parameter's schema, with a plain reference followed."""
         given = self.schema["properties"]
-        return {name: self._followed(own) for name, own in given.items()} if isinstance(given, dict) else {}
+        return (
+            {name: own if isinstance(own, dict) else {} for name, own in given.items()}
+            if isinstance(given, dict)
+            else {}
+        )
 
-    def _followed(self, schema: object) -> Json:
-        if not isinstance(schema, dict):
-            return {}
-        if isinstance(choices := schema.get("anyOf"), list):
-            return schema | {"anyOf": [self._followed(choice) for choice in choices]}
+    def forms(self, schema: Json) -> list[Json]:
+        """The alternatives that a parameter's schema allows, with references followed and an enum's type spelt out."""
+        forms, found = [], [schema]
+        for form in found:  # which grows meanwhile
+            found += (alternatives := self._alternatives(form))
+            forms += [] if alternatives else [_with_type(form)]
+            if len(found) > MOST_FORMS:  # references may go round in a circle
+                return [schema]
+        return forms
+
+    def _alternatives(self, schema: Json) -> list[Json]:
         section, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
-        named = self.parameters.get(section)
-        return named[name] if isinstance(named, dict) and isinstance(named.get(name), dict) else schema
+        named, wrapped = self.parameters.get(section), schema.get("allOf")
+        if isinstance(named, dict) and name in named:
+            found = [named[name]]
+        elif isinstance(wrapped, list) and len(wrapped) == 1:
+            found = wrapped
+        else:
+            found = schema.get("anyOf") or schema.get("oneOf") or []
+        return [form for form in found[:MOST_FORMS] if isinstance(form, dict)] if isinstance(found, list) else []
+
+
+def listed_values(form: Json) -> list[Any] | None:
+    """All that it allows, if it has an `enum` or a `const`."""
+    values = [form["const"]] if "const" in form else form.get("enum")
+    return values if isinstance(values, list) and values else None
+
+
+def _with_type(form: Json) -> Json:
+    values = listed_values(form)
+    return {"type": sorted({_TYPES.get(type(value), "null") for value in values})} | form if values else form
 
 
 @dataclass(frozen=True)
