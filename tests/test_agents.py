@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Literal
 
 import anthropic
@@ -14,6 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from dflash_trt.serve.dialects.messages import MessagesCall
+from dflash_trt.serve.service import Defaults, Service
+from tests.chat_models import chat_model
 from tests.pairs import copy_pair, edit_json
 from tests.serving import serving
 from tests.stand_ins.scripted_model import say
@@ -227,6 +231,22 @@ def test_ten_turns_come_from_the_cache(server, path):
             hits, total = usage["cache_read_input_tokens"], sum(usage.values())
         earlier, cached, previous = earlier + previous, cached + min(hits, previous), total
     assert cached > 0.99 * earlier > 0
+
+
+@pytest.mark.parametrize(("path", "kind"), [(MESSAGES, "memory_20250818"), (RESPONSES, "apply_patch")])
+def test_a_clients_own_tool_that_has_no_schema_is_refused(server, path, kind):
+    status, text = server.fetch(path, body_for(path, [QUESTION], tools=[{"type": kind, "name": "own"}]), KEY)
+    assert status == 400 and kind in text
+
+
+@pytest.mark.parametrize(
+    ("thinking", "expected"), [("adaptive", "low|"), ("enabled", "low|True"), ("disabled", "low|False")]
+)
+def test_anthropics_effort_counts_without_turning_thinking_on(thinking, expected):
+    model = chat_model("{# <|channel|> tools #}{{ reasoning_effort }}|{{ enable_thinking }}")
+    service = SimpleNamespace(engine=SimpleNamespace(chat=model, template_defaults={}), defaults=Defaults())
+    call = MessagesCall(messages=[QUESTION], thinking={"type": thinking}, output_config={"effort": "low"})
+    assert model.tokenizer.decode(Service.encode_chat(service, call.query())) == expected
 
 
 def test_a_models_own_sampling_is_the_default(server):

@@ -11,6 +11,8 @@ import openai
 import pytest
 
 from dflash_trt import Options, load
+from dflash_trt.serve.dialects.chat import ChatCall
+from tests.chat_models import chat_model
 from tests.pairs import REFERENCE, ROOT, recorded
 from tests.serving import serving, wait_until
 from tests.stand_ins.slow_engine import CRASH, OVERFLOW
@@ -152,12 +154,22 @@ def test_neutral_values_bad_bodies_and_other_routes(server):
     neutral = {"tools": [], "logit_bias": None, "top_k": -1, "user": "someone", "response_format": {"type": "text"}}
     neutral |= {"reasoning_effort": "low", "verbosity": "low", "store": True, "request_id": "a", "priority": 0}
     neutral |= {"prediction": {"content": "a"}, "add_special_tokens": False, "continue_final_message": False}
+    neutral |= {"prompt_cache_options": {"ttl": "30m"}}
     history = [*HI, {"role": "assistant", "content": None}, {"role": "assistant", "content": [{"refusal": "No"}]}, *HI]
     assert server.fetch(CHAT, {"messages": history, "max_tokens": 1} | neutral)[0] == 200
     assert [server.fetch(CHAT, body)[0] for body in (b"{", b"[]", b"\xff", b"[" * 99_999)] == [400] * 4
     assert server.fetch(CHAT, b"", {"content-length": str(5 << 20)})[0] == 413
     assert server.fetch("/health") == (200, "") and "error" in json.loads(server.fetch("/v1/nothing")[1])
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("tiny").id] == ["tiny"]
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("content", ["ok", None])
+def test_past_reasoning_reaches_the_template_under_either_name(name, content):
+    model = chat_model("{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}")
+    query = ChatCall(messages=[*HI, {"role": "assistant", "content": content, name: "Hm."}, *HI]).query()
+    prompt = model.tokenizer.decode(model.encode(query.messages, (), {}, keep_text=True))
+    assert prompt == f"[|Hi][Hm.|{content or ''}][|Hi]"
 
 
 def test_a_prompt_is_echoed_and_scored_as_lm_eval_asks(server, alone):

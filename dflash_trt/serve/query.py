@@ -19,4 +19,5 @@ class Query:
     messages: list[Message] | None = None
     use: ToolUse = NO_TOOLS
     effort: str | None = None  # how long to reason, as one of OpenAI's levels
+    effort_sets_thinking: bool = True  # if not, the effort counts only where the model would think anyway
     continues: bool = False  # whether the last message is the start of the answer

@@ -78,8 +78,10 @@ class Service:
 
     def encode_chat(self, query: Query) -> list[int]:
         chat, messages = self.engine.chat, query.messages or []
-        effort = "none" if query.continues else query.effort
-        template = self.engine.template_defaults | self.defaults.template | chat.effort_options(effort)
+        by_effort = chat.effort_options("none" if query.continues else query.effort)
+        if not (query.continues or query.effort_sets_thinking):
+            by_effort.pop("enable_thinking", None)
+        template = self.engine.template_defaults | self.defaults.template | by_effort
         template |= query.settings.get("chat_template_kwargs") or {}
         encode = chat.encode_begun if query.continues else chat.encode
         return encode(messages, query.use.tools, template, self.defaults.keep_text)

@@ -24,7 +24,7 @@ _SAMPLING = {
 # These label a request or give a hint, and any answer honours them.
 _LABELS = {
     "user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "request_id", "store",
-    "verbosity", "prediction", "service_tier",
+    "prompt_cache_options", "verbosity", "prediction", "service_tier",
 }  # fmt: skip
 # Values that ask for what happens anyway.
 _NEUTRAL: dict[str, list[Any]] = {

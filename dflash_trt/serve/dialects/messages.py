@@ -26,6 +26,8 @@ from dflash_trt.validation import Foreign
 
 # Clients add fields with every release, so unknown ones are ignored. These would change the answer.
 _UNSUPPORTED = ("mcp_servers", "container")
+# The client runs these tools, but only Anthropic's own models know their parameters.
+_UNDESCRIBED_TOOLS = ("bash_", "text_editor_", "memory_", "computer_")
 # Claude Code's first system block. It can change with every request, which would void the cache.
 _BILLING_LINE = "x-anthropic-billing-header:"
 _DELTAS = {
@@ -122,17 +124,23 @@ class MessagesCall(Call):
         if system := [block for block in self.system if not _text_of([block], "system").startswith(_BILLING_LINE)]:
             messages.insert(0, {"role": "system", "content": _text_of(system, "system")})
         continues = messages[-1]["role"] == "assistant"
-        return Query(settings, messages=messages, use=self._tool_use(), effort=self._effort(), continues=continues)
+        thinks = {"disabled": False, "enabled": True}.get(self.thinking.type or "")  # adaptive leaves it to the server
+        effort = "none" if thinks is False else self.output_config.effort or ("medium" if thinks else None)
+        return Query(
+            settings,
+            messages=messages,
+            use=self._tool_use(),
+            effort=effort,
+            effort_sets_thinking=thinks is not None,
+            continues=continues,
+        )
 
     def reply(self, exchange: Exchange) -> Reply:
         return _MessagesReply(exchange)
 
-    def _effort(self) -> str | None:
-        """Adaptive thinking leaves the choice to the model, and so to the server's default."""
-        by_type = {"disabled": "none", "enabled": self.output_config.effort or "medium"}
-        return by_type.get(self.thinking.type or "")
-
     def _tool_use(self) -> ToolUse:
+        for kind in (tool.type for tool in self.tools if tool.type.startswith(_UNDESCRIBED_TOOLS)):
+            raise RequestError(f"A `{kind:.40}` tool is not supported. Describe it with an `input_schema`.", "tools")
         tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if t.type == "custom"]
         choice = self.tool_choice
         if choice.type == "tool":

@@ -59,8 +59,8 @@ class _Tool(Foreign):
 
     def functions(self, namespace: str = "") -> Iterator[tuple[str, Tool]]:
         """Each with its namespace. Tools that OpenAI's own servers would run, such as web_search, are left out."""
-        if self.type == "custom":
-            raise RequestError("A `custom` tool is not supported. Describe it as a function.", "tools")
+        if self.type in ("custom", "apply_patch", "local_shell", "computer", "computer_use_preview"):
+            raise RequestError(f"A `{self.type}` tool is not supported. Describe it as a function.", "tools")
         if self.type == "function":
             function = checked_request(Function, self.model_dump(exclude={"tools"}), "tools")
             yield namespace, function.tool(_prefix(namespace))
