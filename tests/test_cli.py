@@ -167,8 +167,8 @@ def test_inspect(run, exported, tmp_path):
     assert summary["memory"]["caches_bytes"] == (4 + 2) * 2 * 2 * 32 * (128 + 128) * 3 * 4
     assert "causal=True window=8" in run("inspect", REFERENCE / "window" / "drafter").stdout
     assert "rope_type=llama3" in run("inspect", REFERENCE / "llama" / "target" / "config.json").stdout
-    (tmp_path / "config.json").write_text('{"model_type": "gpt_oss"}')
-    assert "gpt_oss" in run("inspect", tmp_path, status=1).stderr
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    assert "mixtral" in run("inspect", tmp_path, status=1).stderr
 
 
 def test_doctor(run):

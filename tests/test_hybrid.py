@@ -183,7 +183,7 @@ def test_a_config_and_tensors_as_on_the_hub(tmp_path):
         ({"layer_types": ["full_attention"]}, "an entry for each of the 4 layers"),
         ({"rope_parameters": {"partial_rotary_factor": 0.1}}, "even number"),
         ({"num_experts": 8}, "`num_experts` may change the computation"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "already quantised"),
     ],
 )
 def test_other_computations_are_refused_from_the_config(tmp_path, change, message):

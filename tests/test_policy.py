@@ -167,6 +167,9 @@ def test_costs_are_measured_once_and_again_if_the_file_is_damaged(exported, monk
     answer()
     assert len(calls) == 1
     (path,) = tmp_path.glob("costs/*")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": {}}))
-    answer()
-    assert len(calls) == 2
+    sound = json.loads(path.read_text())
+    a_row_too_many = {plan: [*table, table[-1]] for plan, table in sound["seconds"].items()}
+    for seconds in ({}, a_row_too_many):
+        path.write_text(json.dumps(sound | {"seconds": seconds}))
+        answer()
+    assert len(calls) == 3

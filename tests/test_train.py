@@ -187,7 +187,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(tmp_path, prompts, 
 
 def test_refusals_touch_nothing(run, trained, tmp_path, prompts, monkeypatch):
     output = shutil.copytree(trained[0] / "drafter", tmp_path / "drafter")
-    for name, text in (("empty.jsonl", ""), ("bad.jsonl", '{"prompt": "a"}\n{oops')):
+    for name, text in (("empty.jsonl", ""), ("bad.jsonl", '{"prompt": "a"}\n{oops\n{again')):
         (tmp_path / name).write_text(text)
     before = snapshot(tmp_path)
 
@@ -291,6 +291,7 @@ def test_on_a_gpu_the_largest_step_is_tried_before_any_answering(tmp_path, promp
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(training, "joined_group", lambda: nullcontext(Group(0, 1, Gpu("cpu"))))
+    monkeypatch.setattr(budget, "measured_speed", lambda *_: 1e12)  # a GPU's trial takes a CPU over a minute
     monkeypatch.setattr(objective.Objective, "backward", out_of_memory)
     with pytest.raises(DFlashError, match=r"does not fit the GPU.*--anchors"):
         training.train(options_for(tmp_path, prompts))
@@ -361,7 +362,7 @@ def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
         vars(teacher.read([1, 2, 3], fresh.tokens[3:].tolist(), True)), vars(fresh), atol=0.07, rtol=0.01
     )
 
-    path.write_text(json.dumps(rows[0]) + '\n{"prompt": "Hi"}')
+    path.write_text(json.dumps(rows[0]) + '\n{"prompt": "Hi"}\n{"prompt": "Yo"}')
     with pytest.raises(DFlashError, match="line 2 has no answer"):
         training.train(options_for(tmp_path, path, use_answers=True))
 

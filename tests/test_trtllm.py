@@ -116,6 +116,7 @@ def test_an_engine_with_other_tensors_or_settings_is_refused(built, monkeypatch)
             load(folder, backend="trtllm")
     config = engines / "trtllm" / "config.json"
     config.write_text(config.read_text().replace('"use_paged_context_fmha": true', '"use_paged_context_fmha":false'))
+    monkeypatch.setattr("dflash_trt.bundle.engine_sets.changed_files", lambda *_: [])  # as if it was built so
     with pytest.raises(DFlashError, match=r"use_paged_context_fmha` is False.*build"):
         load(folder, backend="trtllm")
 

@@ -163,11 +163,9 @@ FAULTS = [misread_rope_base, swapped_matrices, norm_off_by_one, tap_one_layer_of
 
 
 @pytest.mark.parametrize("plant", FAULTS)
-@pytest.mark.parametrize(
-    "options", [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int4"}], ids=["float32", "int4"]
-)
-def test_export_refuses_a_fault_in_our_own_definition(tmp_path, monkeypatch, plant, options):
+def test_export_refuses_a_fault_in_our_own_definition(tmp_path, monkeypatch, plant):
     plant(monkeypatch)
+    options = {"dtype": "bfloat16", "quantize": "int4"}  # whose rounding is the likeliest to hide it
     with pytest.raises(DFlashError, match="than Transformers does"):
         export_bundle(REFERENCE / "qwen3" / "target", REFERENCE / "qwen3" / "drafter", tmp_path / "bundle", **options)
     assert not list(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 """A bundle that has only a target."""
 
 import json
+import re
 
 import pytest
 
@@ -21,7 +22,8 @@ def test_every_command_takes_it(alone, run):
     assert json.loads(run("generate", alone, ROW["prompt"], *flags).stdout)["token_ids"] == ROW["token_ids"]
     assert "No fault found" in run("verify", alone).stdout
     assert json.loads(run("inspect", alone, "--json").stdout)["drafter"] == {}
-    assert "no drafter;" in run("bench", alone, "--prompts", TARGET.with_name("expected.jsonl"), *flags[:2]).stdout
+    report = run("bench", alone, "--prompts", TARGET.with_name("expected.jsonl"), *flags[:2]).stdout
+    assert re.search(r"Drafter +none", report)
 
 
 def test_a_build_takes_the_first_attention_that_works(own_bundle, monkeypatch, run):
