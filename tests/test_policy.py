@@ -91,6 +91,19 @@ def test_short_hard_stretches_do_not_end_speculation():
     assert used[PLAIN] < 8
 
 
+def test_one_hard_answer_does_not_keep_the_drafter_from_the_next():
+    chain = Plan(4)
+    table = costs.Costs(batches=(1,), lengths=(128, 2048), seconds={str(PLAIN): ((1, 1),), str(chain): ((1.6, 1.6),)})
+    policy, easy, hard = Adaptive([PLAIN, chain], table, 3), [1, 2, 3, 1, 2] * 20, [1] * 90
+    for answer in (easy, easy, easy, hard):
+        batch = Batch([Track()], 1, 100)
+        for emitted in answer:
+            plan = policy.choose(batch)
+            policy.observe(batch, plan, [min(emitted, plan.rows)], table.of(plan, 1, 100))
+    for requests, expected in ((batch, PLAIN), (Batch([Track()], 1, 100), chain)):
+        assert [policy.choose(requests) for _ in range(5)].count(expected) >= 4  # one may be a probe
+
+
 @pytest.mark.parametrize("length", [100, 4000])
 def test_a_good_past_costs_little_on_text_that_the_drafter_does_not_know(length):
     table = device(3)
@@ -117,7 +130,7 @@ def test_expected_tokens():
     assert tokens(Plan(12, True, lookup=True), odds=(0.9, 0.9)) >= tokens(Plan.looked_up(12), odds=(0.9, 0.9))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_real_rounds_correct_a_noisy_start_up(seed):
     """Each plan was measured up to 40% too slow or too fast, and real rounds are noisy too."""
     truth, rng = device(6), random.Random(seed)

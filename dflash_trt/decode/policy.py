@@ -16,12 +16,14 @@ from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
 
 FIRST_GUESS = 0.5
-MEMORY = 0.975  # how much of the evidence a round leaves standing
+MEMORY = 0.975  # how much of a request's evidence a round leaves standing
+SHARED_MEMORY = 0.996  # and of all requests' evidence, which has to outlast one hard answer
 SHARED_WEIGHT = 16.0  # of what earlier requests have shown, for a new one. That is worth some six of its own rounds
 PROBE_BUDGET = 0.005  # the share of time spent on plans that seem worse, to find out whether they are
 # The plain rounds' worth of time that a losing streak may cost before older evidence is dropped. With less, the
 # hard stretches of any text would end speculation.
 PATIENCE = 4.0
+SHARED_PATIENCE = 14  # the same for all requests' evidence, as drafting rounds in a row that gain nothing
 
 
 @dataclass
@@ -40,13 +42,13 @@ class Quality:
     def index(self) -> int:
         return int(np.abs(self.surplus).argmin())
 
-    def add(self, surplus: np.ndarray, loss: float) -> None:
-        """One drafting round, which took `loss` plain rounds longer than its tokens were worth."""
-        self.surplus, self._streak = MEMORY * self.surplus + surplus, self._streak + surplus
-        self._lost += min(loss, PATIENCE / 2)  # one round is no streak
-        if self._lost > PATIENCE:  # the text has changed
+    def add(self, surplus: np.ndarray, loss: float, patience: float) -> None:
+        """One drafting round. Losses add up to a streak, which ends when gains have made up for them."""
+        self.surplus, self._streak = self.surplus + surplus, self._streak + surplus
+        self._lost += min(loss, patience / 2)  # one round is no streak
+        if self._lost > patience:  # the text has changed
             self.surplus = self._streak
-        if not 0 < self._lost <= PATIENCE:
+        if not 0 < self._lost <= patience:
             self._streak, self._lost = 0 * QUALITIES, 0.0
 
 
@@ -101,7 +103,7 @@ class Adaptive:
         self._runs_drafter = np.array([plan.runs_drafter for plan in self.plans])
         self._expected = cache(partial(expected_tokens, self.plans, depth))
         self._table_costs = cache(lambda slots, length: np.array([costs.of(p, slots, length) for p in self.plans]))
-        self._shared: dict[int, Quality] = defaultdict(lambda: Quality.guessed(FIRST_GUESS, 4))
+        self._shared: dict[int, Quality] = defaultdict(lambda: Quality.guessed(FIRST_GUESS, 8))
         self._corrections: dict[object, Corrections] = defaultdict(lambda: Corrections(len(self.plans)))
         self._allowance, self._probes = 0.0, np.zeros(len(self.plans))
 
@@ -136,15 +138,17 @@ class Adaptive:
         if (index := self._index.get(plan)) is None:  # the backend could not run what was chosen
             return
         self._corrections_for(batch).add(index, seconds / self._costs_for(batch)[index])
-        shared, cost = self._shared_for(batch), self._relative_costs[index]
+        shared = self._shared_for(batch)
+        shared.surplus = SHARED_MEMORY * shared.surplus
+        for quality in self._qualities:
+            quality.surplus = MEMORY * quality.surplus
         if not plan.runs_drafter:
-            for quality in (shared, *self._qualities):
-                quality.surplus = MEMORY * quality.surplus
             return
+
         surpluses = [count - table[index] for count, table in zip(emitted, self._tables, strict=True)]
         for quality, surplus, count in zip(self._qualities, surpluses, emitted, strict=True):
-            quality.add(surplus, cost - count)
-        shared.add(np.mean(surpluses, axis=0), cost - sum(emitted) / len(emitted))
+            quality.add(surplus, self._relative_costs[index] - count, PATIENCE)
+        shared.add(np.mean(surpluses, axis=0), 1 if max(emitted) <= 1 else -np.inf, SHARED_PATIENCE)
 
     def _quality_of(self, track: Track, batch: Batch) -> Quality:
         if track.quality is None:
