@@ -76,7 +76,18 @@ class Corrections:
             self._own[pair] += shifts
             self._drift -= shifts[1]
             self.comparisons[pair] = np.minimum(self.comparisons[pair] + 1, MOST_COMPARISONS)
+            self._centre()
         self._last_plan = plan
+
+    def _centre(self) -> None:
+        """Take an untried plan's error to be the mean of the others'.
+
+        Otherwise a plan that was measured too fast would keep its lead over every plan that it keeps from being tried.
+        """
+        compared = self.comparisons > 0
+        mean = self._own[compared].mean()
+        self._own[compared] -= mean
+        self._drift += mean
 
 
 def processor_name() -> str:
