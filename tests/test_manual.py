@@ -31,7 +31,7 @@ def test_the_readmes_commands(run, tmp_path, monkeypatch):
         elif program == "pip":
             assert set(words[-1].strip(".[]").split(",")) <= set(metadata("dflash-trt").get_all("Provides-Extra"))
         elif words[0] == "serve":
-            with serving(tmp_path / words[1], *words[2:]) as server:
+            with serving(*words[1:]) as server:
                 assert server.fetch("/health")[0] == 200
         else:
             run(*words)
@@ -40,8 +40,8 @@ def test_the_readmes_commands(run, tmp_path, monkeypatch):
     assert list(tmp_path.glob("my-bundle/engines/*/target.engine")) and (tmp_path / "my-drafter/config.json").exists()
 
 
-def test_the_python_example(exported, capsys):
-    exec(blocks("docs/python.md", "python")[0].replace("my-bundle", str(exported())), {})
+def test_the_python_example(capsys):
+    exec(blocks("docs/python.md", "python")[0].replace(demo.TARGET, TARGET), {})
     assert len(capsys.readouterr().out) > 32
 
 
