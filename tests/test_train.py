@@ -327,6 +327,16 @@ def test_each_kind_learns_and_decodes_as_it_was_measured(tmp_path, prompts, monk
         assert authors_run(tmp_path, prompt, 24)[1][:4] == answers[0].rounds[:4]
 
 
+@pytest.mark.parametrize(
+    ("kind", "table"),
+    [("dspark", "markov_head.markov_w2.weight"), ("dflash2", "candidate_selector.successor_codebook.weight")],
+)
+def test_only_tokens_that_are_always_in_the_loss_learn_a_bias(tmp_path, prompts, kind, table):
+    """The others are there only when they are right. They would gain at every step, and crowd out the common ones."""
+    training.train(options_for(tmp_path, prompts, kind=kind, loss_vocab=8))
+    assert int(weights(tmp_path)[table].any(dim=1).sum()) == 8
+
+
 def test_a_dflash_drafter_is_continued_as_dspark(trained, tmp_path, prompts):
     options = options_for(tmp_path, prompts, init=str(trained[0] / "drafter"), kind="dspark", learning_rate=1e-9)
     assert training.train(options).acceptance[-1][1] == pytest.approx(trained[1].acceptance[-1][1], rel=0.05)

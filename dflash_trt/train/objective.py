@@ -97,6 +97,9 @@ class Objective(nn.Module):
         """As `forward`, for hidden states [blocks, depth, H]. Each draft has several labels, with a share each."""
         logits = self.drafter.settings.finished_logits((hidden.to(head.dtype) @ head.T).float())
         bias = self.candidate_head.bias(self._tables(), hidden, previous, vocabulary)
+        if bias is not None and isinstance(vocabulary, Tensor) and self.shortlist is not None:
+            # A rare token is in the vocabulary only when it is right, so its own bias would grow and never shrink.
+            bias = torch.where(torch.isin(vocabulary, self.shortlist), bias, bias.detach())
         log_probabilities = (logits if bias is None else logits + bias).log_softmax(-1)
         picked = log_probabilities.gather(-1, labels)
 
