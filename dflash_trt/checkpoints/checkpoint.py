@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -260,9 +261,9 @@ class Checkpoint:
         except errors.RevisionNotFoundError:
             raise DFlashError(f"{self.source} has no such revision. Give a branch, tag or commit of it.") from None
         except Exception as error:  # each release of the hub client has another HTTP library's errors
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            reason = textwrap.shorten((str(error).strip().splitlines() or [type(error).__name__])[0], 200)
             raise DFlashError(
-                f"{self.source} is not a folder here and cannot be fetched from the hub ({reason:.160}). "
+                f"{self.source} is not a folder here and cannot be fetched from the hub ({reason}). "
                 "Check the name, the network and the free disk space; for a private model run `hf auth login`."
             ) from None
 
