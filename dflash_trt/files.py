@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -29,17 +30,26 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
         raise DFlashError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
 
 
-def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
-    too_large = DFlashError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
-    try:
+def _too_large(path: Path, max_bytes: int) -> DFlashError:
+    return DFlashError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
+
+
+def refuse_large_file(path: Path, max_bytes: int) -> None:
+    """Without reading it. Any other fault is left for the reading to report."""
+    with suppress(OSError):
         if path.stat().st_size > max_bytes:
-            raise too_large
+            raise _too_large(path, max_bytes)
+
+
+def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
+    refuse_large_file(path, max_bytes)
+    try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)  # a pipe has no size
     except OSError as error:
         raise DFlashError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > max_bytes:
-        raise too_large
+        raise _too_large(path, max_bytes)
     refuse_lfs_pointer(data, path)
     return decode_text(data, path)
 

@@ -5,13 +5,13 @@ import io
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from dflash_trt.errors import DFlashError
-from dflash_trt.files import decode_text, parse_json, read_text
+from dflash_trt.files import decode_text, parse_json, read_text, refuse_large_file
 from dflash_trt.progress import log
 from dflash_trt.prompts import KEYS, LISTS, Entry, SkippedRows, to_entry
 
@@ -24,6 +24,12 @@ _SETTLE_IT = "If each line is a prompt, give --prompts-format text."
 
 class _JsonLine(str):
     """A record that is not parsed yet, so that a bad one can be skipped."""
+
+
+def refuse_large_files(paths: Iterable[str]) -> None:
+    """For commands that take seconds to import what they need before they read any prompts."""
+    for path in paths:
+        refuse_large_file(Path(path), MAX_FILE_BYTES)
 
 
 def read_prompts(path: str | Path, format: str | None = None, skip_bad_rows: bool = False) -> list[Entry]:

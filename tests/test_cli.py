@@ -36,6 +36,15 @@ def test_help_and_completion_import_no_torch():
     )
 
 
+@pytest.mark.parametrize("command", ["generate b", "bench b", "train --model m --output o"])
+def test_too_large_a_prompt_file_is_refused_before_torch_is_imported(tmp_path, command):
+    with (path := tmp_path / "prompts.jsonl").open("wb") as file:
+        file.truncate((1 << 30) + 1)
+    code = "import sys; sys.modules['torch'] = None; from dflash_trt.cli.main import main; main()"
+    arguments = [sys.executable, "-c", code, *command.split(), "--prompts", path]
+    assert "over the limit of 1024 MiB" in subprocess.run(arguments, capture_output=True, text=True).stderr
+
+
 def test_a_deployed_runtime_loads_no_exporter(exported):
     code = (
         "import sys, dflash_trt as d; engine = d.load(sys.argv[1], speculation='chain');"

@@ -10,7 +10,7 @@ from dflash_trt.bench.datasets import DATASETS, load_dataset
 from dflash_trt.cli import common
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
-from dflash_trt.prompt_files import read_prompts
+from dflash_trt.prompt_files import read_prompts, refuse_large_files
 from dflash_trt.staging import require_replaceable
 
 
@@ -54,6 +54,7 @@ def bench(
     baselines = [name.strip() for name in flags["baselines"].split(",") if name.strip() != "none"]
     if set(baselines) - {"transformers", "dflash"}:
         raise DFlashError(f"--baselines is {flags['baselines']!r}. Choose from transformers and dflash, or none.")
+    refuse_large_files(prompts)
 
     from dflash_trt.bench import report, run
     from dflash_trt.bundle.limits import DEFAULT_LENGTH

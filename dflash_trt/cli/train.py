@@ -11,6 +11,7 @@ from dflash_trt.cli import common
 from dflash_trt.cli.common import POSITIVE
 from dflash_trt.errors import DFlashError
 from dflash_trt.progress import log
+from dflash_trt.prompt_files import refuse_large_files
 from dflash_trt.train.options import TrainOptions
 
 ABOVE_ZERO, SHARE = click.FloatRange(0, 1e12, min_open=True), click.FloatRange(0, 1)
@@ -74,6 +75,7 @@ def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], **flags: Any)
     """Train a drafter for a target. After an interruption, the same command resumes."""
     if not_numbers := [name for name, value in flags.items() if value != value]:
         raise DFlashError(f"--{not_numbers[0].replace('_', '-')} is not a number.")
+    refuse_large_files(prompts + more_prompts)
 
     started, context = time.monotonic(), click.get_current_context()
     given = {name for name in flags if context.get_parameter_source(name) != ParameterSource.DEFAULT}
