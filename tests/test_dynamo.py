@@ -61,10 +61,12 @@ def scenario(bundle, launcher):
         lambda: answers(front) == expected and all(worker.metric("generation_tokens_total") for worker in workers)
     )
 
-    processes = psutil.Process(launcher.pid).children(recursive=True)
-    addresses = {
-        end.ip for process in processes for c in process.net_connections() for end in (c.laddr, c.raddr) if end
-    }
+    addresses, worker_processes = set(), []
+    for process in psutil.Process(launcher.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # the script's `sleep` comes and goes
+            addresses |= {end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end}
+            if "dflash_trt.serve.dynamo_worker" in process.cmdline():
+                worker_processes.append(process)
     assert addresses == {"127.0.0.1"}
 
     finished = sum(worker.metric("request_success_total") for worker in workers)
@@ -89,7 +91,7 @@ def scenario(bundle, launcher):
     (call,) = chat(**asked, tools=[tool], tool_choice=tool).choices[0].message.tool_calls
     assert json.loads(typed.choices[0].message.content) == json.loads(call.function.arguments) == {"a": 1}
 
-    stopped, last = (process for process in processes if "dflash_trt.serve.dynamo_worker" in process.cmdline())
+    stopped, last = worker_processes
     stopped.terminate()
     wait_until(lambda: not stopped.is_running() or stopped.status() == psutil.STATUS_ZOMBIE)
     assert answers(front) == expected
