@@ -14,6 +14,7 @@ from tests.pairs import REFERENCE, ROOT, recorded
 
 ROWS = recorded("qwen3")
 PAIR = ("--model", REFERENCE / "qwen3" / "target", "--draft", REFERENCE / "qwen3" / "drafter")
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from dflash_trt.cli.main import main; main()"
 
 
 def python(code, *arguments, **environment):
@@ -29,10 +30,12 @@ def python(code, *arguments, **environment):
 
 
 def test_help_and_completion_import_no_torch():
-    code = "import sys; sys.modules['torch'] = None; from dflash_trt.cli.main import main; main()"
-    assert "generate" in python(code, "--help") and "--anchors" in python(code, "train", "--help")
+    assert "generate" in python(WITHOUT_TORCH, "--help") and "--anchors" in python(WITHOUT_TORCH, "train", "--help")
     assert "plain,tensorrt" in python(
-        code, _DFLASH_TRT_COMPLETE="bash_complete", COMP_WORDS="dflash-trt generate b --backend te", COMP_CWORD="4"
+        WITHOUT_TORCH,
+        _DFLASH_TRT_COMPLETE="bash_complete",
+        COMP_WORDS="dflash-trt generate b --backend te",
+        COMP_CWORD="4",
     )
 
 
@@ -40,8 +43,7 @@ def test_help_and_completion_import_no_torch():
 def test_too_large_a_prompt_file_is_refused_before_torch_is_imported(tmp_path, command):
     with (path := tmp_path / "prompts.jsonl").open("wb") as file:
         file.truncate((1 << 30) + 1)
-    code = "import sys; sys.modules['torch'] = None; from dflash_trt.cli.main import main; main()"
-    arguments = [sys.executable, "-c", code, *command.split(), "--prompts", path]
+    arguments = [sys.executable, "-c", WITHOUT_TORCH, *command.split(), "--prompts", path]
     assert "over the limit of 1024 MiB" in subprocess.run(arguments, capture_output=True, text=True).stderr
 
 
