@@ -21,6 +21,10 @@ from tests.serving import serving
 PAIR = REFERENCE / "qwen3"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, "logprobs": True, "top_logprobs": 1}
 COMPLETION = {"prompt": "Hi", "max_tokens": 8, "logprobs": 1}
+TOOL = {"name": "look", "parameters": {"type": "object", "properties": {}}}
+FORCED = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required", "max_tokens": 99}
+RESPONSE = {"input": "Hi", "max_output_tokens": 16}
+MESSAGES = {"messages": CHAT["messages"], "max_tokens": 8}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -43,6 +47,7 @@ def commands():
         return kept | bounds | {"default": repr(facts["default"]), "spellings": spellings, "choices": choices}
 
     groups = {"": cli, **cli.commands}
+    groups |= {f"cache {name}": command for name, command in cli.commands["cache"].commands.items()}
     return {name: {p.opts[0]: describe(p) for p in command.params} for name, command in groups.items()}
 
 
@@ -99,6 +104,8 @@ def printed_json(bundle):
         "bench": printed("bench", bundle, "--prompts", PAIR / "expected.jsonl", "--max-samples", 1, *short, *sweeps),
         "inspect bundle": printed("inspect", bundle),
         "inspect target": printed("inspect", PAIR / "target"),
+        "inspect fit": printed("inspect", PAIR / "target", "--draft", PAIR / "drafter", "--gpu-memory", 24),
+        "inspect hybrid": printed("inspect", REFERENCE / "qwen3_5_moe" / "target"),
         "inspect drafter": printed("inspect", REFERENCE / "window" / "drafter"),
         "inspect dflash2": printed("inspect", REFERENCE / "dflash2" / "drafter"),
     }
@@ -113,6 +120,17 @@ def server(bundle):
         "streamed chat": ("/v1/chat/completions", CHAT | STREAMED),
         "completion": ("/v1/completions", COMPLETION),
         "streamed completion": ("/v1/completions", COMPLETION | STREAMED),
+        "tool call": ("/v1/chat/completions", MESSAGES | FORCED),
+        "scored prompt": ("/v1/completions", COMPLETION | {"echo": True}),
+        "response": ("/v1/responses", RESPONSE),
+        "streamed response": ("/v1/responses", RESPONSE | {"stream": True}),
+        "message": ("/v1/messages", MESSAGES),
+        "streamed message": ("/v1/messages", MESSAGES | {"stream": True}),
+        "bad message": ("/v1/messages", MESSAGES | {"top_p": 7}),
+        "count tokens": ("/v1/messages/count_tokens", MESSAGES),
+        "tokenize": ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
+        "detokenize": ("/detokenize", {"tokens": [72]}),
+        "tokenizer info": ("/tokenizer_info", None),
         "bad request": ("/v1/completions", COMPLETION | {"top_p": 7}),
         "unknown model": ("/v1/completions", COMPLETION | {"model": "other"}),
     }

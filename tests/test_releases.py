@@ -5,12 +5,13 @@ import json
 import pytest
 
 from dflash_trt import Options, export_bundle, load
+from dflash_trt.named.cache import CachedBundle
 from tests.interface import whole_interface
 from tests.pairs import REFERENCE, ROOT
 from tests.stand_ins import tensorrt
 
-RELEASE = ROOT / "tests" / "data" / "releases" / "0.1.0"
-RESULTS = [json.loads(line) for line in (RELEASE / "results.jsonl").read_text().splitlines()]
+RELEASES = ROOT / "tests" / "data" / "releases"
+FIRST, SECOND = RELEASES / "0.1.0", RELEASES / "0.2.0"
 
 
 def broken(released, today, path=""):
@@ -24,7 +25,9 @@ def broken(released, today, path=""):
 
 
 def test_the_interface_is_kept(exported):
-    assert broken(json.loads((RELEASE / "interface.json").read_text()), whole_interface(exported())) == []
+    today = whole_interface(exported())
+    for release in (FIRST, SECOND):
+        assert broken(json.loads((release / "interface.json").read_text()), today) == []
 
 
 def test_a_lost_key_or_a_changed_default_counts_as_broken():
@@ -34,38 +37,59 @@ def test_a_lost_key_or_a_changed_default_counts_as_broken():
     assert len(broken(released, {})) == 2
 
 
-def check_results(bundle, stored, backend, tokens=32, count=6):
-    runs = [run for run in RESULTS if run["stored"] == stored]
+def check_results(stored, backend, bundle=None, tokens=32, count=6):
+    results = map(json.loads, (stored.parent / "results.jsonl").read_text().splitlines())
+    runs = [run for run in results if run["stored"] == stored.name]
     assert len(runs) == 6
     for run in runs[:count]:
-        with load(bundle, backend=backend, speculation=run["speculation"], verify_rows=run["verify_rows"]) as engine:
+        plan = {"speculation": run["speculation"], "verify_rows": run["verify_rows"]}
+        with load(bundle or stored, backend=backend, **plan) as engine:
             result = engine.generate(run["prompt"], Options(max_new_tokens=tokens, **run["options"]))
         assert result.token_ids == run["token_ids"][:tokens]
         assert result.rounds[:-1] == run["rounds"][: len(result.rounds) - 1]
 
 
-@pytest.mark.parametrize(("name", "backend"), [("window", "torch"), ("window", "onnxruntime"), ("dflash2", "torch")])
+BUNDLES = ["0.1.0/window", "0.1.0/dflash2", "0.1.0/llama", "0.2.0/qwen3_5", "0.2.0/qwen3_5-w4a16", "0.2.0/gpt_oss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("0.1.0/window", "torch"),
+        ("0.1.0/window", "onnxruntime"),
+        ("0.1.0/dflash2", "torch"),
+        *((name, backend) for name in BUNDLES[3:] for backend in ("torch", "onnxruntime")),
+    ],
+)
 def test_stored_bundles_give_their_results(name, backend):
-    check_results(RELEASE / name, name, backend)
+    check_results(RELEASES / name, backend)
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
-@pytest.mark.parametrize("name", ["window", "dflash2", "llama"])
+@pytest.mark.parametrize("name", BUNDLES)
 def test_stored_bundles_verify(run, name, backend):
-    assert "No fault found" in run("verify", RELEASE / name, "--backend", backend).stdout
+    assert "No fault found" in run("verify", RELEASES / name, "--backend", backend).stdout
 
 
-def test_stored_engines_give_their_results(monkeypatch, run):
+@pytest.mark.parametrize("name", ["0.1.0/window", "0.2.0/qwen3_5"])
+def test_stored_engines_give_their_results(monkeypatch, run, name):
     tensorrt.install(monkeypatch)
-    check_results(RELEASE / "window", "window", "tensorrt")
-    assert "No fault found with tensorrt" in run("verify", RELEASE / "window").stdout
+    check_results(RELEASES / name, "tensorrt")
+    assert "No fault found with tensorrt" in run("verify", RELEASES / name).stdout
 
 
-def test_stored_engines_with_the_plugin_give_their_results(monkeypatch):
+@pytest.mark.parametrize(("name", "tokens"), [("0.1.0/dflash2", 15), ("0.2.0/gpt_oss", 5)])
+def test_stored_engines_with_the_plugin_give_their_results(monkeypatch, name, tokens):
     tensorrt.install(monkeypatch)
-    check_results(RELEASE / "dflash2", "dflash2", "tensorrt", tokens=15, count=1)  # the interpreter is slow
+    check_results(RELEASES / name, "tensorrt", tokens=tokens, count=1)  # the interpreter is slow
 
 
-def test_the_stored_drafter_gives_its_results(tmp_path):
-    bundle = export_bundle(REFERENCE / "qwen3" / "target", RELEASE / "drafter", tmp_path / "bundle", dtype="float32")
-    check_results(bundle, "drafter", "onnxruntime")
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda path: path.name)
+def test_stored_drafters_give_their_results(tmp_path, release):
+    bundle = export_bundle(REFERENCE / "qwen3" / "target", release / "drafter", tmp_path / "bundle", dtype="float32")
+    check_results(release / "drafter", "onnxruntime", bundle)
+
+
+def test_a_model_that_was_run_by_name_is_found_in_the_cache():
+    for folder, settings in json.loads((SECOND / "cache.json").read_text()).items():
+        assert CachedBundle.of(*settings).folder.name == folder
