@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dflash_trt.runtime.answer import Result, Update
     from dflash_trt.runtime.engine import Engine, Stream
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "BusyError",
     "DFlashError",
