@@ -3,15 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dflash_trt.base.versions import VERSION
+
 if TYPE_CHECKING:
     from dflash_trt.api import build_engines, export_bundle
-    from dflash_trt.errors import BusyError, DFlashError
+    from dflash_trt.base.errors import BusyError, DFlashError
+    from dflash_trt.base.options import Options
     from dflash_trt.named.opening import load
-    from dflash_trt.options import Options
     from dflash_trt.runtime.answer import Result, Update
     from dflash_trt.runtime.engine import Engine, Stream
 
-__version__ = "0.3.0"
+__version__ = VERSION
 __all__ = [
     "BusyError",
     "DFlashError",
@@ -28,9 +30,9 @@ __all__ = [
 _HOMES = {
     "api": ("build_engines", "export_bundle"),
     "named.opening": ("load",),
-    "errors": ("BusyError", "DFlashError"),
+    "base.errors": ("BusyError", "DFlashError"),
     "runtime.engine": ("Engine", "Stream"),
-    "options": ("Options",),
+    "base.options": ("Options",),
     "runtime.answer": ("Result", "Update"),
 }
 

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import get_args
 
 from dflash_trt.backends.choice import find_gpu
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
+from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, Quantization, is_bundle
 from dflash_trt.bundle.memory import Footprint
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
-from dflash_trt.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 
 
 def export_bundle(

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from dflash_trt import Options, load
-from dflash_trt.prompt_files import read_prompts
+from dflash_trt.text.prompt_files import read_prompts
 
 ANSWER = Options(max_new_tokens=48, ignore_eos=True)
 

@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 from dflash_trt import Options
-from dflash_trt.chat.model import ChatModel
-from dflash_trt.chat.parsing import AnswerParser, Text
 from dflash_trt.runtime.jobs import JobMaker
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.chat.model import ChatModel
+from dflash_trt.text.chat.parsing import AnswerParser, Text
+from dflash_trt.text.tokenizer import Tokenizer
 from tests.pairs import REFERENCE
 
 VOCAB_SIZE, END = 320, 258

@@ -53,8 +53,8 @@ def run():
     """Run the command line in this process. Any exception but an exit would be a traceback, and fails."""
     from click.testing import CliRunner
 
+    from dflash_trt.base.progress import log
     from dflash_trt.cli.main import cli
-    from dflash_trt.progress import log
 
     def invoke(*arguments, status=0, stdin=None):
         result = CliRunner().invoke(cli, list(map(str, arguments)), input=stdin, catch_exceptions=False)

@@ -15,13 +15,13 @@ from itertools import product
 import torch
 
 from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.base.options import Options
 from dflash_trt.bench.synthetic import fastest, qwen3_manifest, random_weights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
 from dflash_trt.kernels import launches
-from dflash_trt.options import Options
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from tests import device_checks

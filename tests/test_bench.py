@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from dflash_trt.backends.phases import Phases
+from dflash_trt.base.options import Options
 from dflash_trt.bench import measure
 from dflash_trt.bench.arms import Sample
 from dflash_trt.bench.datasets import load_dataset
-from dflash_trt.options import Options
 from tests.pairs import REFERENCE
 
 PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from dflash_trt import DFlashError, build_engines, export_bundle, load
+from dflash_trt.base.progress import progress_bar
 from dflash_trt.bench.synthetic import qwen3_manifest, random_weights
 from dflash_trt.bundle.engine_sets import EngineRecord, engine_sets
 from dflash_trt.bundle.limits import Limits
@@ -20,7 +21,6 @@ from dflash_trt.decode.round import Plan
 from dflash_trt.engines import build, toolchain
 from dflash_trt.engines.prepare import prepared_graph, profiles
 from dflash_trt.export.writer import write_graphs
-from dflash_trt.progress import progress_bar
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver
 from tests.pairs import REFERENCE, edit_json, recorded, rehash, snapshot

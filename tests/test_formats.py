@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options
-from dflash_trt.chat.parsing import AnswerParser
-from dflash_trt.chat.tools import NO_TOOLS, Tool, ToolCall, ToolUse
+from dflash_trt.text.chat.parsing import AnswerParser
+from dflash_trt.text.chat.tools import NO_TOOLS, Tool, ToolCall, ToolUse
 from tests.chat_models import END, chat_model, is_allowed, job_maker, parsed
 
 PROPERTIES = {"path": {"type": "string"}, "text": {"type": "string"}, "line": {"type": "integer"}}

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from dflash_trt import DFlashError, Options, export_bundle, load
+from dflash_trt.base.staging import carry_over, remove_abandoned, staged_folder
 from dflash_trt.bundle import hashes, memory
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.staging import carry_over, remove_abandoned, staged_folder
 from tests.pairs import REFERENCE, ROOT, snapshot
 from tests.stand_ins import tensorrt
 
@@ -22,7 +22,7 @@ PAIR = (REFERENCE / "qwen3" / "target", REFERENCE / "qwen3" / "drafter")
 KILLED = """
 import os, sys
 from pathlib import Path
-from dflash_trt.staging import carry_over, staged_folder
+from dflash_trt.base.staging import carry_over, staged_folder
 
 folder, left = Path(sys.argv[1]), int(sys.argv[2])
 
@@ -40,7 +40,7 @@ with staged_folder(folder) as new:
 
 
 def test_a_kill_at_any_moment_loses_nothing_and_the_next_run_cleans_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("dflash_trt.staging._LOCKING_S", -1)
+    monkeypatch.setattr("dflash_trt.base.staging._LOCKING_S", -1)
     (folder := tmp_path / "out").mkdir()
     outcomes = set()
     for moment in range(1, 99):

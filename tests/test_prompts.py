@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError
-from dflash_trt.prompt_files import read_prompts
+from dflash_trt.text.prompt_files import read_prompts
 from tests.strategies import json_values
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

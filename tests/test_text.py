@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_trt.chat.reasoning import ReasoningSplitter
-from dflash_trt.text import Detokenizer, StopMatcher
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.chat.reasoning import ReasoningSplitter
+from dflash_trt.text.streaming import Detokenizer, StopMatcher
+from dflash_trt.text.tokenizer import Tokenizer
 from tests.pairs import REFERENCE
 
 

@@ -3,9 +3,9 @@
 import hashlib
 from importlib.metadata import version
 
+from dflash_trt.base.files import fingerprint
+from dflash_trt.base.staging import staged_file
 from dflash_trt.export import graph
-from dflash_trt.files import fingerprint
-from dflash_trt.staging import staged_file
 from tests.pairs import ROOT
 
 trace_anew = graph.traced  # for tests that change the models' code while they run

@@ -12,10 +12,10 @@ from dflash_trt.backends.phases import Phases
 from dflash_trt.backends.runner import GraphRunner
 from dflash_trt.backends.state import ModelState
 from dflash_trt.backends.verifier import GraphVerifier, Verifier
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.trials import Verdict
 
 

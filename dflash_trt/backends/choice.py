@@ -8,13 +8,13 @@ from importlib.util import find_spec
 import torch
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import find_engines, installed_flavours
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.memory import require_memory_to_run
 from dflash_trt.bundle.trtllm import trtllm_obstacle
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
 
 
 @dataclass(frozen=True)

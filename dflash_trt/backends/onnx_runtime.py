@@ -15,10 +15,10 @@ from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.backends.fused_experts import fuse_experts
 from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
 from dflash_trt.backends.widened_fp4 import widen_fp4
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.errors import DFlashError
 from dflash_trt.models.state import Cache
 
 MAX_BINDINGS = 128

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.trials import attention_trial, experts_trial, product_trial
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.quantization import format_of
@@ -19,7 +20,6 @@ from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
-from dflash_trt.progress import log
 
 MOST_EXPANDED_BYTES = 4 << 30
 

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN, SPARE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.progress import log
 
 _Recording = list[tuple[torch.cuda.CUDAGraph, Tensor]]
 

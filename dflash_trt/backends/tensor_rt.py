@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend, copy_all
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import mapped
+from dflash_trt.base.staging import staged_file
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
 from dflash_trt.bundle.graph_io import Port
 from dflash_trt.bundle.limits import DECODE_ROWS, LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import mapped
-from dflash_trt.staging import staged_file
 
 
 class TensorRtBackend(Backend):

@@ -9,15 +9,15 @@ from torch import Tensor
 from dflash_trt.backends.state import JUNK_ROWS, SavedPoint
 from dflash_trt.backends.tensor_rt import TensorRtBackend
 from dflash_trt.backends.verifier import Verifier
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import mapped, read_json_object
+from dflash_trt.base.validation import Foreign, checked
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import mapped, read_json_object
 from dflash_trt.models.settings import Positions
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.models.tree import Path, Tree
-from dflash_trt.validation import Foreign, checked
 
 _REBUILD = "Run `dflash-trt build --target-backend trtllm` again."
 

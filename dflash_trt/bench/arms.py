@@ -14,9 +14,9 @@ from uuid import uuid4
 import torch
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.options import Options
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.errors import DFlashError
-from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.verify.reference import transformers_class
 

@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from importlib import import_module
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.prompts import Entry
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.text.prompts import Entry
 
 _REASON = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 _SOLVE = "Write a solution to the following problem and make sure that it passes the tests:\n```python\n"

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from dflash_trt.base.options import Options
+from dflash_trt.base.progress import progress_bar
 from dflash_trt.bench.arms import Arm, OurArm, Sample
-from dflash_trt.options import Options
-from dflash_trt.progress import progress_bar
 from dflash_trt.runtime.answer import acceptance_by_position
 
 PLAIN_ARM = "ours, no drafter"

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.base.progress import visible
 from dflash_trt.bench.measure import PLAIN_ARM
-from dflash_trt.text import visible
 
 
 def _speedup(axes: Any, sets: dict[str, Any]) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.options import Options
 from dflash_trt.decode.scoring import answer_logits
-from dflash_trt.errors import DFlashError
-from dflash_trt.options import Options
 from dflash_trt.runtime.loading import Models
 
 

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.base.files import write_json
+from dflash_trt.base.progress import visible
+from dflash_trt.base.staging import carry_over, staged_folder
 from dflash_trt.bench import plots
-from dflash_trt.files import write_json
-from dflash_trt.staging import carry_over, staged_folder
-from dflash_trt.text import visible
 
 RESULTS, PAGE = "bench.json", "bench.md"
 Table = tuple[str, list[str], list[list[str]]]

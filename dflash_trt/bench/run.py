@@ -12,7 +12,10 @@ from importlib.util import find_spec
 from itertools import cycle, islice
 from typing import Any
 
-from dflash_trt import __version__
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.options import Options
+from dflash_trt.base.progress import log
+from dflash_trt.base.versions import VERSION, package_version
 from dflash_trt.bench import measure
 from dflash_trt.bench.arms import Arm, OurArm, ReferenceArm, ServerArm, TransformersArm
 from dflash_trt.bench.quality import quantisation_cost
@@ -21,14 +24,10 @@ from dflash_trt.bundle.manifest import Bundle, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.decode.costs import processor_name
-from dflash_trt.errors import DFlashError, RequestError
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.options import Options
-from dflash_trt.progress import log
-from dflash_trt.prompts import Entry
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
-from dflash_trt.versions import package_version
+from dflash_trt.text.prompts import Entry
 
 LONG_PROMPTS = 2  # for each context length
 
@@ -195,7 +194,7 @@ def _conditions(models: Models, options: Options) -> dict[str, Any]:
         "quantization": manifest.quantization,
         "block_size": manifest.drafter.block_size if manifest.drafter else None,
         "options": dataclasses.asdict(options),
-        "versions": {"dflash-trt": __version__, **installed},
+        "versions": {"dflash-trt": VERSION, **installed},
     }
 
 

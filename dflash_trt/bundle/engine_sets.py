@@ -7,13 +7,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import inside, read_json_object, write_json
+from dflash_trt.base.validation import Record, checked
 from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import inside, read_json_object, write_json
-from dflash_trt.validation import Record, checked
 
 ENGINES, RECORD = "engines", "record.json"
 RECORD_VERSION = 1

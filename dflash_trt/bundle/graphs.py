@@ -9,9 +9,9 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle import format_1
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.packed import FOUR_BIT_KINDS, Packed, in_pairs, nibbles
 
 ONNX_TYPES = {

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import cache_folder, fingerprint, inside, read_json_object, sha256, write_json
-from dflash_trt.progress import log
-from dflash_trt.validation import Record
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import cache_folder, fingerprint, inside, read_json_object, sha256, write_json
+from dflash_trt.base.progress import log
+from dflash_trt.base.validation import Record
 
 REMEMBERED_FROM_BYTES = 16 << 20  # a smaller file is hashed in no time
 ANNOUNCED_FROM_BYTES = 1 << 30

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dflash_trt.errors import DFlashError
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring, caches_among
 

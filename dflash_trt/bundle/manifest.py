@@ -9,11 +9,12 @@ import torch
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from torch import nn
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import fingerprint, inside, read_json_object, write_json
+from dflash_trt.base.validation import Record, checked
 from dflash_trt.bundle import format_1
 from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.checkpoints.config import check_pair
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import fingerprint, inside, read_json_object, write_json
 from dflash_trt.kernels.packed import MatrixFormat
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
@@ -24,7 +25,6 @@ from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, declared_state, stateful_modules
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import Target, TargetSettings
-from dflash_trt.validation import Record, checked
 
 FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 2
 MANIFEST, TABLES, EXPECTED, TOKENIZER = "manifest.json", "tables.safetensors", "expected.safetensors", "tokenizer"

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.quantization import format_of
-from dflash_trt.errors import DFlashError
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings

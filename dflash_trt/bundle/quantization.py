@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_trt.errors import DFlashError
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.kernels.packed import SMALLEST_SCALE, MatrixFormat, Packed, in_pairs
 from dflash_trt.models.layers.linear import Linear
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dflash_trt.errors import DFlashError
+from dflash_trt.base.errors import DFlashError
 
 RELEASE = "1.2.1"
 TAPS_OUTPUT = "dflash_taps"

@@ -13,12 +13,12 @@ import torch
 from pydantic import Field, NonNegativeInt
 from safetensors import SafetensorError, safe_open
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import inside, read_json_object, read_text, refuse_lfs_pointer
+from dflash_trt.base.validation import Foreign, checked, expecting
 from dflash_trt.checkpoints.config import Config
 from dflash_trt.checkpoints.quantization_config import stated_quantization
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import inside, read_json_object, read_text, refuse_lfs_pointer
-from dflash_trt.tokenizer import Tokenizer
-from dflash_trt.validation import Foreign, checked, expecting
+from dflash_trt.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
 SHORTLIST, MASK_EMBEDDING = "shortlist.json", "mask_embedding.pt"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.packed import PackedTensors
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.targets.base import TargetSettings
 

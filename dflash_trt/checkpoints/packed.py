@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.formats import Layout, layouts_of
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.packed import FOUR_BIT_KINDS, MatrixFormat, Packed
 
 SMALLEST_GROUP, LARGEST_GROUP = 16, 128  # of inputs with one scale, as TensorRT and the kernels take them

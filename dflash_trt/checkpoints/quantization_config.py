@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from dflash_trt.errors import DFlashError
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.validation import Foreign, checked
 from dflash_trt.kernels.packed import MatrixFormat
-from dflash_trt.validation import Foreign, checked
 
 _REMEDY = (
     "Use the unquantised checkpoint with `export --quantize`, "

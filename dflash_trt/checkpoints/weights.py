@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_settings
 from dflash_trt.checkpoints.joined import JoinedTensors
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
+from dflash_trt.base.staging import require_replaceable
 from dflash_trt.bench.datasets import DATASETS, load_dataset
 from dflash_trt.cli import common
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
-from dflash_trt.prompt_files import read_prompts, refuse_large_files
-from dflash_trt.staging import require_replaceable
+from dflash_trt.text.prompt_files import read_prompts, refuse_large_files
 
 
 @click.command()

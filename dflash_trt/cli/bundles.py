@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.cli import common
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
-from dflash_trt.prompt_files import read_prompts
+from dflash_trt.text.prompt_files import read_prompts
 
 DIAGNOSED_PROMPTS = 16
 
@@ -90,10 +90,10 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     entries = read_prompts(prompts, flags["prompts_format"])[:DIAGNOSED_PROMPTS] if prompts else []
 
     from dflash_trt.backends.choice import find_gpu
+    from dflash_trt.base.options import Options
     from dflash_trt.bundle.engine_sets import engine_sets
     from dflash_trt.bundle.manifest import Bundle
     from dflash_trt.engines.plugin import CacheCopies
-    from dflash_trt.options import Options
     from dflash_trt.verify.acceptance import diagnose
     from dflash_trt.verify.checks import findings
     from dflash_trt.verify.expected import origin

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.cli import common
-from dflash_trt.errors import DFlashError
 
 if TYPE_CHECKING:
     from dflash_trt.named.cache import CachedBundle

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.progress import log
 from dflash_trt.cli import common
 from dflash_trt.cli.generate import statistics_line
-from dflash_trt.errors import RequestError
-from dflash_trt.progress import log
-from dflash_trt.prompts import Message
+from dflash_trt.text.prompts import Message
 
 if TYPE_CHECKING:
-    from dflash_trt.options import Options
+    from dflash_trt.base.options import Options
     from dflash_trt.runtime.engine import Engine
 
 
@@ -61,8 +61,8 @@ def _typed_lines() -> Iterator[str]:
 
 def _answer(engine: "Engine", messages: list[Message], options: "Options") -> Message:
     """Print the answer, with its reasoning dimmed, and give as much as there was of it."""
-    from dflash_trt.chat.parsing import AnswerParser, Text
-    from dflash_trt.chat.tools import NO_TOOLS
+    from dflash_trt.text.chat.parsing import AnswerParser, Text
+    from dflash_trt.text.chat.tools import NO_TOOLS
 
     template = engine.template_defaults | dict(options.chat_template_kwargs or {})
     ids, started = engine.chat.encode(messages, (), template, keep_text=True), time.perf_counter()

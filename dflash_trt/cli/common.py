@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.files import read_text
-from dflash_trt.progress import log
-from dflash_trt.prompts import Entry
-from dflash_trt.text import visible
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.files import read_text
+from dflash_trt.base.progress import log, visible
+from dflash_trt.text.prompts import Entry
 
 if TYPE_CHECKING:
+    from dflash_trt.base.options import Options
     from dflash_trt.bundle.manifest import Bundle
-    from dflash_trt.options import Options
     from dflash_trt.runtime.engine import Engine
     from dflash_trt.runtime.loading import Models
 
@@ -211,7 +210,7 @@ def template_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def request_options(flags: dict[str, Any], defaults: dict[str, Any] | None = None) -> "Options":
-    from dflash_trt.options import Options
+    from dflash_trt.base.options import Options
     from dflash_trt.runtime.sampling_defaults import with_sampling_defaults
 
     source_of = click.get_current_context().get_parameter_source

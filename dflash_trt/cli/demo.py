@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import cache_folder
+from dflash_trt.base.progress import log
 from dflash_trt.checkpoints.known import SHIPPED_DRAFTER
 from dflash_trt.cli import common
 from dflash_trt.cli.generate import statistics_line
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import cache_folder
-from dflash_trt.progress import log
-from dflash_trt.prompts import Entry
+from dflash_trt.text.prompts import Entry
 
 if TYPE_CHECKING:
     from dflash_trt.runtime.loading import Models
@@ -37,8 +37,8 @@ On a GPU with 24 GB, this serves a 27B model to your coding agent:
 @click.option("--prompt", default=QUESTIONS[0], help="What to ask.")
 def demo(output: Path | None, prompt: str) -> None:
     """Watch speculation on a small model, and compare it with Transformers. Needs no GPU."""
+    from dflash_trt.base.options import Options
     from dflash_trt.bench import report, run
-    from dflash_trt.options import Options
 
     folder = output or cache_folder() / "demo"
     models = _prepare(folder)

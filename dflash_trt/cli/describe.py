@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.versions import package_version
 from dflash_trt.cli import common
-from dflash_trt.errors import DFlashError
-from dflash_trt.versions import package_version
 
 if TYPE_CHECKING:
     from dflash_trt.backends.choice import Gpu

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import parse_json, read_text
+from dflash_trt.base.progress import log
 from dflash_trt.cli import common
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import parse_json, read_text
-from dflash_trt.progress import log
-from dflash_trt.prompt_files import read_prompts
-from dflash_trt.prompts import Entry
+from dflash_trt.text.prompt_files import read_prompts
+from dflash_trt.text.prompts import Entry
 
 if TYPE_CHECKING:
     from dflash_trt.runtime.answer import Result

@@ -9,11 +9,10 @@ from typing import Any
 
 import click
 
-from dflash_trt import __version__
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log, visible
+from dflash_trt.base.versions import VERSION
 from dflash_trt.cli import bench, bundles, cache, chat, demo, describe, generate, serve, train
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
-from dflash_trt.text import visible
 
 
 class Commands(click.Group):
@@ -40,7 +39,7 @@ class Notes(logging.Handler):
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(__version__, prog_name="dflash-trt")
+@click.version_option(VERSION, prog_name="dflash-trt")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress or notes, only results and warnings.")
 @click.option("-v", "--verbose", is_flag=True, help="Also show TensorRT's own warnings.")
 def cli(quiet: bool, verbose: bool) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.cli import common
-from dflash_trt.errors import DFlashError
 
 KEY_VARIABLE = "DFLASH_TRT_API_KEY"
 

@@ -7,11 +7,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.cli import common
 from dflash_trt.cli.common import POSITIVE
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
-from dflash_trt.prompt_files import refuse_large_files
+from dflash_trt.text.prompt_files import refuse_large_files
 from dflash_trt.train.options import TrainOptions
 
 ABOVE_ZERO, SHARE = click.FloatRange(0, 1e12, min_open=True), click.FloatRange(0, 1)

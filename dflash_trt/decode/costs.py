@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from pydantic import PositiveFloat
 
-from dflash_trt import __version__
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
+from dflash_trt.base.progress import log
+from dflash_trt.base.validation import Record, checked
+from dflash_trt.base.versions import VERSION
 from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.sampling import Needs
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import cache_folder, fingerprint, read_json_object, write_json
-from dflash_trt.progress import log
-from dflash_trt.validation import Record, checked
 
 SHORT, LONG = 128, 2048
 REPEATS = (5, 2)  # at those lengths, for one slot; batches take long, and get two. Real rounds correct the result
@@ -108,7 +108,7 @@ def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
         backend.identity,
         backend.runner.captures,
         torch.__version__,
-        __version__,
+        VERSION,
     )
     key = fingerprint(backend.manifest.model_dump(), machine, plans, batches, lengths)
     path = cache_folder() / "costs" / f"{key}.json"

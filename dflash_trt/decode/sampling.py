@@ -13,11 +13,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from dflash_trt.base.options import MAX_LOGPROBS, Options
 from dflash_trt.decode import filters, ranking
 from dflash_trt.decode.masks import masked
 from dflash_trt.decode.slots import Slots
 from dflash_trt.models.tree import Tree
-from dflash_trt.options import MAX_LOGPROBS, Options
 
 _LOW_32 = 0xFFFFFFFF
 _NEGLIGIBLE = -60.0  # far beyond the noise's range of 19.5, and short of slow denormal numbers

@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from dflash_trt.base.options import Options
 from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.masks import mask_bytes
-from dflash_trt.options import Options
 
 _COPIED_FROM_OPTIONS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 

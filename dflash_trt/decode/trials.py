@@ -5,10 +5,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from dflash_trt.base.options import Options
 from dflash_trt.decode import lookup, sampling, trees
 from dflash_trt.decode.slots import Slots
 from dflash_trt.kernels.trials import Verdict, Work, try_kernel
-from dflash_trt.options import Options
 
 ROWS, DEPTH, HISTORY = 16, 7, 5000
 _REQUESTS = (

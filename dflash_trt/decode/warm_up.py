@@ -2,11 +2,11 @@
 
 from itertools import product
 
+from dflash_trt.base.progress import progress_bar
 from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.sampling import COARSE_NEEDS, MASKED
-from dflash_trt.progress import progress_bar
 
 
 def run_the_largest(decoder: Decoder, plans: list[Plan], max_length: int) -> None:

@@ -9,6 +9,10 @@ from typing import Any
 import onnx_ir as ir
 import psutil
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import cache_folder
+from dflash_trt.base.progress import log, progress_bar
+from dflash_trt.base.staging import PREPARED_GRAPHS, require_space, staged_folder
 from dflash_trt.bundle.builder import DOMAIN
 from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet, flavour_for
 from dflash_trt.bundle.hashes import file_records
@@ -18,10 +22,6 @@ from dflash_trt.bundle.memory import require_memory_to_build
 from dflash_trt.engines import embedded_plugin, formats, plugin, trt_llm
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import cache_folder
-from dflash_trt.progress import log, progress_bar
-from dflash_trt.staging import PREPARED_GRAPHS, require_space, staged_folder
 
 
 def possible_builds(

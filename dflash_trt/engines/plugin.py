@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.dtypes import torch_dtype, trt_dtype
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels import launches
 from dflash_trt.kernels.attention import AttentionSpec
 from dflash_trt.kernels.routed_launches import StackSpec, plan_list, plan_product
-from dflash_trt.progress import log
 
 VERSION, NAMESPACE = "1", ""
 # Fields are float32, and these are their defaults. Engines of release 0.1.0 give only the first.

@@ -4,15 +4,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import write_json
+from dflash_trt.base.validation import without_nulls
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.checkpoints.checkpoint import INDEX, Checkpoint
 from dflash_trt.checkpoints.config import target_settings
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import write_json
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.validation import without_nulls
 
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its attention plugin
 _LOADER_WORDS = ("vila", "llava", "exaone")  # in a path, these make its Llama loader expect other tensor names

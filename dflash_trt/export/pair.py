@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.manifest import Manifest, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_for, target_settings, warn_of_guesses
 from dflash_trt.checkpoints.weights import EMBEDDING, HEAD, DrafterWeights, HeadWeights, TargetWeights
-from dflash_trt.errors import DFlashError
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.layers.weighted import ReadWeight
 

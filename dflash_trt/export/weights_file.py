@@ -8,11 +8,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle import quantization
 from dflash_trt.bundle.graphs import CODE_TYPES, CODES, ONNX_TYPES, SCALE, ZERO, is_transposed, transposed_codes
 from dflash_trt.bundle.quantization import OUTPUTS_AT_ONCE
 from dflash_trt.bundle.stored_matrix import StoredMatrix
-from dflash_trt.errors import DFlashError
 from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight

@@ -8,15 +8,15 @@ from statistics import fmean
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import read_json_object, write_json
+from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Manifest
-from dflash_trt.errors import DFlashError
 from dflash_trt.export.graph import check_graph, write_graph
 from dflash_trt.export.pair import Pair
 from dflash_trt.export.weights_file import WeightsFile, converted
-from dflash_trt.files import read_json_object, write_json
 from dflash_trt.models.layers.weighted import ReadWeight
-from dflash_trt.progress import log, progress_bar
 
 
 def write_graphs(folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest) -> None:

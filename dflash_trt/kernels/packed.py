@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.validation import Record
+from dflash_trt.base.validation import Record
 
 Kind = Literal["int4", "int8", "fp8", "fp4"]
 

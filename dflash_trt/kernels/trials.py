@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from dflash_trt.progress import log
+from dflash_trt.base.progress import log
 
 Work = Callable[[bool], list[Tensor]]  # the same work by the kernel if true, and by torch if false
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
+from dflash_trt.base.validation import Foreign
 from dflash_trt.models import settings
 from dflash_trt.models.settings import MAX_POSITIONS, Factor, Positions
-from dflash_trt.validation import Foreign
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 from torch import Tensor
 
-from dflash_trt.validation import Record
+from dflash_trt.base.validation import Record
 
 MAX_LAYERS = 256
 MAX_POSITIONS = 1 << 24  # positions are exact in float32 up to here

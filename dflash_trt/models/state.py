@@ -11,8 +11,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from dflash_trt.base.validation import Record
 from dflash_trt.models.settings import HeadCount, HeadSize, Positions, StackSettings
-from dflash_trt.validation import Record
 
 Shape = tuple[int | str, ...]
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from dflash_trt.base.files import cache_folder, fingerprint
+from dflash_trt.base.progress import log
+from dflash_trt.base.staging import explaining_write_errors, remove_abandoned, remove_folder
 from dflash_trt.bundle.manifest import FORMAT_VERSION
 from dflash_trt.checkpoints.checkpoint import is_hub_id
-from dflash_trt.files import cache_folder, fingerprint
-from dflash_trt.progress import log
-from dflash_trt.staging import explaining_write_errors, remove_abandoned, remove_folder
 
 
 def bundles_folder() -> Path:

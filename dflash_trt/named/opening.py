@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.errors import DFlashError
 from dflash_trt.named.preparing import is_model, prepared
-from dflash_trt.progress import log
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
 from dflash_trt.runtime.loading import Models
 

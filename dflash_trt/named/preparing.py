@@ -5,6 +5,8 @@ from pathlib import Path
 
 from dflash_trt.api import build_engines, default_dtype, export_bundle
 from dflash_trt.backends.choice import Gpu, find_gpu, obstacles
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import find_engines
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import MANIFEST, Bundle
@@ -13,10 +15,8 @@ from dflash_trt.bundle.summary import planned_manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint, is_hub_id
 from dflash_trt.checkpoints.config import drafter_for, target_settings
 from dflash_trt.checkpoints.known import SHIPPED_DRAFTER, known_drafter
-from dflash_trt.errors import DFlashError
 from dflash_trt.named.cache import CachedBundle
 from dflash_trt.named.sizing import chosen_limits
-from dflash_trt.progress import log
 
 NO_DRAFTER = "none"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
+from dflash_trt.base.options import Options
 from dflash_trt.decode.round import Outcome, TokenLogprobs
-from dflash_trt.options import Options
-from dflash_trt.text import Detokenizer, StopMatcher
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.streaming import Detokenizer, StopMatcher
+from dflash_trt.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 

@@ -9,16 +9,16 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.chat.model import ChatModel
-from dflash_trt.errors import BusyError, DFlashError, PromptTooLongError
-from dflash_trt.options import Options
-from dflash_trt.progress import log
-from dflash_trt.prompts import Prompt
+from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError
+from dflash_trt.base.options import Options
+from dflash_trt.base.progress import log
 from dflash_trt.runtime.answer import Answer, Result, Send, Update
 from dflash_trt.runtime.jobs import Job, JobMaker
 from dflash_trt.runtime.scheduler import Load, Scheduler
 from dflash_trt.runtime.sequence import Sequence
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.chat.model import ChatModel
+from dflash_trt.text.prompts import Prompt
+from dflash_trt.text.tokenizer import Tokenizer
 
 DEFAULT_QUEUE = 256
 MAX_CHARACTERS_PER_TOKEN = 64  # longer text cannot fit, and is refused without being tokenised

@@ -8,13 +8,13 @@ from itertools import islice
 from typing import Any
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.chat import grammars
-from dflash_trt.chat.lark import Lark
-from dflash_trt.chat.model import ChatModel
-from dflash_trt.chat.tools import NO_TOOLS, ToolUse
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.options import MAX_GRAMMAR_LENGTH, MAX_LISTED_TOKENS, Options
 from dflash_trt.decode.masks import Constraint
-from dflash_trt.errors import RequestError
-from dflash_trt.options import MAX_GRAMMAR_LENGTH, MAX_LISTED_TOKENS, Options
+from dflash_trt.text.chat import grammars
+from dflash_trt.text.chat.lark import Lark
+from dflash_trt.text.chat.model import ChatModel
+from dflash_trt.text.chat.tools import NO_TOOLS, ToolUse
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import open_backend
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
 from dflash_trt.decode.costs import cached_costs
@@ -18,10 +19,9 @@ from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.policy import Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
-from dflash_trt.errors import DFlashError
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
 from dflash_trt.runtime.scheduler import Scheduler
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.tokenizer import Tokenizer
 
 BACKENDS = ("auto", "tensorrt", "trtllm", "onnxruntime", "torch")
 SPECULATIONS = ("auto", "chain", "tree", "off")

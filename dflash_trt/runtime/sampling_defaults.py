@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
+from dflash_trt.base.files import read_json_object
+from dflash_trt.base.validation import Foreign, checked, without_nulls
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
-from dflash_trt.files import read_json_object
-from dflash_trt.validation import Foreign, checked, without_nulls
 
 
 class _GenerationConfig(Foreign):

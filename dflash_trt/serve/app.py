@@ -12,8 +12,8 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from dflash_trt.chat.tools import Json
-from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.validation import checked_request
 from dflash_trt.serve import tokens, transport
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply
@@ -23,7 +23,7 @@ from dflash_trt.serve.dialects.messages import MessagesCall
 from dflash_trt.serve.dialects.responses import ResponsesCall
 from dflash_trt.serve.service import Service
 from dflash_trt.serve.transport import json_response
-from dflash_trt.validation import checked_request
+from dflash_trt.text.chat.tools import Json
 
 DIALECTS: dict[str, type[Call]] = {
     "/v1/chat/completions": ChatCall,

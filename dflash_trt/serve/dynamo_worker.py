@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.base.errors import BusyError, DFlashError, RequestError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
-from dflash_trt.errors import BusyError, DFlashError, RequestError
-from dflash_trt.progress import log
 from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS, Models
 from dflash_trt.runtime.sampling_defaults import checkpoints_sampling

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dflash_trt.chat.tools import NO_TOOLS, Json, ToolUse
-from dflash_trt.prompts import Message, Prompt
+from dflash_trt.text.chat.tools import NO_TOOLS, Json, ToolUse
+from dflash_trt.text.prompts import Message, Prompt
 
 MAX_CHOICES = 16  # n times the number of prompts
 

@@ -9,8 +9,8 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.serve.service import Service
 
 FAILURE_NOTICE_S = 3  # how long /health reports a dead engine before the process ends

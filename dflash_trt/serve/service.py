@@ -7,16 +7,16 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.options import Options
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.chat.tools import Json
-from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.options import Options
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.jobs import Job
 from dflash_trt.runtime.sampling_defaults import with_sampling_defaults
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.metrics import Metrics
 from dflash_trt.serve.query import MAX_CHOICES, Query
+from dflash_trt.text.chat.tools import Json
 
 
 class UnavailableError(DFlashError):

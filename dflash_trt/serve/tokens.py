@@ -4,12 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dflash_trt.chat.tools import Json
-from dflash_trt.errors import RequestError
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.validation import Foreign, checked_request
 from dflash_trt.serve.dialects.chat import ChatCall
 from dflash_trt.serve.dialects.messages import MessagesCall
 from dflash_trt.serve.service import Service
-from dflash_trt.validation import Foreign, checked_request
+from dflash_trt.text.chat.tools import Json
 
 
 class _Tokenize(Foreign):

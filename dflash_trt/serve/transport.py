@@ -11,12 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dflash_trt.chat.tools import Json
-from dflash_trt.errors import BusyError, DFlashError, PromptTooLongError, RequestError
-from dflash_trt.files import parse_json
-from dflash_trt.progress import log
+from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError, RequestError
+from dflash_trt.base.files import parse_json
+from dflash_trt.base.progress import log
 from dflash_trt.serve.dialects.base import Exchange
 from dflash_trt.serve.service import Service, UnavailableError
+from dflash_trt.text.chat.tools import Json
 
 MAX_BODY_BYTES = 4 << 20
 PROBES = ("/health", "/metrics")  # which need no key, and are not logged

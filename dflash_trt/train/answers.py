@@ -13,10 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import fingerprint
-from dflash_trt.progress import progress_bar
-from dflash_trt.staging import require_space, staged_file
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import fingerprint
+from dflash_trt.base.progress import progress_bar
+from dflash_trt.base.staging import require_space, staged_file
 from dflash_trt.train.teacher import CHOICES, Example, Teacher
 
 MAX_BATCH = 256

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import read_json_object, write_json
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import read_json_object, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.progress import log
 from dflash_trt.train.options import TrainOptions
 
 ANSWER_SHARE = 0.4  # of --minutes

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import read_json_object, sha256, write_json
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import read_json_object, sha256, write_json
+from dflash_trt.base.progress import log, visible
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.progress import log
-from dflash_trt.text import visible
 from dflash_trt.train.loop import History
 from dflash_trt.train.options import TrainOptions
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import read_json_object, sha256, write_json
+from dflash_trt.base.progress import log, progress_bar
+from dflash_trt.base.staging import staged_file
 from dflash_trt.bundle import format_1
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import read_json_object, sha256, write_json
-from dflash_trt.progress import log, progress_bar
-from dflash_trt.staging import staged_file
 from dflash_trt.train.group import Group
 from dflash_trt.train.objective import Objective
 from dflash_trt.train.options import TrainOptions

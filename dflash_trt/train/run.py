@@ -10,18 +10,18 @@ from pathlib import Path
 
 import torch
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import fingerprint, write_json
+from dflash_trt.base.progress import log, progress_bar
+from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
-from dflash_trt.errors import DFlashError
 from dflash_trt.export.pair import SHORTLIST_SIZE
-from dflash_trt.files import fingerprint, write_json
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.progress import log, progress_bar
-from dflash_trt.prompt_files import read_prompts
-from dflash_trt.prompts import Entry, SkippedRows
-from dflash_trt.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.prompt_files import read_prompts
+from dflash_trt.text.prompts import Entry, SkippedRows
+from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.train import budget, student
 from dflash_trt.train.answers import Answers, AnswerStore, StoredExamples, seconds_taken
 from dflash_trt.train.card import RECORD, DataSummary, is_published, keep_edited_card, write_card

@@ -8,11 +8,12 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import write_json
+from dflash_trt.base.validation import without_nulls
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_for, drafter_settings, warn_of_guesses
 from dflash_trt.checkpoints.weights import DrafterWeights
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import write_json
 from dflash_trt.models.config import FULL
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
@@ -23,9 +24,8 @@ from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.rope import rope_weights
 from dflash_trt.models.layers.weighted import sources
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.train.options import TrainOptions
-from dflash_trt.validation import without_nulls
 
 
 def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokenizer) -> dict[str, Any]:

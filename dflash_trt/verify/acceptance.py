@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from dflash_trt.options import Options
-from dflash_trt.prompts import Entry
+from dflash_trt.base.options import Options
 from dflash_trt.runtime.answer import acceptance_by_position
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
+from dflash_trt.text.prompts import Entry
 
 NEW_TOKENS = 96
 CHANCE_LEVEL = 0.1  # a trained drafter gets far more of its first drafts right than this

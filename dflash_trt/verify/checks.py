@@ -8,11 +8,11 @@ import torch
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import default_threads
 from dflash_trt.backends.tensor_rt import open_engines
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import EXPECTED, Bundle
-from dflash_trt.errors import DFlashError
-from dflash_trt.progress import log
 from dflash_trt.runtime.loading import Models, read_tensors
 from dflash_trt.verify.expected import CONTEXT
 from dflash_trt.verify.graphs import Finding, GraphChecks

@@ -9,17 +9,17 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.decode.decoder import Decoder
-from dflash_trt.errors import DFlashError
 from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.models.tree import chain_layout
-from dflash_trt.progress import log
 from dflash_trt.runtime.loading import Models, read_tensors
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.verify.reference import stream_weights, transformers_results
 
 PROBE = "A train covers 120 km in 2 hours. To find its speed, we divide the distance by the time: 120 / 2 = 60. "

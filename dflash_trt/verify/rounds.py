@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterator
 
+from dflash_trt.base.options import Options
 from dflash_trt.decode.scoring import answer_logits
-from dflash_trt.options import Options
 from dflash_trt.runtime.answer import Result
 from dflash_trt.runtime.loading import Models
 from dflash_trt.verify.graphs import Finding

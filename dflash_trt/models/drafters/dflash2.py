@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from dflash_trt.base.validation import Record
 from dflash_trt.models.drafters.base import CandidateHead, DrafterSettings, Tables, parents_of, token_codes
 from dflash_trt.models.drafters.config import MAX_BLOCK_SIZE, DrafterConfig
 from dflash_trt.models.layers.context_attention import ContextAttention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.mlp import Mlp
-from dflash_trt.validation import Record
 
 
 class DFlash2Config(DrafterConfig):

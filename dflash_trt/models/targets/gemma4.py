@@ -7,6 +7,7 @@ import torch
 from pydantic import ConfigDict, Field, model_validator
 from torch import Tensor, nn
 
+from dflash_trt.base.validation import Foreign, Record
 from dflash_trt.models.config import SlidingConfig, StackConfig
 from dflash_trt.models.layers.attention import SelfAttention, Step
 from dflash_trt.models.layers.decoder import SandwichLayer
@@ -17,7 +18,6 @@ from dflash_trt.models.layers.norm import FixedNorm, RMSNorm
 from dflash_trt.models.layers.weighted import Weighted
 from dflash_trt.models.settings import ExpertSizes, Factor, HeadCount, HeadSize, Positions, StackSettings, Width
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.validation import Foreign, Record
 
 
 class ProportionalRope(Foreign):

@@ -10,13 +10,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dflash_trt.chat.model import ChatModel
-from dflash_trt.chat.parsing import AnswerParser
-from dflash_trt.chat.tools import Json
+from dflash_trt.base.validation import Foreign
 from dflash_trt.runtime.answer import Result, Update
 from dflash_trt.runtime.jobs import Job
 from dflash_trt.serve.query import Query
-from dflash_trt.validation import Foreign
+from dflash_trt.text.chat.model import ChatModel
+from dflash_trt.text.chat.parsing import AnswerParser
+from dflash_trt.text.chat.tools import Json
 
 TokenLimit = Annotated[int, Field(ge=1, lt=2**31)]
 

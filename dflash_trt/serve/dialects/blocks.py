@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
-from dflash_trt.chat.parsing import Part, Text
-from dflash_trt.chat.tools import Json, ToolCall
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Exchange, Reply, new_id
+from dflash_trt.text.chat.parsing import Part, Text
+from dflash_trt.text.chat.tools import Json, ToolCall
 
 
 @dataclass

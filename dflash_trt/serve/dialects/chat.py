@@ -4,10 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from dflash_trt.chat.parsing import Part, Text
-from dflash_trt.chat.tools import Json, ToolCall, ToolUse
-from dflash_trt.errors import RequestError
-from dflash_trt.prompts import Message
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.validation import Foreign, expecting
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects import logprobs
 from dflash_trt.serve.dialects.base import Exchange, Reply, TokenLimit
@@ -23,7 +21,9 @@ from dflash_trt.serve.dialects.conversation import (
     tool_use,
 )
 from dflash_trt.serve.query import Query
-from dflash_trt.validation import Foreign, expecting
+from dflash_trt.text.chat.parsing import Part, Text
+from dflash_trt.text.chat.tools import Json, ToolCall, ToolUse
+from dflash_trt.text.prompts import Message
 
 
 class _Called(Foreign):

@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
-from dflash_trt.chat.tools import Json
-from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.files import parse_json
-from dflash_trt.options import MAX_LISTED_TOKENS, MAX_LOGPROBS
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.files import parse_json
+from dflash_trt.base.options import MAX_LISTED_TOKENS, MAX_LOGPROBS
+from dflash_trt.base.validation import Foreign
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
 from dflash_trt.serve.dialects.conversation import AnswerFormat, listed
 from dflash_trt.serve.dialects.logprobs import by_token_id
-from dflash_trt.validation import Foreign
+from dflash_trt.text.chat.tools import Json
 
 # These go to Options under the same names, and are checked there.
 _SAMPLING = {

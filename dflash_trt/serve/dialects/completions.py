@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from dflash_trt.chat.tools import Json
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.validation import expecting
 from dflash_trt.decode.round import TokenLogprobs
-from dflash_trt.errors import RequestError
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Exchange, Reply
 from dflash_trt.serve.dialects.choices import Alternatives, ChoicesCall, ChoicesReply
 from dflash_trt.serve.dialects.logprobs import ForCompletion
 from dflash_trt.serve.query import Query
-from dflash_trt.validation import expecting
+from dflash_trt.text.chat.tools import Json
 
 DEFAULT_TOKENS = 16  # as OpenAI's
 

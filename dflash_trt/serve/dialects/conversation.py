@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from dflash_trt.chat.tools import Json, Tool, ToolCall, ToolUse
-from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.files import parse_json
-from dflash_trt.validation import Foreign
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.files import parse_json
+from dflash_trt.base.validation import Foreign
+from dflash_trt.text.chat.tools import Json, Tool, ToolCall, ToolUse
 
 MAX_MESSAGES, MAX_TOOLS = 8192, 512
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from dflash_trt.chat.tools import Json
 from dflash_trt.decode.round import TokenLogprobs
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.text.chat.tools import Json
+from dflash_trt.text.tokenizer import Tokenizer
 
 _LOWEST = -9999.0  # JSON has no infinity
 

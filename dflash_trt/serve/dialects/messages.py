@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from dflash_trt.chat.tools import Json, Tool, ToolUse
-from dflash_trt.errors import RequestError
-from dflash_trt.prompts import Message
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.validation import Foreign
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
 from dflash_trt.serve.dialects.blocks import Block, BlockReply
 from dflash_trt.serve.dialects.conversation import (
@@ -22,7 +21,8 @@ from dflash_trt.serve.dialects.conversation import (
     tool_use,
 )
 from dflash_trt.serve.query import Query
-from dflash_trt.validation import Foreign
+from dflash_trt.text.chat.tools import Json, Tool, ToolUse
+from dflash_trt.text.prompts import Message
 
 # Clients add fields with every release, so unknown ones are ignored. These would change the answer.
 _UNSUPPORTED = ("mcp_servers", "container")

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dflash_trt.errors import DFlashError, RequestError
-from dflash_trt.files import read_text
-from dflash_trt.prompts import Entry, Message, Prompt, message_text
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.files import read_text
+from dflash_trt.text.prompts import Entry, Message, Prompt, message_text
 
 # Template options that would replace the template or its inputs instead of steering it.
 _RESERVED_OPTIONS = {

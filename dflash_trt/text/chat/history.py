@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from dflash_trt.chat.tools import Tool
-from dflash_trt.prompts import Message
+from dflash_trt.text.chat.tools import Tool
+from dflash_trt.text.prompts import Message
 
 _ABOUT_TOOLS = """\
 You can call these tools:

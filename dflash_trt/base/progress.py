@@ -6,9 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dflash_trt.text import visible
-
 log = logging.getLogger("dflash_trt")
+_SPELT_OUT = {code: f"\\x{code:02x}" for code in {*range(0x20), *range(0x7F, 0xA0)} - {0x09, 0x0A}}
 
 
 def progress_bar(description: str, total: float | None, **options: Any) -> Any:
@@ -21,3 +20,8 @@ def progress_bar(description: str, total: float | None, **options: Any) -> Any:
         dynamic_ncols=True,
         **options,
     )
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that a name cannot move the cursor or retitle the terminal."""
+    return text.translate(_SPELT_OUT)

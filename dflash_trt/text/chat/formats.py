@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import ClassVar
 
-from dflash_trt.chat.lark import SPACE, Lark, any_of, literal
-from dflash_trt.chat.tools import Json, Tool, listed_values
-from dflash_trt.errors import RequestError
+from dflash_trt.base.errors import RequestError
+from dflash_trt.text.chat.lark import SPACE, Lark, any_of, literal
+from dflash_trt.text.chat.tools import Json, Tool, listed_values
 
 # With the same spaces as a template would write, the next turn's prompt matches the cache.
 SPACED_AS_TEMPLATES = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.staging import staged_file
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.staging import staged_file
 
 MAX_SETTINGS_BYTES = 16 << 20
 MAX_NESTING = 32

@@ -2,6 +2,8 @@
 
 from importlib import metadata
 
+VERSION = "0.3.0"
+
 
 def package_version(name: str) -> str | None:
     """NVIDIA publishes some packages under a name for each CUDA release."""

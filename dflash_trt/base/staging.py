@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dflash_trt.errors import DFlashError
+from dflash_trt.base.errors import DFlashError
 
 _STAGES = ".*.partial"
 PREPARED_GRAPHS = ".*.onnx"  # which a build must put beside a bundle's weights

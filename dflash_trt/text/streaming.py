@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 _REPLACEMENT = "\ufffd"
-_SPELT_OUT = {code: f"\\x{code:02x}" for code in {*range(0x20), *range(0x7F, 0xA0)} - {0x09, 0x0A}}
 _LONGEST_PARTIAL = 3  # bytes of an unfinished character, each of which may decode to a replacement
 
 
@@ -54,8 +53,3 @@ class StopMatcher:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def visible(text: str) -> str:
-    """With control characters spelt out, so that a name cannot move the cursor or retitle the terminal."""
-    return text.translate(_SPELT_OUT)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from dflash_trt.chat.model import ENDING, ChatModel
-from dflash_trt.chat.reasoning import ReasoningSplitter
-from dflash_trt.chat.tools import Json, Tool, ToolCall, ToolUse
-from dflash_trt.options import Options
-from dflash_trt.text import StopMatcher
+from dflash_trt.base.options import Options
+from dflash_trt.text.chat.model import ENDING, ChatModel
+from dflash_trt.text.chat.reasoning import ReasoningSplitter
+from dflash_trt.text.chat.tools import Json, Tool, ToolCall, ToolUse
+from dflash_trt.text.streaming import StopMatcher
 
 _CALLS = "tool_calls"
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash_trt.chat.formats import SPACED_AS_TEMPLATES, Format, Llama
-from dflash_trt.chat.lark import SPACE, TEXT, Lark, any_of, literal
-from dflash_trt.chat.tools import Json, ToolUse
+from dflash_trt.text.chat.formats import SPACED_AS_TEMPLATES, Format, Llama
+from dflash_trt.text.chat.lark import SPACE, TEXT, Lark, any_of, literal
+from dflash_trt.text.chat.tools import Json, ToolUse
 
 # Without a limit, a model that is unsure can write spaces until it runs out of tokens.
 _JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A]{1,24}"}

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from dflash_trt.chat.tools import Json
+from dflash_trt.text.chat.tools import Json
 
 TEXT, SPACE = "TEXT", "SPACE"
 _TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]

@@ -5,13 +5,13 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
-from dflash_trt.chat import history
-from dflash_trt.chat.formats import Format, Harmony, format_of
-from dflash_trt.chat.grammars import Opening
-from dflash_trt.chat.tools import Tool
-from dflash_trt.errors import RequestError
-from dflash_trt.prompts import Message
-from dflash_trt.tokenizer import Tokenizer
+from dflash_trt.base.errors import RequestError
+from dflash_trt.text.chat import history
+from dflash_trt.text.chat.formats import Format, Harmony, format_of
+from dflash_trt.text.chat.grammars import Opening
+from dflash_trt.text.chat.tools import Tool
+from dflash_trt.text.prompts import Message
+from dflash_trt.text.tokenizer import Tokenizer
 
 ENDING = 16  # of a prompt's tokens, which is more than any template's opening of an answer
 

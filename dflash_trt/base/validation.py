@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 
-from dflash_trt.errors import DFlashError, RequestError
+from dflash_trt.base.errors import DFlashError, RequestError
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
 
-from dflash_trt.errors import RequestError
-from dflash_trt.validation import checked_request, expecting
+from dflash_trt.base.errors import RequestError
+from dflash_trt.base.validation import checked_request, expecting
 
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256

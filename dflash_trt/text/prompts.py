@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import parse_json
-from dflash_trt.progress import log
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import parse_json
+from dflash_trt.base.progress import log
 
 Message = dict[str, Any]
 Prompt = str | list[int] | list[Message]

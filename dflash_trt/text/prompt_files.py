@@ -10,10 +10,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from dflash_trt.errors import DFlashError
-from dflash_trt.files import decode_text, parse_json, read_text, refuse_large_file
-from dflash_trt.progress import log
-from dflash_trt.prompts import KEYS, LISTS, Entry, SkippedRows, to_entry
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import decode_text, parse_json, read_text, refuse_large_file
+from dflash_trt.base.progress import log
+from dflash_trt.text.prompts import KEYS, LISTS, Entry, SkippedRows, to_entry
 
 MAX_FILE_BYTES = 1 << 30
 LINES_LOOKED_AT = 20  # for a header, and to tell a table from text
