@@ -10,8 +10,9 @@ from dflash_trt.base.staging import carry_over, remove_abandoned, require_replac
 from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
-from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, Quantization, is_bundle
+from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, is_bundle
 from dflash_trt.bundle.memory import Footprint
+from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 
 
 def export_bundle(
@@ -39,7 +40,7 @@ def export_bundle(
 
     dtype = dtype or default_dtype()
     _require_choice("dtype", dtype, get_args(Dtype))
-    _require_choice("quantize", quantize or "int8", get_args(Quantization))
+    _require_choice("quantize", quantize, QUANTIZE_CHOICES)
     output = Path(output).expanduser()
     remove_abandoned(output.resolve().parent)
     require_replaceable(output, is_bundle(output), "a bundle")
@@ -76,7 +77,7 @@ def build_engines(
     from dflash_trt.verify.attention_trial import builds_by_speed
     from dflash_trt.verify.checks import check_engines
 
-    _require_choice("kv_inject", kv_inject or "native", ("plugin", "native"))
+    _require_choice("kv_inject", kv_inject, ("plugin", "native"))
     _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
     opened, gpu = Bundle.open(bundle), find_gpu()
     limits = Limits.resolve(
@@ -107,6 +108,6 @@ def default_dtype() -> str:
     return "float32" if not gpu else "bfloat16" if gpu.sm >= 80 else "float16"
 
 
-def _require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+def _require_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value and value not in choices:
         raise DFlashError(f"`{name}` is {value!r}. Choose from {', '.join(choices)}.")

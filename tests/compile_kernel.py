@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 from dflash_trt.kernels import launches, lookup_triton, packed_triton, routed_launches, sampling_triton, trees_triton
 from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows
 from dflash_trt.kernels.compiling import compile_for, without_scratch_parameters
-from dflash_trt.kernels.packed import Packed
+from dflash_trt.quant.packed import Packed
 
 VOCAB = 151936
 

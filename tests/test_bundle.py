@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.backends import onnx_runtime
-from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.summary import describe_bundle, describe_memory
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export import graph, writer
+from dflash_trt.quant import rounding
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, record_drafts, state_of
 from tests.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
@@ -146,7 +146,7 @@ def test_quantising_keeps_a_matrix_close(case, inputs, seed):
     matrix = torch.randn(inputs, 6, generator=torch.Generator().manual_seed(seed)) * torch.tensor(
         [0, 1e-3, 1, 1, 5, 99]
     )
-    packed = quantization.quantize(matrix.T, case[0], torch.float32)
+    packed = rounding.quantize(matrix.T, case[0], torch.float32)
     assert (packed.scale > 0).all()
     assert (packed.expanded() - matrix.T).norm() < case[1] * matrix.norm()
 

@@ -21,8 +21,9 @@ from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.slots import Slots
 from dflash_trt.kernels import launches, routed
-from dflash_trt.kernels.packed import MatrixFormat, Packed, packed_product
+from dflash_trt.kernels.product import packed_product
 from dflash_trt.models.layers.linear import matrices
+from dflash_trt.quant.packed import MatrixFormat, Packed
 from dflash_trt.runtime.loading import Models
 from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.driving import Driver, same_answer

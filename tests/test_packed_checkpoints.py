@@ -15,7 +15,7 @@ from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config
-from dflash_trt.checkpoints.formats import Gptq
+from dflash_trt.quant.layouts import Gptq
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, target_results
 from tests.pairs import HYBRID, QUANTISED, REFERENCE, copy_pair, edit_json, edit_tensors, recorded

@@ -4,10 +4,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from dflash_trt.bundle.builder import EXPERTS, FLOAT, Builder
+from dflash_trt.base.onnx_builder import EXPERTS, FLOAT, Builder
 from dflash_trt.bundle.nodes import expert_inputs, expert_sizes
-from dflash_trt.bundle.stored_matrix import StoredMatrix, retyped
 from dflash_trt.models.settings import ExpertSizes
+from dflash_trt.quant.kinds import INT4, INT8
+from dflash_trt.quant.stored_matrix import StoredMatrix, retyped
 
 _MICROSOFT = "com.microsoft"
 _UINT8 = ir.DataType.UINT8
@@ -30,7 +31,7 @@ def fuse_experts(model: ir.Model, hidden_size: int) -> None:
             group = min(first.group_size or 0, second.group_size or 0)
             parts = [_quantised(g, model.graph, *stack, group) for stack in zip((first, second), shapes, strict=True)]
             inputs += [*parts[0][:2], biases[0], *parts[1][:2], biases[1], None, None, None, parts[0][2], parts[1][2]]
-            layout = {"expert_weight_bits": 4 if first.kind == "int4" else 8} | ({"block_size": group} if group else {})
+            layout = {"expert_weight_bits": first.kind.bits} | ({"block_size": group} if group else {})
             (mixed,) = g.node("QMoE", inputs, 1, _MICROSOFT, **_settings(sizes), **layout)
         else:
             for name, shape, bias in zip(_STACKS, shapes, biases, strict=True):
@@ -50,7 +51,7 @@ def _settings(sizes: ExpertSizes) -> dict[str, Any]:
 def _suit_qmoe(first: StoredMatrix, second: StoredMatrix) -> bool:
     """It has no kernel for floats, and rounds the activations if 8-bit weights are in groups."""
     has_whole_rows = not first.group_size and not second.group_size
-    return first.kind == second.kind and (first.kind == "int4" or (first.kind == "int8" and has_whole_rows))
+    return first.kind == second.kind and (first.kind is INT4 or (first.kind is INT8 and has_whole_rows))
 
 
 def _quantised(
@@ -60,7 +61,7 @@ def _quantised(
     experts, outputs, _ = shape
     scale = g.cast(stack.scale, FLOAT)
     # It takes unsigned codes around the middle of their range, which differ from signed ones in the top bit.
-    top_bits = g.constant(0x88 if stack.kind == "int4" else 0x80, _UINT8)
+    top_bits = g.constant(stack.kind.top_bits, _UINT8)
     codes = g.op("BitwiseXor", retyped(graph, stack.codes, _UINT8), top_bits)
     codes = g.reshape(codes, experts, outputs, -1)
     if not stack.group_size:

@@ -16,10 +16,12 @@ from dflash_trt.backends.fused_experts import fuse_experts
 from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
 from dflash_trt.backends.widened_fp4 import widen_fp4
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
+from dflash_trt.base.onnx_builder import ONNX_TYPES
+from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.models.state import Cache
+from dflash_trt.quant.kinds import INT4, INT8
 
 MAX_BINDINGS = 128
 _Binding = tuple[Any, list[Tensor], list[Tensor]]  # ONNX Runtime's, and the buffers of its inputs and outputs
@@ -33,7 +35,7 @@ class OnnxRuntimeBackend(Backend):
         self.threads = threads
         self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
         self._bindings: dict[object, _Binding] = {}
-        self.rounds_activations = bundle.manifest.quantization in ("int8", "int4") and _can_be_steady(bundle.manifest)
+        self.rounds_activations = _has_integer_kernels(bundle.manifest)
         if _needs_steady_attention(bundle.manifest):
             self.tree_barrier, self.min_rows = SUM_BLOCK, 1 if self._lone_rows_are_steady() else 2
 
@@ -108,8 +110,12 @@ def _can_be_steady(manifest: Manifest) -> bool:
     return has_plain_caches and not target.experts and not target.full_layers() and not manifest.came_quantised
 
 
+def _has_integer_kernels(manifest: Manifest) -> bool:
+    return manifest.quantization in (INT8.name, INT4.name) and _can_be_steady(manifest)
+
+
 def _needs_steady_attention(manifest: Manifest) -> bool:
-    return manifest.quantization in ("int8", "int4") and manifest.dtype == "float32" and _can_be_steady(manifest)
+    return _has_integer_kernels(manifest) and manifest.dtype == "float32"
 
 
 def _session(bundle: Bundle, graph: str, threads: int) -> Any:

@@ -13,13 +13,12 @@ from dflash_trt.backends.trials import attention_trial, experts_trial, product_t
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.bundle.quantization import format_of
-from dflash_trt.kernels.packed import Packed
 from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
+from dflash_trt.quant.packed import Packed
 
 MOST_EXPANDED_BYTES = 4 << 30
 
@@ -60,9 +59,7 @@ class TorchBackend(Backend):
     def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
         if self.manifest.is_quantised and isinstance(read, HasPackedWeights) and self._keeps_packed():
             for name, matrix in matrices(module).items():
-                if (format := format_of(matrix, self.manifest.quantization)) and (
-                    packed := read.packed(f"{name}.weight")
-                ):
+                if (format := matrix.format(self.manifest.quantization)) and (packed := read.packed(f"{name}.weight")):
                     verdict = product_trial(format, self.manifest.target.hidden_size, self.dtype, self.device)
                     self.verdicts[f"{format} product"] = verdict
                     matrix.pack(packed.map(lambda tensor: tensor.to(self.device)), verdict.use_kernel)
@@ -90,7 +87,7 @@ class TorchBackend(Backend):
         for model in self.modules.values():
             for path, matrix in model.named_modules():
                 if isinstance(matrix, StackedLinear):
-                    format = format_of(matrix, self.manifest.quantization) if matrix.packed else None
+                    format = matrix.format(self.manifest.quantization) if matrix.packed else None
                     name = f"experts' {path.rpartition('.')[2]}" + (f" in {format}" if format else "")
                     if name not in self.verdicts:
                         self.verdicts[name] = experts_trial(matrix, self.dtype, self.device)

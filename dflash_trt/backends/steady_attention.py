@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from dflash_trt.bundle.builder import FLOAT, Builder
+from dflash_trt.base.onnx_builder import FLOAT, Builder
 from dflash_trt.models.settings import StackSettings
 
 # A product's sum starts anew at multiples of this, so a tree's rows must not lie on both sides of one.

@@ -5,11 +5,13 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from dflash_trt.kernels.packed import FOUR_BIT_KINDS, MatrixFormat, Packed, packed_product
+from dflash_trt.kernels.product import packed_product
 from dflash_trt.kernels.trials import Verdict, Work, try_kernel
 from dflash_trt.models.layers.attention import Attention, Step
 from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.tree import chain_layout
+from dflash_trt.quant.kinds import FP8, KINDS
+from dflash_trt.quant.packed import MatrixFormat, Packed
 
 CONTEXT = 4096
 
@@ -49,11 +51,11 @@ def product_trial(format: MatrixFormat, width: int, dtype: torch.dtype, device: 
     def cases() -> list[Work]:
         rng, inputs = torch.Generator().manual_seed(0), -(-width // 128) * 128
         code_bytes, groups = (
-            inputs // 2 if format.kind in FOUR_BIT_KINDS else inputs,
+            inputs // KINDS[format.kind].in_a_byte,
             inputs // (format.group or inputs),
         )
         codes = torch.randint(256, (width, code_bytes), generator=rng, dtype=torch.uint8)
-        codes = codes & 0xBF if format.kind == "fp8" else codes  # which leaves out NaN and the largest values
+        codes = codes & 0xBF if format.kind == FP8.name else codes  # which leaves out NaN and the largest values
         scale, zero = (torch.rand(2, width, groups, generator=rng) / 64).to(dtype)
         matrix = Packed(format.kind, codes, scale, (256 * zero).round() if format.has_zeros else None)
         matrix = matrix.map(lambda tensor: tensor.to(device))

@@ -1,10 +1,10 @@
 """Checking JSON against pydantic models, with messages that name the field and say what it should be."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, WrapValidator, model_validator
 
 from dflash_trt.base.errors import DFlashError, RequestError
 
@@ -42,6 +42,17 @@ def expecting(description: str) -> WrapValidator:
             raise ValueError(f"Input should be {description}") from None
 
     return WrapValidator(validate)
+
+
+def one_of(choices: Collection[str]) -> AfterValidator:
+    """As `Literal`, for choices that come from a table."""
+
+    def validate(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"Input should be one of {', '.join(choices)}")
+        return value
+
+    return AfterValidator(validate)
 
 
 def checked(kind: type[Model], values: object, source: object) -> Model:

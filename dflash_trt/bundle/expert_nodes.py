@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from dflash_trt.bundle.builder import FLOAT, INT64, Builder
+from dflash_trt.base.onnx_builder import FLOAT, INT64, Builder
 from dflash_trt.models.settings import ExpertSizes
 
 

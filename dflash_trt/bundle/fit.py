@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.memory import Footprint
+from dflash_trt.quant.kinds import INT4, INT8
 
 SHORTEST_USEFUL = 1024  # tokens. A shorter context is not suggested
 
@@ -29,7 +30,7 @@ def fit(footprint: Footprint, limits: Limits, available: int) -> Fit:
 
 def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]:
     remedies = _smaller_limits(footprint, limits, available)
-    for kind in ("int8", "int4"):
+    for kind in (INT8.name, INT4.name):
         smaller = replace(footprint, quantization=kind)
         if smaller.weights_bytes >= footprint.weights_bytes:
             continue

@@ -4,32 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.onnx_builder import ONNX_TYPES
 from dflash_trt.bundle import format_1
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.kernels.packed import FOUR_BIT_KINDS, Packed, in_pairs, nibbles
+from dflash_trt.quant.kinds import KINDS
+from dflash_trt.quant.packed import Packed, in_pairs, nibbles
+from dflash_trt.quant.stored_matrix import CODES, KINDS_OF_CODES, SCALE, ZERO
 
-ONNX_TYPES = {
-    torch.float32: ir.DataType.FLOAT,
-    torch.float16: ir.DataType.FLOAT16,
-    torch.bfloat16: ir.DataType.BFLOAT16,
-    torch.int64: ir.DataType.INT64,
-    torch.bool: ir.DataType.BOOL,
-}
 _TORCH_TYPES = {int(onnx_type): dtype for dtype, onnx_type in ONNX_TYPES.items()}
-CODE_TYPES = {
-    "int4": ir.DataType.INT4,
-    "int8": ir.DataType.INT8,
-    "fp8": ir.DataType.FLOAT8E4M3FN,
-    "fp4": ir.DataType.FLOAT4E2M1,
-}
-KINDS_OF_CODES = {int(onnx_type): kind for kind, onnx_type in CODE_TYPES.items()}
-CODES, SCALE, ZERO = ".codes", ".scale", ".zero"
 
 
 def is_transposed(name: str) -> bool:
@@ -39,7 +26,7 @@ def is_transposed(name: str) -> bool:
 
 def transposed_codes(codes: Tensor, kind: str, rows: slice = slice(None)) -> Tensor:
     """Those rows of the transpose. Codes of four bits are paired along the last axis, before and after."""
-    if kind not in FOUR_BIT_KINDS:
+    if KINDS[kind].bits == 8:
         return codes.T[rows].contiguous()
     return torch.cat([in_pairs(nibbles(part).T[rows]) for part in codes.split(256)], dim=1)
 

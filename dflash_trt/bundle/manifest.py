@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
@@ -11,11 +11,10 @@ from torch import nn
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import fingerprint, inside, read_json_object, write_json
-from dflash_trt.base.validation import Record, checked
+from dflash_trt.base.validation import Record, checked, one_of
 from dflash_trt.bundle import format_1
 from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.checkpoints.config import check_pair
-from dflash_trt.kernels.packed import MatrixFormat
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import ContextOnly, Drafter
@@ -25,6 +24,8 @@ from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, declared_state, stateful_modules
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import Target, TargetSettings
+from dflash_trt.quant.kinds import QUANTIZE_CHOICES
+from dflash_trt.quant.packed import MatrixFormat
 
 FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 2
 MANIFEST, TABLES, EXPECTED, TOKENIZER = "manifest.json", "tables.safetensors", "expected.safetensors", "tokenizer"
@@ -32,7 +33,7 @@ DRAFTER_GRAPHS, GRAPH_SUFFIXES = ("drafter", "context", "draft_head"), (".onnx",
 DEPTH_WITHOUT_DRAFTER = 15
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Quantization = Literal["int8", "int4", "fp8"]
+Quantization = Annotated[str, one_of(QUANTIZE_CHOICES)]
 _AGAIN = "Copy the bundle again, or make it anew with `dflash-trt export`."
 
 
@@ -59,7 +60,7 @@ class Manifest(Record):
     stop_token_ids: tuple[int, ...]
     draft_vocab_size: int | None  # set if the drafter has a head of its own
     state: dict[str, tuple[LayerState, ...]] = Field(default_factory=dict)  # for each graph that has any, by layer
-    # For each graph, the matrices that came quantised. `quantization.py` says which of them stay so.
+    # For each graph, the matrices that came quantised. `Linear.format` says which of them stay so.
     came_quantised: dict[str, dict[str, MatrixFormat]] = Field(default_factory=dict)
     files: dict[str, FileRecord] = Field(default_factory=dict)
 

@@ -13,7 +13,6 @@ from torch import nn
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.limits import DECODE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.bundle.quantization import format_of
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
@@ -65,7 +64,7 @@ class Footprint:
     def _bytes_of(self, graph: nn.Module) -> int:
         total = 0.0
         for _, weight, owner in owned_weights(graph):
-            format = format_of(owner, self.quantization) if isinstance(owner, Linear) and weight.dim() == 2 else None
+            format = owner.format(self.quantization) if isinstance(owner, Linear) and weight.dim() == 2 else None
             total += weight.numel() * (format.bytes_per_weight(self.dtype.itemsize) if format else weight.itemsize)
         return int(total)
 

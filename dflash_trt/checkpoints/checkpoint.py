@@ -17,7 +17,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import inside, read_json_object, read_text, refuse_lfs_pointer
 from dflash_trt.base.validation import Foreign, checked, expecting
 from dflash_trt.checkpoints.config import Config
-from dflash_trt.checkpoints.quantization_config import stated_quantization
+from dflash_trt.quant.stated import stated_quantization
 from dflash_trt.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"

@@ -10,13 +10,13 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Foreign, checked, without_nulls
 from dflash_trt.checkpoints.known import TRAINED_WITHOUT_THINKING
-from dflash_trt.checkpoints.quantization_config import Stated, read_quantization, stated_quantization
 from dflash_trt.models.config import not_understood
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.config import DrafterConfig
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.quant.stated import Stated, read_quantization, stated_quantization
 
 # These share DFlash's layers and would load, but compute more. Exporters rename architectures, so fields count too.
 _LOOK_ALIKES = {

@@ -10,8 +10,8 @@ from torch import Tensor
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.packed import PackedTensors
-from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.quant.packed import MatrixFormat, Packed
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
 _JOINED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.checkpoints.formats import Layout, layouts_of
-from dflash_trt.kernels.packed import FOUR_BIT_KINDS, MatrixFormat, Packed
+from dflash_trt.quant.layouts import Layout, layouts_of
+from dflash_trt.quant.packed import MatrixFormat, Packed
 
 SMALLEST_GROUP, LARGEST_GROUP = 16, 128  # of inputs with one scale, as TensorRT and the kernels take them
 
@@ -27,7 +27,7 @@ class PackedTensors:
         self._checkpoint = checkpoint
         self.shapes = {name: shape for name, shape in checkpoint.shapes.items() if not name.endswith(_FOR_ACTIVATIONS)}
         self.layouts: dict[str, Layout] = {}
-        for kind in layouts_of(checkpoint):
+        for kind in layouts_of(checkpoint.config.quantization):
             for stem in [name.removesuffix(kind.needed[0]) for name in self.shapes if name.endswith(kind.needed[0])]:
                 if all(stem + suffix in self.shapes for suffix in kind.needed):
                     self._add(kind(checkpoint, stem))
@@ -56,11 +56,11 @@ class PackedTensors:
             has_zeros = bool(scale.lt(0).any() or (zero is not None and zero.any()))
             inputs, kind = layout.shape[-1], layout.kind
             group = math.gcd(_block(inputs, scale.shape[1]), inputs, LARGEST_GROUP)
-            if scale.shape[1] == 1 and kind not in FOUR_BIT_KINDS and not has_zeros:
-                return MatrixFormat.model_validate({"kind": kind})
-            if group < SMALLEST_GROUP or (has_zeros and kind not in ("int4", "int8")):
+            if scale.shape[1] == 1 and kind.bits == 8 and not has_zeros:
+                return MatrixFormat(kind=kind.name)
+            if group < SMALLEST_GROUP or (has_zeros and kind.is_float):
                 raise ValueError(f"its groups have under {SMALLEST_GROUP} inputs, or its scales are negative")
-            return MatrixFormat.model_validate({"kind": kind, "group": group, "has_zeros": has_zeros})
+            return MatrixFormat(kind=kind.name, group=group, has_zeros=has_zeros)
 
     def packed(self, name: str) -> Packed:
         """With a row for each output of each expert."""

@@ -7,11 +7,11 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_settings
 from dflash_trt.checkpoints.joined import JoinedTensors
-from dflash_trt.kernels.packed import MatrixFormat, Packed
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import Shapes, Source, sources, without_weights
 from dflash_trt.models.targets.base import Target, TargetSettings
+from dflash_trt.quant.packed import MatrixFormat, Packed
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 

@@ -9,6 +9,7 @@ import click
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.cli import common
+from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.text.prompt_files import read_prompts
 
 DIAGNOSED_PROMPTS = 16
@@ -24,7 +25,7 @@ DIAGNOSED_PROMPTS = 16
     help="The type of weights and activations.  [default: bfloat16 with a GPU, float32 without]",
 )
 @click.option("--block-size", type=int, help="Draft smaller blocks than the drafter was trained with.")
-@click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Store the matrices quantised.")
+@click.option("--quantize", type=click.Choice(QUANTIZE_CHOICES), help="Store the matrices quantised.")
 @click.option(
     "--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]"
 )

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from dflash_trt.base.errors import DFlashError, RequestError
 from dflash_trt.base.files import read_text
 from dflash_trt.base.progress import log, visible
+from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.text.prompts import Entry
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ model_argument = stacked(
         metavar="ID|DIR",
         help="The drafter for a MODEL, or none to draft by lookup alone.  [default: its known one, if it has one]",
     ),
-    click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Quantise a MODEL's weights."),
+    click.option("--quantize", type=click.Choice(QUANTIZE_CHOICES), help="Quantise a MODEL's weights."),
 )
 config_option = click.option(
     "--config",

@@ -11,6 +11,7 @@ import click
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.versions import package_version
 from dflash_trt.cli import common
+from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 
 if TYPE_CHECKING:
     from dflash_trt.backends.choice import Gpu
@@ -33,7 +34,7 @@ EXTRAS = {"serve": "fastapi", "bench": "datasets", "dynamo": "ai-dynamo"}
 @click.command()
 @click.argument("source", metavar="BUNDLE|DIR|ID")
 @click.option("--draft", metavar="DIR|ID", help="Count this drafter too, and check that it suits the target.")
-@click.option("--quantize", type=click.Choice(["int8", "int4", "fp8"]), help="Count the matrices as quantised so.")
+@click.option("--quantize", type=click.Choice(QUANTIZE_CHOICES), help="Count the matrices as quantised so.")
 @click.option(
     "--gpu-memory",
     type=click.IntRange(1, 100_000),
@@ -130,8 +131,8 @@ def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
     from dflash_trt.backends.trials import attention_trial, product_trial
     from dflash_trt.bench.synthetic import qwen3_manifest
     from dflash_trt.decode.trials import round_trials
-    from dflash_trt.kernels.packed import MatrixFormat
     from dflash_trt.models.layers.attention import SelfAttention
+    from dflash_trt.quant.packed import MatrixFormat
 
     device, dtype = gpu.device if gpu else torch.device("cpu"), torch.float16
     target = qwen3_manifest("8B").target

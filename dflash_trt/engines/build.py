@@ -11,9 +11,9 @@ import psutil
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder
+from dflash_trt.base.onnx_builder import DOMAIN
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.base.staging import PREPARED_GRAPHS, require_space, staged_folder
-from dflash_trt.bundle.builder import DOMAIN
 from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet, flavour_for
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits

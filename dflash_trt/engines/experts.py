@@ -5,14 +5,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from dflash_trt.bundle.builder import DOMAIN, EXPERTS, FLOAT, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, EXPERTS, FLOAT, ONNX_TYPES, Builder
 from dflash_trt.bundle.expert_nodes import Product, by_gathering, mixture
-from dflash_trt.bundle.graphs import ONNX_TYPES
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.bundle.nodes import expert_inputs, expert_sizes
-from dflash_trt.bundle.stored_matrix import StoredMatrix, retyped
 from dflash_trt.engines import plugin
 from dflash_trt.kernels.routed_launches import STORAGES, StackSpec
+from dflash_trt.quant.stored_matrix import StoredMatrix, retyped
 
 
 def spell_out_experts(graph: ir.Graph, manifest: Manifest, plugin_attributes: dict[str, object] | None) -> None:
@@ -46,7 +45,9 @@ def _with_plugins(
     unread = g.constant([1.0], dtype)
     weights = [retyped(graph, stored.codes if stored else product.stack, ir.DataType.INT32), unread, unread]
     if stored:
-        spec = replace(spec, storage=STORAGES.index(stored.kind), groups=stored.groups, has_zeros=bool(stored.zero))
+        spec = replace(
+            spec, storage=STORAGES.index(stored.kind.name), groups=stored.groups, has_zeros=bool(stored.zero)
+        )
         weights[1:] = stored.scale, stored.zero or unread
 
     fields = attributes | {name: float(value) for name, value in asdict(spec).items()}

@@ -1,19 +1,16 @@
 """Which quantised formats TensorRT can run on which GPU."""
 
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.bundle.quantization import format_of
-from dflash_trt.kernels.packed import MatrixFormat
 from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import matrices
-
-_FIRST_SM = {"fp8": 89, "fp4": 100}
-_RECODED_AS = {"fp8": "int8", "int8": "int8", "fp4": "int4"}
+from dflash_trt.quant.kinds import INT4, KINDS, kind_with
+from dflash_trt.quant.packed import MatrixFormat
 
 
 def native_formats(manifest: Manifest, with_plugin: bool) -> list[MatrixFormat]:
     """Those that TensorRT's own operators would have to read. The plugin reads experts in any format."""
     formats = {
-        format_of(matrix, manifest.quantization)
+        matrix.format(manifest.quantization)
         for graph in manifest.graphs
         for matrix in matrices(manifest.module(graph)).values()
         if not (with_plugin and isinstance(matrix, StackedLinear))
@@ -23,10 +20,10 @@ def native_formats(manifest: Manifest, with_plugin: bool) -> list[MatrixFormat]:
 
 def obstacle(formats: list[MatrixFormat], sm: int) -> str | None:
     for format in formats:
-        if sm < (first := _FIRST_SM.get(format.kind, 0)):
+        if sm < (first := KINDS[format.kind].first_tensorrt_sm):
             return (
                 f"TensorRT runs {format.kind} weights from sm {first} on, and this is for sm {sm}. Export with "
-                f"--quantize {_RECODED_AS[format.kind]}, which recodes them, or run with --backend torch."
+                f"--quantize {_recoded_as(format)}, which recodes them, or run with --backend torch."
             )
     return None
 
@@ -34,9 +31,14 @@ def obstacle(formats: list[MatrixFormat], sm: int) -> str | None:
 def slowness(formats: list[MatrixFormat]) -> str | None:
     """For these, the builder sets aside room for a 16-bit copy of a matrix."""
     for format in formats:
-        if format.group and format.kind != "int4":
+        if format.group and format.kind != INT4.name:
             return (
                 f"TensorRT is likely to expand {format} weights at every step. Compare --backend torch, "
-                f"and a bundle exported with --quantize {_RECODED_AS[format.kind]}."
+                f"and a bundle exported with --quantize {_recoded_as(format)}."
             )
     return None
+
+
+def _recoded_as(format: MatrixFormat) -> str:
+    """Integers of the same size, which every GPU runs."""
+    return kind_with(KINDS[format.kind].bits).name

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir import Value
 
-from dflash_trt.bundle.builder import FLOAT, Builder
+from dflash_trt.base.onnx_builder import FLOAT, Builder
 from dflash_trt.models.settings import StackSettings
 
 _MASKED = -1e30

@@ -6,10 +6,10 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
-from dflash_trt.bundle.builder import DOMAIN, EXPERTS, FLOAT, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, EXPERTS, FLOAT, ONNX_TYPES, Builder
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.graphs import ONNX_TYPES, read_graph
+from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.limits import MIN_SPAN
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.bundle.nodes import WRITE_INPUTS, attends, named_inputs, spec_of

@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from dflash_trt.bundle.builder import DOMAIN, EXPERTS, FLOAT, INT64, KV_INJECT, OPSET, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, EXPERTS, FLOAT, INT64, KV_INJECT, OPSET, Builder
 from dflash_trt.bundle.expert_nodes import by_gathering, mixture
 from dflash_trt.bundle.nodes import expert_inputs, expert_sizes, named_inputs, spec_of
 

@@ -13,14 +13,14 @@ from onnxscript import opset23 as op
 from onnxscript import optimizer
 from torch import nn
 
-from dflash_trt.bundle.builder import DOMAIN, EXPERTS, OPSET, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, EXPERTS, ONNX_TYPES, OPSET, Builder
 from dflash_trt.bundle.graph_io import Port, Signature
-from dflash_trt.bundle.graphs import ONNX_TYPES, is_transposed
-from dflash_trt.bundle.stored_matrix import StoredMatrix
+from dflash_trt.bundle.graphs import is_transposed
 from dflash_trt.export.functions import function_for
 from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
 from dflash_trt.models.state import caches_among
+from dflash_trt.quant.stored_matrix import StoredMatrix
 
 IR_VERSION = 11  # the first with fp4
 

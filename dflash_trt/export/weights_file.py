@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.bundle import quantization
-from dflash_trt.bundle.graphs import CODE_TYPES, CODES, ONNX_TYPES, SCALE, ZERO, is_transposed, transposed_codes
-from dflash_trt.bundle.quantization import OUTPUTS_AT_ONCE
-from dflash_trt.bundle.stored_matrix import StoredMatrix
-from dflash_trt.kernels.packed import MatrixFormat, Packed
+from dflash_trt.base.onnx_builder import ONNX_TYPES
+from dflash_trt.bundle.graphs import is_transposed, transposed_codes
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
+from dflash_trt.quant import rounding
+from dflash_trt.quant.packed import MatrixFormat, Packed
+from dflash_trt.quant.rounding import OUTPUTS_AT_ONCE
+from dflash_trt.quant.stored_matrix import CODE_TYPES, CODES, SCALE, ZERO, StoredMatrix
 
 ALIGNMENT = 64
 
@@ -35,7 +36,7 @@ class WeightsFile:
         self._advance(weight.numel())
         if not (isinstance(owner, Linear) and weight.dim() == 2):
             return self._write(name, converted(name, self._read(name), weight.dtype))
-        if format := quantization.format_of(owner, self._quantize):
+        if format := owner.format(self._quantize):
             return self._write_packed(name, self._packed(name, owner, format.kind, weight.dtype), format)
 
         values = self._read(name)
@@ -47,12 +48,12 @@ class WeightsFile:
         return self._write(name, matrix)
 
     def _packed(self, name: str, owner: Linear, kind: str, dtype: torch.dtype) -> Packed:
-        if quantization.keeps_its_codes(owner, self._quantize):
+        if owner.keeps_its_codes(self._quantize):
             packed = self._read.packed(name).with_scales_in(dtype)
             converted(name, packed.scale, dtype)
             return packed
         values = self._read(name)
-        packed = quantization.quantize(converted(name, values, values.dtype), kind, dtype)
+        packed = rounding.quantize(converted(name, values, values.dtype), kind, dtype)
         if owner.came_as:
             sample = slice(None, None, max(1, len(values) // OUTPUTS_AT_ONCE))
             error = (packed.rows(sample).expanded() - values[sample]).norm() / values[sample].norm().clamp(min=1e-20)

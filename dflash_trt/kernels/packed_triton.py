@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash_trt.kernels.packed import Packed
+from dflash_trt.quant.packed import Packed
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_trt.kernels import routed_launches
-from dflash_trt.kernels.packed import Packed
+from dflash_trt.quant.packed import Packed
 
 
 @torch.library.custom_op("dflash_trt::routed_product", mutates_args=())

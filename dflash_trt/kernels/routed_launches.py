@@ -7,9 +7,10 @@ from torch import Tensor
 
 from dflash_trt.kernels import launches
 from dflash_trt.kernels.launches import Launch, Shapes, ceil_div
-from dflash_trt.kernels.packed import Packed
+from dflash_trt.quant.kinds import KINDS
+from dflash_trt.quant.packed import Packed
 
-STORAGES = ("plain", "int4", "int8", "fp8", "fp4")
+STORAGES = ("plain", *KINDS)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.bundle import quantization
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config
@@ -15,6 +14,7 @@ from dflash_trt.checkpoints.joined import JoinedTensors
 from dflash_trt.models.config import FULL
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
+from dflash_trt.quant import rounding
 
 LARGE_WEIGHT = 1 << 20  # elements
 
@@ -65,11 +65,11 @@ def transformers_results(
         ours, owner = keepers[checkpoint.text_name(name)]
         if not (isinstance(owner, Linear) and ours.dim() == 2):
             return stored.tensor(stored_name).to(ours.dtype)
-        if quantization.keeps_its_codes(owner, manifest.quantization):
+        if owner.keeps_its_codes(manifest.quantization):
             return stored.packed(stored_name).rows(rows).with_scales_in(dtype).expanded()
         weight = stored.tensor(stored_name)[rows]
-        if format := quantization.format_of(owner, manifest.quantization):
-            return quantization.quantize(weight.flatten(0, -2), format.kind, dtype).expanded().view(weight.shape)
+        if format := owner.format(manifest.quantization):
+            return rounding.quantize(weight.flatten(0, -2), format.kind, dtype).expanded().view(weight.shape)
         return weight.to(ours.dtype)
 
     def as_transformers_holds_it(name: str) -> Tensor:

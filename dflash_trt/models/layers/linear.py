@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.kernels.packed import MatrixFormat, Packed, packed_product
+from dflash_trt.kernels.product import packed_product
 from dflash_trt.models.layers.weighted import Source, Weighted
+from dflash_trt.quant import rounding
+from dflash_trt.quant.packed import MatrixFormat, Packed
 
 
 class Linear(nn.Linear, Weighted):
@@ -21,6 +23,18 @@ class Linear(nn.Linear, Weighted):
             return super().forward(x)
         product = packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, self.use_kernel)
         return product if self.bias is None else product + self.bias
+
+    def keeps_its_codes(self, quantize: str | None) -> bool:
+        """Whether the checkpoint's codes go into a bundle that is exported with that `--quantize`."""
+        if self.came_as is None or not self.may_be_quantised:
+            return False
+        return rounding.keeps_its_codes(self.came_as, quantize, self.in_features)
+
+    def format(self, quantize: str | None) -> MatrixFormat | None:
+        """In such a bundle."""
+        if self.keeps_its_codes(quantize):
+            return self.came_as
+        return rounding.rounded_format(quantize, self.in_features) if quantize and self.may_be_quantised else None
 
     def pack(self, matrix: Packed, use_kernel: bool) -> None:
         """Hold a quantised matrix in place of the weight."""

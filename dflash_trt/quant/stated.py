@@ -11,7 +11,8 @@ from pydantic import Field, model_validator
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.validation import Foreign, checked
-from dflash_trt.kernels.packed import MatrixFormat
+from dflash_trt.quant.kinds import FP4, FP8, kind_with
+from dflash_trt.quant.packed import MatrixFormat
 
 _REMEDY = (
     "Use the unquantised checkpoint with `export --quantize`, "
@@ -24,7 +25,7 @@ _Rules = list[tuple[Sequence[str], MatrixFormat]]
 
 @dataclass(frozen=True)
 class Stated:
-    """What the config says. `formats.py` reads each matrix's true format from its tensors."""
+    """What the config says. `layouts.py` reads each matrix's true format from its tensors."""
 
     rules: _Rules  # patterns of modules' names, with the format of those
     left_out: Sequence[str]
@@ -52,7 +53,7 @@ def _matches(pattern: str, module: str) -> bool:
 def _integers(bits: int, group: int | None, has_zeros: bool) -> MatrixFormat:
     whole_rows = group in (None, -1)
     size = None if whole_rows and bits == 8 and not has_zeros else 128 if whole_rows else min(group or 128, 128)
-    return MatrixFormat(kind="int4" if bits == 4 else "int8", group=size, has_zeros=has_zeros)
+    return MatrixFormat(kind=kind_with(bits).name, group=size, has_zeros=has_zeros)
 
 
 class _Method(Foreign):
@@ -60,7 +61,7 @@ class _Method(Foreign):
 
     def stated(self) -> Stated:
         """This one is MXFP4's, as gpt-oss has it."""
-        return Stated([(["experts"], MatrixFormat(kind="fp4", group=32))], self.modules_to_not_convert)
+        return Stated([(["experts"], MatrixFormat(kind=FP4.name, group=32))], self.modules_to_not_convert)
 
 
 class _BlockFp8(_Method):
@@ -68,7 +69,7 @@ class _BlockFp8(_Method):
     weight_block_size: list[_GroupSize] | None = Field(None, min_length=2, max_length=2)
 
     def stated(self) -> Stated:
-        format = MatrixFormat(kind="fp8", group=self.weight_block_size[1] if self.weight_block_size else None)
+        format = MatrixFormat(kind=FP8.name, group=self.weight_block_size[1] if self.weight_block_size else None)
         return Stated([([_EVERY_LAYER], format)], self.modules_to_not_convert)
 
 
@@ -130,7 +131,7 @@ class _Weights(Foreign):
         group = self.block_structure[1] if self.block_structure else self.group_size
         if self.type == "int":
             return _integers(self.num_bits, group, not self.symmetric)
-        return MatrixFormat(kind="fp4" if self.num_bits == 4 else "fp8", group=None if group == -1 else group)
+        return MatrixFormat(kind=kind_with(self.num_bits, is_float=True).name, group=None if group == -1 else group)
 
 
 class _Scheme(Foreign):
@@ -192,7 +193,7 @@ class _ModelOpt(_CompressedTensors):
         rules, algorithm = self._rules(), self.quant_algo
         if not rules and algorithm != "MIXED_PRECISION":
             group = {"NVFP4": 16, "MXFP4": 32, "FP8_PB_WO": 128}.get(algorithm.removeprefix("W4A16_"))
-            rules = [([_EVERY_LAYER], MatrixFormat(kind="fp4" if "FP4" in algorithm else "fp8", group=group))]
+            rules = [([_EVERY_LAYER], MatrixFormat(kind=(FP4 if "FP4" in algorithm else FP8).name, group=group))]
         return Stated(rules, [*self.ignore, *self.exclude_modules])
 
 

@@ -1,18 +1,15 @@
-"""Matrices that stay quantised in memory, and products with them."""
+"""Matrices that stay quantised in memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.base.validation import Record
+from dflash_trt.base.validation import Record, one_of
+from dflash_trt.quant.kinds import FP4, INT4, INT8, KINDS
 
-Kind = Literal["int4", "int8", "fp8", "fp4"]
-
-FOUR_BIT_KINDS = ("int4", "fp4")
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)  # of each E2M1 code
 SMALLEST_SCALE = 1e-7  # TensorRT takes only positive ones
 
@@ -20,7 +17,7 @@ _WEIGHTS_AT_ONCE = 1 << 24  # bounds what is expanded at any moment
 
 
 class MatrixFormat(Record):
-    kind: Kind
+    kind: Annotated[str, one_of(KINDS)]
     group: int | None = None  # how many adjacent inputs share a scale. None is all of them
     has_zeros: bool = False
 
@@ -30,8 +27,7 @@ class MatrixFormat(Record):
         )
 
     def bytes_per_weight(self, scale_bytes: int) -> float:
-        codes = 0.5 if self.kind in FOUR_BIT_KINDS else 1.0
-        return codes + (scale_bytes * (1 + self.has_zeros) / self.group if self.group else 0)
+        return KINDS[self.kind].bits / 8 + (scale_bytes * (1 + self.has_zeros) / self.group if self.group else 0)
 
     @classmethod
     def common_to(cls, formats: "Sequence[MatrixFormat | None]") -> "MatrixFormat | None":
@@ -54,7 +50,7 @@ class Packed:
 
     @property
     def inputs(self) -> int:
-        return self.codes.shape[-1] * (2 if self.kind in FOUR_BIT_KINDS else 1)
+        return self.codes.shape[-1] * KINDS[self.kind].in_a_byte
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
         zero = None if self.zero is None else function(self.zero)
@@ -105,29 +101,11 @@ def in_pairs(codes: Tensor) -> Tensor:
 
 
 def _values(kind: str, codes: Tensor) -> Tensor:
-    if kind == "int4":
+    if kind == INT4.name:
         return (nibbles(codes) << 4).view(torch.int8) >> 4
-    if kind == "fp4":  # by arithmetic, since a CUDA graph could not upload a table
+    if kind == FP4.name:  # by arithmetic, since a CUDA graph could not upload a table
         code = nibbles(codes).view(torch.int8)
         size = code & 7
         doubled = torch.where(size < 2, size, (2 + (size & 1)) << ((size >> 1) - 1).clamp(min=0))
         return torch.where(code < 8, doubled, -doubled).half() / 2
-    return codes.view(torch.int8 if kind == "int8" else torch.float8_e4m3fn)
-
-
-@torch.library.custom_op("dflash_trt::packed_product", mutates_args=())
-def packed_product(x: Tensor, kind: str, codes: Tensor, scale: Tensor, zero: Tensor | None, use_kernel: bool) -> Tensor:
-    """x [..., inputs] -> [..., outputs]. It is one operation, so that torch.compile leaves it whole."""
-    matrix = Packed(kind, codes, scale, zero)
-    if use_kernel:
-        from dflash_trt.kernels.packed_triton import product
-
-        return product(x, matrix)
-    return torch.cat([F.linear(x, part.expanded(x.dtype)) for part in matrix.split()], dim=-1)
-
-
-@packed_product.register_fake
-def _shape_of_product(
-    x: Tensor, kind: str, codes: Tensor, scale: Tensor, zero: Tensor | None, use_kernel: bool
-) -> Tensor:
-    return x.new_empty(*x.shape[:-1], codes.shape[0])
+    return codes.view(torch.int8 if kind == INT8.name else torch.float8_e4m3fn)

@@ -5,8 +5,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from dflash_trt.bundle.builder import Builder
-from dflash_trt.bundle.graphs import CODES, KINDS_OF_CODES, SCALE, ZERO
+from dflash_trt.base.onnx_builder import Builder
+from dflash_trt.quant.kinds import KINDS, Kind
+
+CODE_TYPES = {name: ir.DataType[kind.onnx_type] for name, kind in KINDS.items()}
+KINDS_OF_CODES = {int(onnx_type): kind for kind, onnx_type in CODE_TYPES.items()}
+CODES, SCALE, ZERO = ".codes", ".scale", ".zero"
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,8 @@ class StoredMatrix:
         return cls(codes, scale, zero, inputs_axis=1) if codes and scale else None
 
     @property
-    def kind(self) -> str:
-        return KINDS_OF_CODES[int(self.codes.dtype or 0)]
+    def kind(self) -> Kind:
+        return KINDS[KINDS_OF_CODES[int(self.codes.dtype or 0)]]
 
     @property
     def groups(self) -> int:

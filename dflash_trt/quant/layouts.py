@@ -1,16 +1,31 @@
 """How each quantised format lays a matrix out. A class for each says which tensors it has, and reads them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.kernels.packed import in_pairs, nibbles
+from dflash_trt.quant.kinds import FP4, FP8, INT4, INT8, Kind, kind_with
+from dflash_trt.quant.packed import in_pairs, nibbles
+from dflash_trt.quant.stated import Stated
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight adjacent outputs lies
+
+
+class StoredTensors(Protocol):
+    """What a layout needs of a checkpoint."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    @property
+    def types(self) -> Mapping[str, str]:
+        """As safetensors names them."""
+
+    def tensor(self, name: str) -> Tensor: ...
 
 
 class Layout(ABC):
@@ -20,7 +35,7 @@ class Layout(ABC):
     needed: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, checkpoint: Checkpoint, stem: str) -> None:
+    def __init__(self, checkpoint: StoredTensors, stem: str) -> None:
         self.checkpoint, self.stem = checkpoint, stem
 
     @property
@@ -30,7 +45,7 @@ class Layout(ABC):
 
     @property
     @abstractmethod
-    def kind(self) -> str: ...
+    def kind(self) -> Kind: ...
 
     @property
     @abstractmethod
@@ -58,7 +73,7 @@ class Layout(ABC):
     def _shape(self, suffix: str) -> tuple[int, ...]:
         return self.checkpoint.shapes[self.stem + suffix]
 
-    def _kind_by_type(self, kinds: dict[str, str]) -> str:
+    def _kind_by_type(self, kinds: dict[str, Kind]) -> Kind:
         if (stored := self.checkpoint.types[self.stem + self.needed[0]]) not in kinds:
             raise ValueError(f"its codes have the type {stored}")
         return kinds[stored]
@@ -76,13 +91,13 @@ class Scaled(Layout):
     optional = (".weight_scale_2",)
 
     @property
-    def kind(self) -> str:
-        return self._kind_by_type({"F8_E4M3": "fp8", "I8": "int8", "U8": "fp4"})
+    def kind(self) -> Kind:
+        return self._kind_by_type({"F8_E4M3": FP8, "I8": INT8, "U8": FP4})
 
     @property
     def shape(self) -> tuple[int, ...]:
         outputs, stored_inputs = self._shape(".weight")
-        return outputs, stored_inputs * (2 if self.kind == "fp4" else 1)
+        return outputs, stored_inputs * self.kind.in_a_byte
 
     def scale(self) -> Tensor:
         scale = self._floats(self.needed[1])
@@ -101,9 +116,9 @@ class CompressedTensors(Layout):
     optional = (".weight_shape", ".weight_zero_point", ".weight_global_scale")
 
     @cached_property
-    def kind(self) -> str:
-        if self._kind_by_type({"I32": "int", "U8": "fp4"}) == "fp4":
-            return "fp4"
+    def kind(self) -> Kind:
+        if self._kind_by_type({"I32": INT4, "U8": FP4}) is FP4:
+            return FP4
         inputs = (
             int(self._read(".weight_shape")[1]) if self._has(".weight_shape") else self._shape(".weight_packed")[1] * 8
         )
@@ -112,11 +127,11 @@ class CompressedTensors(Layout):
     @property
     def shape(self) -> tuple[int, ...]:
         outputs, words = self._shape(".weight_packed")
-        return outputs, words * {"fp4": 2, "int4": 8, "int8": 4}[self.kind]
+        return outputs, words * self.kind.in_a_byte * (1 if self.kind is FP4 else 4)
 
     def codes(self) -> Tensor:
         # Integers are stored unsigned, around the middle of their range. Signed ones differ in the top bit.
-        return super().codes() ^ {"fp4": 0, "int4": 0x88, "int8": 0x80}[self.kind]
+        return super().codes() ^ self.kind.top_bits
 
     def scale(self) -> Tensor:
         scale = self._floats(".weight_scale")
@@ -137,8 +152,8 @@ class Awq(Layout):
     needed = (".qweight", ".scales", ".qzeros")
 
     @property
-    def kind(self) -> str:
-        return self._kind_by_type({"I32": "int4"})
+    def kind(self) -> Kind:
+        return self._kind_by_type({"I32": INT4})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -146,16 +161,16 @@ class Awq(Layout):
         return 8 * words, inputs
 
     def codes(self) -> Tensor:
-        return in_pairs(self._by_output(".qweight")).contiguous() ^ 0x88
+        return in_pairs(self._by_output(".qweight")).contiguous() ^ INT4.top_bits
 
     def scale(self) -> Tensor:
         return self._floats(".scales").T
 
     def zero(self) -> Tensor:
-        return _centred(self._by_output(".qzeros"), "int4")
+        return _centred(self._by_output(".qzeros"), INT4)
 
     def _by_output(self, suffix: str) -> Tensor:
-        return _unpacked(self._read(suffix), "int4").unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1).T
+        return _unpacked(self._read(suffix), INT4).unflatten(1, (-1, 8))[:, :, _AWQ_PLACES].flatten(1).T
 
 
 class Gptq(Layout):
@@ -166,26 +181,26 @@ class Gptq(Layout):
     zero_is_less_by = 1
 
     @property
-    def kind(self) -> str:
-        self._kind_by_type({"I32": ""})
+    def kind(self) -> Kind:
+        self._kind_by_type({"I32": INT4})
         return _integer_kind(self._shape(".qweight")[1] / self._shape(".qzeros")[1])
 
     @property
     def shape(self) -> tuple[int, ...]:
         words, outputs = self._shape(".qweight")
-        return outputs, words * (8 if self.kind == "int4" else 4)
+        return outputs, words * 4 * self.kind.in_a_byte
 
     def codes(self) -> Tensor:
         if self._has(".g_idx") and self._read(".g_idx").diff().lt(0).any():
             raise ValueError("the inputs of a group are not adjacent (`desc_act`)")
-        return self._read(".qweight").T.contiguous().view(torch.uint8) ^ (0x88 if self.kind == "int4" else 0x80)
+        return self._read(".qweight").T.contiguous().view(torch.uint8) ^ self.kind.top_bits
 
     def scale(self) -> Tensor:
         return self._floats(".scales").T
 
     def zero(self) -> Tensor:
         # GPTQModel takes the ones off whole words, so a zero of 0 has borrowed from its neighbour.
-        ones = self.zero_is_less_by * (0x11111111 if self.kind == "int4" else 0x01010101)
+        ones = self.zero_is_less_by * (0x11111111 if self.kind is INT4 else 0x01010101)
         return _centred(_unpacked(self._read(".qzeros") + ones, self.kind).T, self.kind)
 
 
@@ -203,8 +218,8 @@ class Mxfp4Stack(Layout):
         return self.stem
 
     @property
-    def kind(self) -> str:
-        return self._kind_by_type({"U8": "fp4"})
+    def kind(self) -> Kind:
+        return self._kind_by_type({"U8": FP4})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -218,24 +233,23 @@ class Mxfp4Stack(Layout):
         return self._floats("_scales").flatten(0, 1)
 
 
-def layouts_of(checkpoint: Checkpoint) -> list[type[Layout]]:
+def layouts_of(stated: Stated | None) -> list[type[Layout]]:
     """AWQ and GPTQ name their tensors alike, so only the config tells them apart."""
-    stated = checkpoint.config.quantization
     by_config: dict[str | None, list[type[Layout]]] = {"awq": [Awq], "gptq": [Gptq], "gptq_v2": [GptqV2], None: []}
     return [CompressedTensors, Scaled, BlockFp8, Mxfp4Stack, *by_config[stated.words if stated else None]]
 
 
-def _integer_kind(codes_in_a_word: float) -> str:
+def _integer_kind(codes_in_a_word: float) -> Kind:
     if codes_in_a_word not in (4, 8):
         raise ValueError("its codes have neither 4 nor 8 bits")
-    return "int4" if codes_in_a_word == 8 else "int8"
+    return kind_with(32 // int(codes_in_a_word))
 
 
-def _unpacked(words: Tensor, kind: str) -> Tensor:
+def _unpacked(words: Tensor, kind: Kind) -> Tensor:
     """int32 [m, n] -> uint8 [m, n * codes in a word], the lowest bits first."""
     stored = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    return nibbles(stored) if kind == "int4" else stored
+    return nibbles(stored) if kind is INT4 else stored
 
 
-def _centred(unsigned: Tensor, kind: str) -> Tensor:
-    return unsigned.float() - (8 if kind == "int4" else 128)
+def _centred(unsigned: Tensor, kind: Kind) -> Tensor:
+    return unsigned.float() - 2 ** (kind.bits - 1)
