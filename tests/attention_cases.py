@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from dflash_trt.kernels import attention
-from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows, as_bits
+from dflash_trt.ops.attention import attention
+from dflash_trt.ops.attention.attention import Rows
+from dflash_trt.ops.attention.layout import AttentionSpec, Layout, as_bits
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 

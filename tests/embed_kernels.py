@@ -12,10 +12,11 @@ import tensorrt_lean as lean
 import torch
 
 from dflash_trt.engines import embedded_plugin
-from dflash_trt.engines.plugin import ATTEND, JOIN, LIST, ROUTED, WRITE
+from dflash_trt.ops.attention.launches import ATTEND, JOIN, WRITE
+from dflash_trt.ops.experts.launches import LIST, ROUTED
 from tests.stand_ins import tensorrt
 
-ATTENTION, STACK = (1e-6, 0.1, 0.0, 0.0, 0.0, 132.0, 2.0), (128.0, 1536.0, 8.0, 2.0, 1.0, 32.0, 0.0)
+ATTENTION, STACK = (1e-6, 0.1, 0.0, 0.0, 0.0, 132.0, 2.0), (128.0, 1536.0, 8.0, 1.0, 32.0, 0.0, 132.0, 2.0)
 
 
 def describe(api, shape, dtype, placeholders=False):
@@ -42,7 +43,7 @@ def main():
         (ROUTED, [(128, 128), (128,), (16, 1, 2048), (128 * 1536 * 256,), (128 * 1536, 32), (1,)]),
     ):
         fields = STACK if kind in (LIST, ROUTED) else ATTENTION
-        definition, typed = getattr(api.op.dflash, kind.name), list(zip(shapes, kind.types, strict=False))
+        definition, typed = getattr(api.op.dflash, kind.name), list(zip(shapes, kind.inputs.values(), strict=True))
         symbols._exprBuilder = None
         types = [out.dtype.name for out in definition.register_func(*(describe(api, *t, True) for t in typed), *fields)]
         symbols._exprBuilder = tensorrt.IExprBuilder()

@@ -3,7 +3,7 @@ import copy
 import torch
 from hypothesis import strategies as st
 
-from dflash_trt.decode import trees
+from dflash_trt.ops.tree import trees
 
 scalars = st.sampled_from(
     [None, True, False, 0, 1, -1, 2, 3, 64, 10**30, 0.5, 1e308, float("nan"), "", "8", "../x", "yarn"]

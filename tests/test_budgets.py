@@ -19,10 +19,11 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.round import Plan
-from dflash_trt.decode.sampling import EVERYTHING, Needs
 from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
-from dflash_trt.kernels.trials import Verdict
 from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.ops.operation import TRITON
+from dflash_trt.ops.sampling.sampling import EVERYTHING, Needs
+from dflash_trt.ops.trials import Verdict
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.loop import try_the_largest_step
 from dflash_trt.train.objective import Objective
@@ -62,12 +63,8 @@ class Meter(TorchDispatchMode):
 @pytest.fixture
 def measure(monkeypatch):
     """Gives a function that meters some work on a decoder, with every kernel taken to have passed its trial."""
-    kernels = pytest.importorskip("dflash_trt.kernels.attention_triton")
-    passed = Verdict(True, "")
-    monkeypatch.setattr("dflash_trt.backends.pytorch.attention_trial", lambda *_: passed)
-    monkeypatch.setattr(
-        "dflash_trt.decode.decoder.round_trials", lambda *_: dict.fromkeys(("sampling", "tree", "lookup"), passed)
-    )
+    kernels = pytest.importorskip("dflash_trt.ops.attention.kernels")
+    monkeypatch.setattr("dflash_trt.backends.base.verdict_on", lambda *_: Verdict(TRITON, ""))
 
     def measured(slots, work, lookup=False):
         modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu(())

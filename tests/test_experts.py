@@ -10,6 +10,8 @@ from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.backends import pytorch
 from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.ops.experts.operation import ExpertsTrial
+from dflash_trt.ops.operation import TRITON
 from dflash_trt.runtime.loading import Models
 from dflash_trt.verify import reference
 from tests.driving import Driver, assert_is_the_targets, target_results
@@ -33,12 +35,10 @@ def test_quantised_experts_agree_on_every_path(exported, monkeypatch, kind):
 
 def test_the_kernel_gives_the_recorded_rounds(monkeypatch):
     pytest.importorskip("triton")
+    cuda.enable_kernels(monkeypatch, only=ExpertsTrial)  # the other kernels have tests of their own
     models, row = torch_models(REFERENCE / NAME), recorded(NAME)[0]
-    cuda.enable_kernels(monkeypatch)
-    models.backend.verdicts.clear()
-    models.backend._choose_experts()
-    monkeypatch.undo()  # the other kernels have tests of their own
-    assert models.backend.uses("experts' gate_up_proj") and models.backend.uses("experts' down_proj")
+    experts = models.backend.modules["target"].layers[0].mlp.experts
+    assert experts.gate_up_proj.candidate == experts.down_proj.candidate == TRITON
     result = Driver(models).answer(row["prompt_ids"], limit=1 + sum(row["rounds"][:2]))
     assert result.token_ids == row["token_ids"][: len(result.token_ids)] and result.rounds == row["rounds"][:2]
 

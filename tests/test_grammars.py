@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from dflash_trt import Options
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode import masks, sampling
+from dflash_trt.decode import masks
+from dflash_trt.ops.sampling import sampling
 from dflash_trt.runtime.loading import Models
 from tests.pairs import REFERENCE, recorded
 from tests.serving import wait_until

@@ -19,7 +19,7 @@ from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export.pair import Pair
 from dflash_trt.models.layers.delta_net import Lineage, delta_rule
 from dflash_trt.models.state import Recurrent
-from dflash_trt.models.tree import Path
+from dflash_trt.ops.tree.layout import Path
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.teacher import Teacher
 from tests.driving import (

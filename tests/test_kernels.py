@@ -17,13 +17,19 @@ from hypothesis import strategies as st
 from dflash_trt import Options
 from dflash_trt.backends import pytorch
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.round import Plan
-from dflash_trt.decode.slots import Slots
-from dflash_trt.kernels import launches, routed
-from dflash_trt.kernels.product import packed_product
 from dflash_trt.models.layers.linear import matrices
-from dflash_trt.quant.packed import MatrixFormat, Packed
+from dflash_trt.ops.attention import launches
+from dflash_trt.ops.experts import routed
+from dflash_trt.ops.launch import Kernel
+from dflash_trt.ops.operation import TORCH, TRITON
+from dflash_trt.ops.product.product import packed_product
+from dflash_trt.ops.registry import OPERATIONS
+from dflash_trt.ops.sampling import sampling
+from dflash_trt.ops.slots import Slots
+from dflash_trt.ops.tree import trees
+from dflash_trt.ops.trials import verdict_on
+from dflash_trt.quant.packed import Packed
 from dflash_trt.runtime.loading import Models
 from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.driving import Driver, same_answer
@@ -73,7 +79,7 @@ def test_attention_with_sinks():
 
 def test_attention_over_many_splits(monkeypatch):
     monkeypatch.setattr(launches, "SHORTEST_SPLIT", 16)
-    monkeypatch.setattr(launches, "multiprocessors", lambda device: 24)
+    monkeypatch.setattr("dflash_trt.ops.launch.multiprocessors", lambda device: 24)
     case = make_case(0, [300, 20], 4, window=200)  # so that some splits are empty, and some see nothing
     assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
 
@@ -127,8 +133,8 @@ def test_packed_products(kind, inputs, groups, has_zeros, rows):
     matrix, weights = random_matrix(kind, 70, inputs, groups, has_zeros)
     torch.testing.assert_close(matrix.expanded(), weights, atol=0, rtol=0)
     x = torch.randn(1, rows, inputs).half()
-    for use_kernel in (False, True):
-        found = packed_product(x.to(DEVICE), *vars(matrix.map(lambda part: part.to(DEVICE))).values(), use_kernel)
+    for candidate in (TORCH, TRITON):
+        found = packed_product(x.to(DEVICE), *vars(matrix.map(lambda part: part.to(DEVICE))).values(), candidate)
         torch.testing.assert_close(found.float().cpu(), x.float() @ weights.T, atol=0.01, rtol=0.01)
 
 
@@ -142,9 +148,9 @@ def test_routed_products(kind, rows, per_row, monkeypatch):
     stack = (kind, weights.half().to(DEVICE), None, None) if kind == "plain" else stack
     x, chosen = torch.randn(rows, per_row, 96).half(), torch.tensor([0, 2, 2, 2, 3])[torch.randint(5, (rows, 2))]
     expected = torch.einsum("nki,nkoi->nko", x.float().expand(-1, 2, -1), weights.view(4, 70, 96)[chosen])
-    for use_kernel, reads_choices in ((True, True), (False, True), (False, False)):
+    for candidate, reads_choices in ((TRITON, True), (TORCH, True), (TORCH, False)):
         monkeypatch.setattr(routed, "reads_choices", lambda _, answer=reads_choices: answer)
-        found = routed.routed_product(x.to(DEVICE), chosen.to(DEVICE), 4, *stack, use_kernel)
+        found = routed.routed_product(x.to(DEVICE), chosen.to(DEVICE), 4, *stack, candidate)
         torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
 
 
@@ -155,8 +161,9 @@ def test_every_kernel_compiles_without_spills(sm, pytestconfig):
     command = [sys.executable, "-m", "tests.compile_kernel", str(sm)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     compiled = list(map(json.loads, done.stdout.splitlines()))
-    assert len(compiled) == 29, done.stderr
-    assert [kernel for kernel in compiled if kernel["spilled"] or kernel["parameters"] != kernel["arguments"]] == []
+    assert not done.returncode, done.stderr
+    assert {kernel["operation"] for kernel in compiled} == {operation.name for operation in OPERATIONS}
+    assert [kernel for kernel in compiled if kernel["spilled"]] == []
     attending = [kernel for kernel in compiled if kernel["kernel"] == "attend_kernel"]
     assert all(kernel["shared"] <= 48 << 10 for kernel in attending)
     assert math.prod(attending[0]["grid"]) >= 132  # one slot of Qwen3-8B fills an H100
@@ -220,7 +227,7 @@ class TestTrials:
         result = Driver(models).answer(row["prompt_ids"], limit=count)
         assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:6])
         assert same_answer(Driver(models, tree).answer(row["prompt_ids"], **seeded), expected)
-        assert len(models.backend.verdicts) == 6 and all(map(models.backend.uses, models.backend.verdicts))
+        assert [verdict.candidate for verdict in models.backend.verdicts.values()] == [TRITON] * 6
         assert not models.backend.runner.reads_span
 
     @pytest.mark.parametrize(
@@ -235,8 +242,9 @@ class TestTrials:
         faults = {"wrong": lambda *arguments: real(*arguments) * 1.1, "broken": no_compiler}
         monkeypatch.setattr(launches, "kv_inject", faults.get(fault, real))
         models, row = torch_models(REFERENCE / "qwen3"), recorded("qwen3")[0]
-        monkeypatch.setattr(launches, "run", None)
-        assert reason in models.backend.verdicts["target attention"].reason and models.backend.runner.reads_span
+        monkeypatch.setattr(Kernel, "run", None)
+        attention = models.backend.modules["target"].layers[0].self_attn
+        assert reason in models.backend.verdicts[attention.trial].reason and models.backend.runner.reads_span
         assert Driver(models).answer(row["prompt_ids"], limit=9).token_ids == row["token_ids"][:9]
 
     @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
@@ -253,4 +261,4 @@ class TestTrials:
         assert held <= bundle.manifest.files["target.weights"].size
         assert same_answer(Driver(models).answer(prompt), expanded)
         cuda.enable_kernels(monkeypatch)
-        assert pytorch.product_trial(MatrixFormat(kind=kind), 64, torch.float32, torch.device("cpu")).use_kernel
+        assert verdict_on(target.layers[0].mlp.down_proj.trial, torch.float32, torch.device("cpu")).candidate == TRITON

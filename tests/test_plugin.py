@@ -15,7 +15,8 @@ from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.round import Plan
 from dflash_trt.engines import plugin
-from dflash_trt.kernels import launches, trials
+from dflash_trt.ops import trials
+from dflash_trt.ops.launch import Kernel
 from dflash_trt.runtime.loading import Models
 from tests.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.driving import Driver
@@ -160,7 +161,7 @@ def test_a_build_takes_the_faster_right_attention(
     tensorrt.install(monkeypatch)
     monkeypatch.setattr(trials, "seconds", lambda run, clock=cycle(times): next(clock))  # noqa: B008
     if is_broken:
-        monkeypatch.setattr(launches, "run", lambda *_: None)
+        monkeypatch.setattr(Kernel, "run", lambda *_: None)
     folder = own_bundle()
     build_engines(folder, **SMALL)
     assert engine_sets(Bundle.open(folder))[0].record.kv_inject == chosen and not list(folder.glob(".*"))

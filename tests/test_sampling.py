@@ -7,10 +7,10 @@ from transformers import AutoModelForCausalLM
 from transformers.generation import logits_process
 
 from dflash_trt import DFlashError, Options
-from dflash_trt.decode import filters, ranking, sampling
 from dflash_trt.decode.round import PLAIN, Plan
-from dflash_trt.decode.slots import Slots
-from dflash_trt.models.tree import Tree
+from dflash_trt.ops.sampling import filters, ranking, sampling
+from dflash_trt.ops.slots import Slots
+from dflash_trt.ops.tree.layout import Tree
 from tests.driving import Driver
 from tests.pairs import REFERENCE, recorded, torch_models
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_trt.decode import trees
+from dflash_trt.ops.tree import trees
 from tests.strategies import drafts
 
 

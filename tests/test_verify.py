@@ -11,13 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode import trees
 from dflash_trt.models.config import StackConfig
 from dflash_trt.models.layers.linear import FusedLinear
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.weighted import Source
 from dflash_trt.models.targets.base import Target
-from dflash_trt.models.tree import Path
+from dflash_trt.ops.tree import trees
+from dflash_trt.ops.tree.layout import Path
 from dflash_trt.runtime.loading import Models
 from dflash_trt.verify import expected, reference, rounds
 from dflash_trt.verify.checks import findings

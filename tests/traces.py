@@ -13,9 +13,9 @@ trace_anew = graph.traced  # for tests that change the models' code while they r
 
 def keep_traces(folder):
     """A trace is reused only while the settings, the libraries and every file that it came from are the same."""
-    parts = ("models", "kernels", "export")
+    parts = ("models", "ops", "export")
     files = sorted(path for part in parts for path in (ROOT / "dflash_trt" / part).rglob("*.py"))
-    files = [path for path in files if not path.stem.endswith("_triton")]
+    files = [path for path in files if path.stem != "kernels"]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     libraries = [version(name) for name in ("torch", "onnx-ir", "onnxscript")]
 

@@ -16,7 +16,9 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.kernels.trials import Verdict
+from dflash_trt.ops.operation import TORCH, Trial
+from dflash_trt.ops.registry import OPERATIONS
+from dflash_trt.ops.trials import Verdict, verdict_on
 
 
 class Backend(ABC):
@@ -29,7 +31,8 @@ class Backend(ABC):
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool = True) -> None:
         self.manifest, self.limits, self.device = manifest, limits, device
         self.dtype, self.signatures = manifest.torch_dtype, signatures(manifest)
-        self.verdicts: dict[str, Verdict] = {}  # for each kernel that was tried
+        self.verdicts: dict[Trial, Verdict] = {}
+        self._round_kernels: set[str] = set()
         self._shared_state: dict[tuple[str, int], ModelState] | None = None
         self.phases = Phases(device)
         self.runner = GraphRunner(manifest, limits, device, cuda_graphs)
@@ -62,8 +65,20 @@ class Backend(ABC):
         """From now on, engines use the same caches. They must take turns, and reuse no prefix."""
         self._shared_state = {}
 
-    def uses(self, kernel: str) -> bool:
-        return kernel in self.verdicts and self.verdicts[kernel].use_kernel
+    def candidate_for(self, trial: Trial) -> str:
+        if trial not in self.verdicts:
+            self.verdicts[trial] = verdict_on(trial, self.dtype, self.device)
+        return self.verdicts[trial].candidate
+
+    def try_round_kernels(self) -> None:
+        for operation in OPERATIONS:
+            trial = operation.in_a_round and operation.in_a_round(self.manifest.target.vocab_size)
+            if trial and self.candidate_for(trial) != TORCH:
+                self._round_kernels.add(operation.name)
+
+    def uses(self, operation: str) -> bool:
+        """Whether a round runs that operation's kernels."""
+        return operation in self._round_kernels
 
     def save_compiled_kernels(self) -> None:  # noqa: B027
         """Keep what has been compiled while running for the next process, if this backend compiles anything."""
@@ -71,7 +86,7 @@ class Backend(ABC):
     @property
     def identity(self) -> object:
         """What its speed depends on, beyond the bundle and the device."""
-        return sorted(name for name in self.verdicts if self.uses(name))
+        return sorted((str(trial), verdict.candidate) for trial, verdict in self.verdicts.items())
 
     def verifier(self, embedding: Tensor, slots: int) -> Verifier:
         return GraphVerifier(self, embedding, slots)

@@ -4,9 +4,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from dflash_trt.base.onnx_builder import EXPERTS, FLOAT, Builder
-from dflash_trt.bundle.nodes import expert_inputs, expert_sizes
-from dflash_trt.models.settings import ExpertSizes
+from dflash_trt.base.onnx_builder import FLOAT, Builder
+from dflash_trt.ops.experts.graph import EXPERTS_NODE, expert_inputs, expert_sizes
+from dflash_trt.ops.experts.sizes import ExpertSizes
 from dflash_trt.quant.kinds import INT4, INT8
 from dflash_trt.quant.stored_matrix import StoredMatrix, retyped
 
@@ -17,7 +17,7 @@ _STACKS = ("gate_up", "down")
 
 def fuse_experts(model: ir.Model, hidden_size: int) -> None:
     model.opset_imports[_MICROSOFT] = 1
-    for node in [node for node in model.graph if node.op_type == EXPERTS]:
+    for node in [node for node in model.graph if node.op_type == EXPERTS_NODE]:
         g, sizes, given = Builder(), expert_sizes(node), expert_inputs(node)
         if sizes.activation == "gelu":  # which they have only for CUDA
             continue

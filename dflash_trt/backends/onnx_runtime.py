@@ -120,7 +120,7 @@ def _needs_steady_attention(manifest: Manifest) -> bool:
 
 def _session(bundle: Bundle, graph: str, threads: int) -> Any:
     path, options = bundle.path(f"{graph}.onnx"), session_options(threads)
-    model = ir.from_proto(read_graph(bundle, graph))
+    model = read_graph(bundle, graph)
     if graph == "target" and _needs_steady_attention(bundle.manifest):
         make_steady(model, bundle.manifest.target)
     fuse_experts(model, bundle.manifest.target.hidden_size)

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.backends.trials import attention_trial, experts_trial, product_trial
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.decoder import DecoderLayer
-from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
+from dflash_trt.ops.operation import TORCH, Operating
 from dflash_trt.quant.packed import Packed
 
 MOST_EXPANDED_BYTES = 4 << 30
@@ -46,9 +45,15 @@ class TorchBackend(Backend):
         self.threads = threads or torch.get_num_threads()
         # The context graph is a part of the drafter, whose weights serve for both.
         graphs = [graph for graph in readers if graph != "context"]
-        self.modules = {graph: self._load(manifest.module(graph), readers[graph]) for graph in graphs}
-        self._choose_attention()
-        self._choose_experts()
+        self.modules = {graph: manifest.module(graph) for graph in graphs}
+        for graph in graphs:  # before any weights are loaded, so that trials have the memory
+            self._choose_candidates(self.modules[graph], readers[graph])
+        for graph in graphs:
+            self._load(self.modules[graph], readers[graph])
+        attention = [
+            layer for model in self.modules.values() for layer in model.modules() if isinstance(layer, Attention)
+        ]
+        self.runner.reads_span = any(layer.candidate == TORCH for layer in attention)
         if device.type == "cuda" and "target" in self.modules:
             self.compile()
 
@@ -56,42 +61,24 @@ class TorchBackend(Backend):
     def description(self) -> str:
         return super().description + ("" if self.runner.stream else f", {self.threads} threads")
 
-    def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
+    def _choose_candidates(self, model: nn.Module, read: ReadWeight) -> None:
         if self.manifest.is_quantised and isinstance(read, HasPackedWeights) and self._keeps_packed():
-            for name, matrix in matrices(module).items():
-                if (format := matrix.format(self.manifest.quantization)) and (packed := read.packed(f"{name}.weight")):
-                    verdict = product_trial(format, self.manifest.target.hidden_size, self.dtype, self.device)
-                    self.verdicts[f"{format} product"] = verdict
-                    matrix.pack(packed.map(lambda tensor: tensor.to(self.device)), verdict.use_kernel)
-        return fill(module, read, self.device)
+            for matrix in matrices(model).values():
+                matrix.held_as = matrix.format(self.manifest.quantization)
+        for layer in model.modules():
+            if isinstance(layer, Operating) and (trial := layer.trial):
+                layer.candidate = self.candidate_for(trial)
+
+    def _load(self, model: nn.Module, read: ReadWeight) -> None:
+        for name, matrix in matrices(model).items():
+            if matrix.held_as and isinstance(read, HasPackedWeights) and (packed := read.packed(f"{name}.weight")):
+                matrix.pack(packed.map(lambda tensor: tensor.to(self.device)))
+        fill(model, read, self.device)
 
     def _keeps_packed(self) -> bool:
         """A CPU would expand the weights at every step, so there a small model is expanded once."""
         expanded = sum(self.manifest.weight_counts().values()) * self.dtype.itemsize
         return self.device.type != "cpu" or expanded > MOST_EXPANDED_BYTES
-
-    def _choose_attention(self) -> None:
-        """Each kind of layer has a trial of its own."""
-        layers = []
-        for graph, model in self.modules.items():
-            for layer in model.modules():
-                if isinstance(layer, Attention):
-                    name = f"{graph} attention" + (f" with a window of {layer.window}" if layer.window else "")
-                    if name not in self.verdicts:
-                        self.verdicts[name] = attention_trial(layer, self.dtype, self.device)
-                    layer.use_kernel = self.verdicts[name].use_kernel
-                    layers.append(layer)
-        self.runner.reads_span = not all(layer.use_kernel for layer in layers)
-
-    def _choose_experts(self) -> None:
-        for model in self.modules.values():
-            for path, matrix in model.named_modules():
-                if isinstance(matrix, StackedLinear):
-                    format = matrix.format(self.manifest.quantization) if matrix.packed else None
-                    name = f"experts' {path.rpartition('.')[2]}" + (f" in {format}" if format else "")
-                    if name not in self.verdicts:
-                        self.verdicts[name] = experts_trial(matrix, self.dtype, self.device)
-                    matrix.use_kernel = self.verdicts[name].use_kernel
 
     def compile(self, **options: Any) -> None:
         """Fuse the small operations of the target's layers. All layers share the compiled code."""

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_trt.models.state import Recurrent
-from dflash_trt.models.tree import Path
+from dflash_trt.ops.tree.layout import Path
 
 
 class RecurrentStore:

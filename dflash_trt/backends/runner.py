@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN, SPARE_ROWS, Limits
+from dflash_trt.bundle.limits import MIN_SPAN, SPARE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.ops.rows import DECODE_ROWS
 
 _Recording = list[tuple[torch.cuda.CUDAGraph, Tensor]]
 

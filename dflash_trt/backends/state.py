@@ -9,7 +9,7 @@ from torch import Tensor
 from dflash_trt.backends.recurrent_store import RecurrentStore
 from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS, Limits
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring
-from dflash_trt.models.tree import Path
+from dflash_trt.ops.tree.layout import Path
 
 JUNK_ROWS = SPARE_ROWS + PREFILL_ROWS  # how far past a slot's tokens rejected drafts and padding can reach
 # A copy of all that cannot be taken back to an earlier length. It is kept on the host, and never changed.
@@ -79,7 +79,7 @@ class RingStore(CacheStore):
     def commit(self, slots: slice, position: Tensor, path: Path) -> None:
         window, count = self.state.window, path.count[:, None]
         offsets = torch.arange(path.longest, device=position.device)
-        sources = self.state.first_row(position)[:, None] + (offsets if path.rows is None else path.rows)
+        sources = position.clamp(max=window)[:, None] + (offsets if path.rows is None else path.rows)
         is_kept = (offsets < count) & (offsets >= count - window)
         # Shapes are fixed, so the other rows are copied too: to the last row, which never holds a position.
         destinations = torch.where(is_kept, (position[:, None] + offsets) % window, self.tensor.shape[4] - 1)

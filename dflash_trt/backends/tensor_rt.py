@@ -15,8 +15,9 @@ from dflash_trt.base.staging import staged_file
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
 from dflash_trt.bundle.graph_io import Port
-from dflash_trt.bundle.limits import DECODE_ROWS, LARGE_BATCH
+from dflash_trt.bundle.limits import LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.ops.rows import DECODE_ROWS
 
 
 class TensorRtBackend(Backend):

@@ -17,7 +17,7 @@ from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
 from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.models.settings import Positions
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.models.tree import Path, Tree
+from dflash_trt.ops.tree.layout import Path, Tree
 
 _REBUILD = "Run `dflash-trt build --target-backend trtllm` again."
 

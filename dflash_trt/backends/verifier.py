@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.state import ModelState, SlotMemory
-from dflash_trt.models.tree import Path, Tree, chain_layout, take_rows
+from dflash_trt.ops.tree.layout import Path, Tree, chain_layout, take_rows
 
 if TYPE_CHECKING:
     from dflash_trt.backends.base import Backend

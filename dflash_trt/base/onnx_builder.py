@@ -8,12 +8,13 @@ import onnx_ir as ir
 import torch
 
 OPSET = 24
-DOMAIN, KV_INJECT, EXPERTS = "dflash", "KvInject", "Experts"
-INT64, FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
+DOMAIN = "dflash"
+INT32, INT64, FLOAT = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT
 ONNX_TYPES = {
     torch.float32: ir.DataType.FLOAT,
     torch.float16: ir.DataType.FLOAT16,
     torch.bfloat16: ir.DataType.BFLOAT16,
+    torch.int32: ir.DataType.INT32,
     torch.int64: ir.DataType.INT64,
     torch.bool: ir.DataType.BOOL,
 }

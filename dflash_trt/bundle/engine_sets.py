@@ -62,8 +62,8 @@ class EngineRecord(Record):
         return "our plugin, stored in the engine" if self.embedded else "our plugin, run from Python"
 
     def reads_span(self, manifest: Manifest) -> bool:
-        """The plugin reads each slot's length on the device. In format 1 it only writes the cache."""
-        return self.kv_inject == "native" or manifest.format_version == 1
+        """The plugin reads each slot's length on the device."""
+        return self.kv_inject == "native" or not manifest.traits.attends_in_our_node
 
     def inputs_of(self, signature: Signature, manifest: Manifest) -> dict[str, Port]:
         return {

@@ -1,16 +1,18 @@
 """Reading a bundle's ONNX graphs and the weights that they point to."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.onnx_builder import ONNX_TYPES
-from dflash_trt.bundle import format_1
+from dflash_trt.bundle import older
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.quant.kinds import KINDS
 from dflash_trt.quant.packed import Packed, in_pairs, nibbles
@@ -31,7 +33,7 @@ def transposed_codes(codes: Tensor, kind: str, rows: slice = slice(None)) -> Ten
     return torch.cat([in_pairs(nibbles(part).T[rows]) for part in codes.split(256)], dim=1)
 
 
-def read_graph(bundle: Bundle, graph: str) -> onnx.ModelProto:
+def read_graph(bundle: Bundle, graph: str) -> ir.Model:
     """Parse a graph without its weights, and refuse it if it would read any file but its own weights."""
     path, own = bundle.path(f"{graph}.onnx"), bundle.path(f"{graph}.weights")
     try:
@@ -50,7 +52,9 @@ def read_graph(bundle: Bundle, graph: str) -> onnx.ModelProto:
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     if foreign or locations - {own.name}:
         raise DFlashError(f"{path} refers to data outside {own.name}, which is not followed. Export the bundle anew.")
-    return model
+    parsed = ir.from_proto(model)
+    older.adapt_graph(parsed, bundle.manifest.format_version)
+    return parsed
 
 
 class StoredWeights:
@@ -59,9 +63,9 @@ class StoredWeights:
     def __init__(self, bundle: Bundle, graph: str, outputs: slice = slice(None)) -> None:
         """Of each matrix, only those `outputs` are read."""
         self._outputs = outputs
-        self._tensors = {tensor.name: tensor for tensor in read_graph(bundle, graph).graph.initializer}
+        initializers = read_graph(bundle, graph).graph.initializers
+        self._tensors: dict[str, Any] = {name: value.const_value for name, value in initializers.items()}
         self._path: Path = bundle.path(f"{graph}.weights")
-        self._is_format_1 = bundle.manifest.format_version == 1
 
     def __call__(self, name: str) -> Tensor:
         if packed := self.packed(name):
@@ -71,9 +75,9 @@ class StoredWeights:
 
     def packed(self, name: str) -> Packed | None:
         """The matrix, if it is stored quantised."""
-        if (stored := self._tensors.get(self._stored_name(name + CODES))) is None:
+        if (stored := self._tensors.get(name + CODES)) is None:
             return None
-        kind, codes = KINDS_OF_CODES[stored.data_type], self._read(name + CODES)
+        kind, codes = KINDS_OF_CODES[stored.dtype], self._read(name + CODES)
 
         def by_output(suffix: str) -> Tensor:
             tensor = self._read(name + suffix)
@@ -83,17 +87,12 @@ class StoredWeights:
         codes = transposed_codes(codes, kind, self._outputs) if is_transposed(name) else codes
         return Packed(kind, codes, by_output(SCALE), by_output(ZERO) if name + ZERO in self._tensors else None)
 
-    def _stored_name(self, name: str) -> str:
-        return format_1.weight_name(name) if self._is_format_1 else name
-
     def _read(self, name: str) -> Tensor:
-        name = self._stored_name(name)
         if name not in self._tensors:
             raise DFlashError(f"{self._path} lacks `{name}`, which the manifest implies. Export the bundle anew.")
         tensor = self._tensors[name]
-        place = {entry.key: entry.value for entry in tensor.external_data}
-        mapped = np.memmap(self._path, np.uint8, "c", int(place["offset"]), (int(place["length"]),))
+        mapped = np.memmap(self._path, np.uint8, "c", tensor.offset, (tensor.length,))
         data = torch.from_numpy(mapped)
-        if tensor.data_type in KINDS_OF_CODES:
-            return data.view(tensor.dims[0], -1)
-        return data.view(_TORCH_TYPES[tensor.data_type]).view(*tensor.dims)
+        if tensor.dtype in KINDS_OF_CODES:
+            return data.view(tensor.shape[0], -1)
+        return data.view(_TORCH_TYPES[tensor.dtype]).view(*tensor.shape)

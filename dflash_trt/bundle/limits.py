@@ -9,12 +9,12 @@ import torch
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring, caches_among
+from dflash_trt.ops.rows import DECODE_ROWS
 
 PREFILL_ROWS = 256  # a chunk of a prompt on a CPU
 GPU_PREFILL_ROWS = 1024  # with fewer, a GPU waits for the weights and not for the arithmetic
 MOST_PACKED = 4  # short prompts that share a chunk on a GPU
 LARGE_BATCH = 8  # slots. Engines for more have a profile that is tuned for many rows
-DECODE_ROWS = 32  # the largest tree, and the most taps that wait for the drafter
 MIN_SPAN = 32
 MAX_SLOTS = 256
 DEFAULT_LENGTH, DEFAULT_SERVING_SLOTS = 4096, 8

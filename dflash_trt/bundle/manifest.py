@@ -12,7 +12,7 @@ from torch import nn
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import fingerprint, inside, read_json_object, write_json
 from dflash_trt.base.validation import Record, checked, one_of
-from dflash_trt.bundle import format_1
+from dflash_trt.bundle import older
 from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.checkpoints.config import check_pair
 from dflash_trt.models.drafters import KINDS
@@ -120,10 +120,14 @@ class Manifest(Record):
         return self.drafter.depth if self.drafter else DEPTH_WITHOUT_DRAFTER
 
     @property
+    def traits(self) -> older.GraphTraits:
+        return older.TRAITS[self.format_version]
+
+    @property
     def graphs(self) -> tuple[str, ...]:
         if not self.drafter:
             return ("target", "head")
-        optional = {"context": self.format_version > 1, "draft_head": self.draft_vocab_size}
+        optional = {"context": self.traits.has_context_graph, "draft_head": self.draft_vocab_size}
         return ("target", "head", "drafter", *(graph for graph, exists in optional.items() if exists))
 
     @property
@@ -243,7 +247,7 @@ def _read_manifest(folder: Path) -> Manifest:
         raise DFlashError(f"{error} {_AGAIN}") from None
     if values.pop("format", None) != FORMAT:
         raise DFlashError(f"{path} is not the manifest of a bundle. Make one with `dflash-trt export`.")
-    if (version := values.get("format_version")) not in (1, FORMAT_VERSION):
+    if (version := values.get("format_version")) not in list(older.TRAITS):
         raise DFlashError(
             f"{path} has format version {version!r:.20}, and this release reads 1 to {FORMAT_VERSION}. "
             "Upgrade dflash-trt."
@@ -253,6 +257,6 @@ def _read_manifest(folder: Path) -> Manifest:
             f"The settings in {path} have changed since export, so they no longer describe the graphs. {_AGAIN}"
         )
     try:
-        return checked(Manifest, format_1.manifest(values) if version == 1 else values, path)
+        return checked(Manifest, older.adapted_manifest(values), path)
     except DFlashError as error:
         raise DFlashError(f"{error} {_AGAIN}") from None

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.bundle.limits import DECODE_ROWS, Limits
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, update_width
+from dflash_trt.ops.rows import DECODE_ROWS
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds

@@ -122,8 +122,8 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
         )
     if any(finding.verdict == "near-tie" for finding in found):
         click.echo("A near-tie is rounding between two almost equal logits, not a fault.")
-    for kernel, verdict in models.backend.verdicts.items() if find_gpu() else ():
-        click.echo(f"{kernel.capitalize()} runs {'in Triton' if verdict.use_kernel else 'in torch'}: {verdict.reason}.")
+    for trial, verdict in models.backend.verdicts.items() if find_gpu() else ():
+        click.echo(f"For {trial}, {verdict.candidate} is used: {verdict.reason}.")
     if CacheCopies.count:
         click.echo(f"TensorRT made the plugin copy a cache {CacheCopies.count} times. Build with --kv-inject native.")
     if entries:

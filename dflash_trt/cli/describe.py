@@ -15,7 +15,7 @@ from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 
 if TYPE_CHECKING:
     from dflash_trt.backends.choice import Gpu
-    from dflash_trt.kernels.trials import Verdict
+    from dflash_trt.ops.trials import Verdict
 
 PACKAGES = (
     "torch",
@@ -114,8 +114,8 @@ def doctor() -> None:
     common.print_table(
         "Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends]
     )
-    paths = [(name, "Triton" if v.use_kernel else "torch", v.reason) for name, v in _kernel_verdicts(gpu).items()]
-    common.print_table("Kernels, tried at the size of Qwen3-8B", None, paths)
+    paths = [(name, v.candidate, v.reason) for name, v in _kernel_verdicts(gpu).items()]
+    common.print_table("Kernels, tried at the sizes of real models", None, paths)
     install = 'in the checkout, run `pip install ".[{}]"`'.format
     common.print_table(
         "Extras",
@@ -128,18 +128,8 @@ def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
     """Loading a bundle makes the same trials at its own sizes, and `verify` shows those."""
     import torch
 
-    from dflash_trt.backends.trials import attention_trial, product_trial
-    from dflash_trt.bench.synthetic import qwen3_manifest
-    from dflash_trt.decode.trials import round_trials
-    from dflash_trt.models.layers.attention import SelfAttention
-    from dflash_trt.quant.packed import MatrixFormat
+    from dflash_trt.ops.registry import OPERATIONS
+    from dflash_trt.ops.trials import verdict_on
 
-    device, dtype = gpu.device if gpu else torch.device("cpu"), torch.float16
-    target = qwen3_manifest("8B").target
-    with device:
-        layer = SelfAttention(target, None)
-    formats = [MatrixFormat(kind="int8"), MatrixFormat(kind="fp8"), MatrixFormat(kind="int4", group=64)]
-    formats.append(MatrixFormat(kind="fp4", group=16))
-    products = {f"{format} product": product_trial(format, target.hidden_size, dtype, device) for format in formats}
-    attention = attention_trial(layer, dtype, device)
-    return {"attention": attention, **round_trials(target.vocab_size, device), **products}
+    device = gpu.device if gpu else torch.device("cpu")
+    return {operation.name: verdict_on(operation.examples[0], torch.float16, device) for operation in OPERATIONS}

@@ -16,10 +16,10 @@ from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, w
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Record, checked
 from dflash_trt.base.versions import VERSION
-from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.round import PLAIN, Plan
-from dflash_trt.decode.sampling import Needs
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.sampling.sampling import Needs
 
 SHORT, LONG = 128, 2048
 REPEATS = (5, 2)  # at those lengths, for one slot; batches take long, and get two. Real rounds correct the result

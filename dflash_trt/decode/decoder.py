@@ -11,14 +11,14 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.state import SavedPoint, SlotMemory
 from dflash_trt.backends.verifier import Verifier
-from dflash_trt.bundle.limits import DECODE_ROWS
-from dflash_trt.decode import sampling, trees
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.decode.round import Outcome, Plan, TokenLogprobs, emit, record, run_round
-from dflash_trt.decode.sampling import Needs
-from dflash_trt.decode.slots import Slots
-from dflash_trt.decode.trials import round_trials
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.sampling import sampling
+from dflash_trt.ops.sampling.sampling import Needs
+from dflash_trt.ops.slots import Slots
+from dflash_trt.ops.tree import trees
 
 MASKS_S = 0.005  # for all the drafts' masks in one round
 
@@ -40,7 +40,7 @@ class Decoder:
         self.backend, self.target, self.drafter, self.slot_count = backend, target, drafter, slots
         history = backend.limits.cache_rows if lookup else 0
         self.slots = Slots.empty(slots, backend.manifest.target.vocab_size, backend.device, history)
-        backend.verdicts |= round_trials(backend.manifest.target.vocab_size, backend.device)
+        backend.try_round_kernels()
         self._first_slots = [self.slots.view(slice(count)) for count in range(slots + 1)]
         self._memories: list[SlotMemory] = [target.state, *([drafter.state] if drafter else [])]
         self._rows = torch.arange(backend.limits.cache_rows, device=backend.device)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.bundle.limits import DECODE_ROWS, MIN_SPAN
-from dflash_trt.decode import ranking, sampling
-from dflash_trt.decode.slots import Slots
-from dflash_trt.decode.trees import UNLIKELY, Candidates
-from dflash_trt.models.tree import Path
+from dflash_trt.bundle.limits import MIN_SPAN
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.sampling import ranking, sampling
+from dflash_trt.ops.slots import Slots
+from dflash_trt.ops.tree.layout import Path
+from dflash_trt.ops.tree.trees import UNLIKELY, Candidates
 
 # The drafter knows the noise that the target will add. It leans on it this much; any value is exact.
 NOISE_WEIGHT = 0.7

@@ -5,23 +5,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from dflash_trt.ops.slots import mask_bytes
 
 SLOW_MASK_S = 0.01  # a grammar that takes longer over one mask gets no drafts, and waits on a thread of its own
 
 _SLOW_WORK = ThreadPoolExecutor(1, "dflash-trt-grammar")
-
-
-def mask_bytes(vocab_size: int) -> int:
-    """A mask has a bit for each token, the lowest first, and fills whole 32-bit words."""
-    return -(-vocab_size // 32) * 4
-
-
-def masked(logits: Tensor, allowed: Tensor) -> Tensor:
-    """logits [B, S, V] without the tokens that the masks [B, S, bytes] leave out."""
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-    return logits.masked_fill((allowed[..., None] & bits).flatten(2)[..., : logits.shape[2]] == 0, -torch.inf)
 
 
 class Constraint:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dflash_trt.decode.lookup import LONGEST_MATCH
+from dflash_trt.ops.lookup.lookup import LONGEST_MATCH
 
 # The evidence that the engine's estimate counts as for one request, and that the first guess counts as for the engine.
 PRIOR_TRIES = 8.0

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
-from dflash_trt.decode import lookup, sampling, trees
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.slots import Slots
-from dflash_trt.models.tree import Tree
+from dflash_trt.ops.lookup import lookup
+from dflash_trt.ops.sampling import sampling
+from dflash_trt.ops.slots import Slots
+from dflash_trt.ops.tree import trees
+from dflash_trt.ops.tree.layout import Tree
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
 from dflash_trt.decode.decoder import Chunk, Decoder
-from dflash_trt.decode.trees import chain_of
-from dflash_trt.models.tree import Path
+from dflash_trt.ops.tree.layout import Path
+from dflash_trt.ops.tree.trees import chain_of
 
 
 def prefill_anew(decoder: Decoder, slot: int, tokens: list[int]) -> None:

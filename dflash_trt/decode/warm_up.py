@@ -3,10 +3,10 @@
 from itertools import product
 
 from dflash_trt.base.progress import progress_bar
-from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.round import Plan
-from dflash_trt.decode.sampling import COARSE_NEEDS, MASKED
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.sampling.sampling import COARSE_NEEDS, MASKED
 
 
 def run_the_largest(decoder: Decoder, plans: list[Plan], max_length: int) -> None:

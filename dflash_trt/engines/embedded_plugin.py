@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from dflash_trt.bundle.dtypes import torch_dtype
-from dflash_trt.engines.plugin import KINDS, Kind
-from dflash_trt.kernels.launches import Launch, kernel_named
+from dflash_trt.engines.plugin import output_types
+from dflash_trt.ops.launch import Kernel, Launch
+from dflash_trt.ops.registry import PLUGIN_KERNELS
 
 NAMESPACE = "dflash"
 
@@ -20,15 +21,17 @@ NAMESPACE = "dflash"
 def register(trt: Any, sm: int) -> None:
     """Only the builder needs this."""
     api = import_module(f"{trt.__name__}.plugin")
-    for kind in KINDS:
-        parameters = {f"input{index}": api.TensorDesc for index in range(len(kind.types) - kind.outputs)}
-        parameters |= dict.fromkeys(kind.fields, float)
-        outputs = GenericAlias(tuple, (api.TensorDesc,) * kind.outputs)
-        describe = _with_signature(partial(_describe_outputs, trt, api, kind), parameters, outputs)
-        api.register(f"{NAMESPACE}::{kind.name}")(describe)
-        kernel = GenericAlias(tuple, (str | bytes, str | bytes, api.KernelLaunchParams, api.SymExprs))
+    for kernel in PLUGIN_KERNELS:
+        parameters = dict.fromkeys(kernel.inputs, api.TensorDesc)
+        parameters |= dict.fromkeys(kernel.fields(), float)
+        outputs = GenericAlias(tuple, (api.TensorDesc,) * len(kernel.outputs))
+        describe = _with_signature(partial(_describe_outputs, trt, api, kernel), parameters, outputs)
+        api.register(f"{NAMESPACE}::{kernel.name}")(describe)
+        compiled = GenericAlias(tuple, (str | bytes, str | bytes, api.KernelLaunchParams, api.SymExprs))
         parameters |= {"outputs": outputs, "tactic": int}
-        api.aot_impl(f"{NAMESPACE}::{kind.name}")(_with_signature(partial(_kernel, api, kind, sm), parameters, kernel))
+        api.aot_impl(f"{NAMESPACE}::{kernel.name}")(
+            _with_signature(partial(_kernel, api, kernel, sm), parameters, compiled)
+        )
 
 
 def _with_signature(function: Callable[..., Any], parameters: dict[str, Any], result: Any) -> Callable[..., Any]:
@@ -44,31 +47,34 @@ def _with_signature(function: Callable[..., Any], parameters: dict[str, Any], re
     return call
 
 
-def _plan(kind: Kind, arguments: Sequence[Any]) -> Launch:
-    count = len(kind.types) - kind.outputs
+def _plan(kernel: Kernel[Any], arguments: Sequence[Any]) -> Launch:
+    count = len(kernel.inputs)
     shapes = [
         [size.constant_value() if axis and size.is_constant else size for axis, size in enumerate(tensor.shape_expr)]
         for tensor in arguments[:count]
     ]
-    return kind.plan(dict(zip(kind.fields, arguments[count:], strict=False)), shapes)
+    return kernel.planned(dict(zip(kernel.fields(), arguments[count:], strict=False)), shapes)
 
 
-def _describe_outputs(trt: Any, api: Any, kind: Kind, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    inputs = arguments[: len(kind.types) - kind.outputs]
-    dtypes = kind.output_types(trt, [tensor.dtype for tensor in inputs])
+def _describe_outputs(trt: Any, api: Any, kernel: Kernel[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:
+    inputs = arguments[: len(kernel.inputs)]
+    dtypes = output_types(trt, kernel, [tensor.dtype for tensor in inputs])
     # TensorRT first asks with placeholders for the shapes, and wants only the types.
     is_placeholder = inputs[0].shape_expr[0].is_fake
-    shapes = [inputs[0].shape_expr] * kind.outputs if is_placeholder else [s for s, _ in _plan(kind, arguments).outputs]
+    shapes = [inputs[0].shape_expr] * len(kernel.outputs) if is_placeholder else _plan(kernel, arguments).output_shapes
     return tuple(api.from_shape_expr(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
 
 
-def _kernel(api: Any, kind: Kind, sm: int, arguments: Sequence[Any]) -> tuple[str, str, Any, Any]:
-    planned = _plan(kind, arguments)
-    types = [dtype or torch_dtype(arguments[2].dtype) for dtype in kind.types]
+def _kernel(api: Any, kernel: Kernel[Any], sm: int, arguments: Sequence[Any]) -> tuple[str, str, Any, Any]:
+    planned = _plan(kernel, arguments)
+    model_type = kernel.model_type_among(arguments)
+    inputs, outputs = (
+        [dtype or torch_dtype(model_type.dtype) for dtype in side.values()] for side in (kernel.inputs, kernel.outputs)
+    )
     fixed_sizes = [size if isinstance(size, int) else None for size in planned.sizes.values()]
-    parameters = (*types[: -kind.outputs], *fixed_sizes, *types[-kind.outputs :])
+    parameters = (*inputs, *fixed_sizes, *outputs)
     name, ptx, shared_bytes = _compiled(
-        sm, planned.kernel, parameters, tuple(planned.constants.items()), planned.warps, planned.stages
+        sm, kernel, parameters, tuple(planned.constants.items()), planned.warps, planned.stages
     )
     launch = api.KernelLaunchParams()
     launch.block_x, launch.shared_mem = 32 * planned.warps, shared_bytes
@@ -80,15 +86,15 @@ def _kernel(api: Any, kind: Kind, sm: int, arguments: Sequence[Any]) -> tuple[st
 @lru_cache(maxsize=64)  # most layers have the same
 def _compiled(
     sm: int,
-    kernel: str,
+    kernel: Kernel[Any],
     parameters: tuple[torch.dtype | int | None, ...],
     constants: tuple[tuple[str, Any], ...],
     warps: int,
     stages: int,
 ) -> tuple[str, str, int]:
-    from dflash_trt.kernels import compiling
+    from dflash_trt.ops import compiling
 
     options = {"num_warps": warps, "num_stages": stages}
-    done = compiling.compile_for(sm, kernel_named(kernel), list(parameters), dict(constants), options)
+    done = compiling.compile_for(sm, kernel.function, list(parameters), dict(constants), options)
     ptx = compiling.without_scratch_parameters(done.asm["ptx"], len(parameters))
     return done.metadata.name, ptx, done.metadata.shared

@@ -1,40 +1,33 @@
 """What a bundle's graph needs before one particular TensorRT can parse it."""
 
-from dataclasses import asdict
-
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
 
-from dflash_trt.base.onnx_builder import DOMAIN, EXPERTS, FLOAT, ONNX_TYPES, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, Builder
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.limits import MIN_SPAN
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.bundle.nodes import WRITE_INPUTS, attends, named_inputs, spec_of
 from dflash_trt.engines import embedded_plugin, plugin
-from dflash_trt.engines.experts import spell_out_experts
 from dflash_trt.engines.lowering import lower
-from dflash_trt.kernels.launches import multiprocessors
+from dflash_trt.ops.launch import Machine, multiprocessors
+from dflash_trt.ops.nodes import Lowering
+from dflash_trt.ops.registry import our_nodes
 
 Shape = tuple[int, ...]
 # For each input its smallest, usual and largest shape.
 Profile = dict[str, tuple[Shape, ...]]
-_ATTEND_INPUTS = ("query", "query_cos", "query_sin", "position", "first_query", "depth", "sees")
 
 
 def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered: bool) -> ir.Model:
-    model, signature = ir.from_proto(read_graph(bundle, graph)), signatures(bundle.manifest)[graph]
+    model, signature = read_graph(bundle, graph), signatures(bundle.manifest)[graph]
     fixed = record.limits.state_sizes(signature.layers)
     for value in (*model.graph.inputs, *model.graph.outputs):
         # The in-place cache update needs a static length already when it is parsed.
         value.shape = ir.Shape([fixed.get(str(size), size) for size in value.shape or ()])
-    if record.kv_inject == "plugin":
-        _use_plugins(model, bundle.manifest, record.embedded)
-    else:
-        spell_out_experts(model.graph, bundle.manifest, None)
-        InlinePass()(model)
+    _replace_our_nodes(model, bundle.manifest, record)
     if lowered and signature.stack:
         lower(model.graph, signature.stack, ONNX_TYPES[bundle.manifest.torch_dtype])
     RemoveUnusedNodesPass()(model)
@@ -52,36 +45,27 @@ def allow_unfused_attention(model: ir.Model) -> bool:
     return bool(nodes)
 
 
-def _use_plugins(model: ir.Model, manifest: Manifest, embedded: bool) -> None:
-    """Replace each of our nodes with a plugin for each of its kernels."""
-    # With its body there, a release before 10.7 would take our attention for a function without a word.
-    model.functions.clear()
-    # TensorRT takes a node for a plugin only if it has the first two of these.
-    as_plugin: dict[str, object] = {
-        "plugin_namespace": embedded_plugin.NAMESPACE if embedded else plugin.NAMESPACE,
-        "plugin_version": plugin.VERSION,
-        **({"aot": 1} if embedded else {}),
-    }
+def _replace_our_nodes(model: ir.Model, manifest: Manifest, record: EngineRecord) -> None:
+    """By a plugin for each of their kernels, or else by standard operators."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    common = as_plugin | {
-        "multiprocessors": float(multiprocessors(device)),
-        "itemsize": float(manifest.torch_dtype.itemsize),
-    }
-    attention = [node for node in model.graph if node.domain == DOMAIN and node.op_type != EXPERTS]
-    spell_out_experts(model.graph, manifest, as_plugin)
-    for node in attention:
-        g, given = Builder(), named_inputs(node)
-        fields = common | {name: float(value) for name, value in asdict(spec_of(node)).items()}
-        # A plugin always takes a norm's weight and the sinks, and reads them only if its fields say so.
-        *norms, sinks = (given.get(name) or g.constant([1.0], FLOAT) for name in ("key_norm", "query_norm", "sinks"))
-        outputs = g.node(plugin.WRITE.name, [*(given[name] for name in WRITE_INPUTS), norms[0]], 2, DOMAIN, **fields)
-        if attends(node):
-            inputs = [*outputs, *(given[name] for name in _ATTEND_INPUTS), norms[1]]
-            splits = g.node(plugin.ATTEND.name, inputs, 2, DOMAIN, **fields)
-            for value in splits:
-                value.dtype = FLOAT
-            outputs += g.node(plugin.JOIN.name, [*splits, given["query"], sinks], 1, DOMAIN, **fields)
-        ir.convenience.replace_nodes_and_values(model.graph, node, [node], g.nodes, node.outputs, outputs)
+    machine = Machine(multiprocessors(device), manifest.torch_dtype.itemsize)
+    attributes = _plugin_attributes(record.embedded) if record.kv_inject == "plugin" else None
+    lowering = Lowering(ONNX_TYPES[manifest.torch_dtype], manifest.target.hidden_size, machine, attributes)
+    for node in [node for node in model.graph if node.domain == DOMAIN]:
+        g = Builder()
+        if outputs := our_nodes()[node.op_type].for_tensorrt(g, node, lowering):
+            ir.convenience.replace_nodes_and_values(model.graph, node, [node], g.nodes, node.outputs, outputs)
+    if attributes:  # with its body there, a release before 10.7 would take a plugin for a function without a word
+        model.functions.clear()
+    else:
+        InlinePass()(model)
+
+
+def _plugin_attributes(embedded: bool) -> dict[str, object]:
+    """TensorRT takes a node for a plugin only if it has a namespace and a version."""
+    if embedded:
+        return {"plugin_namespace": embedded_plugin.NAMESPACE, "plugin_version": plugin.VERSION, "aot": 1}
+    return {"plugin_namespace": plugin.NAMESPACE, "plugin_version": plugin.VERSION}
 
 
 def profiles(manifest: Manifest, graph: str, record: EngineRecord) -> list[Profile]:

@@ -13,13 +13,13 @@ from onnxscript import opset23 as op
 from onnxscript import optimizer
 from torch import nn
 
-from dflash_trt.base.onnx_builder import DOMAIN, EXPERTS, ONNX_TYPES, OPSET, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, OPSET, Builder
 from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.graphs import is_transposed
-from dflash_trt.export.functions import function_for
 from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
 from dflash_trt.models.state import caches_among
+from dflash_trt.ops.registry import our_nodes
 from dflash_trt.quant.stored_matrix import StoredMatrix
 
 IR_VERSION = 11  # the first with fp4
@@ -74,11 +74,12 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
         weight.const_value = weight.shape = None  # so that the optimiser neither reads it nor reasons about its layout
         graph.inputs.append(weight)
     calls = [node for node in graph if node.domain == DOMAIN]
-    for function in map(function_for, {call.op_type: call for call in calls}.values()):
+    for call in {call.op_type: call for call in calls}.values():
+        function = our_nodes()[call.op_type].function(call)
         model.functions[function.identifier()] = function
     while len(graph.outputs) > len(signature.outputs):
         graph.outputs.pop()
-    graph.outputs.extend(cache for call in calls if call.op_type != EXPERTS for cache in call.outputs[:2])
+    graph.outputs.extend(state for call in calls for state in call.outputs[: our_nodes()[call.op_type].state_outputs])
     optimizer.fold_constants(model)
     for tidy in (passes.IdentityEliminationPass, passes.CommonSubexpressionEliminationPass):
         tidy()(model)

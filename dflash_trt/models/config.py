@@ -9,6 +9,7 @@ from pydantic import AliasChoices, ConfigDict, Field, model_validator
 from dflash_trt.base.validation import Foreign
 from dflash_trt.models import settings
 from dflash_trt.models.settings import MAX_POSITIONS, Factor, Positions
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -213,7 +214,5 @@ class ExpertsConfig(Foreign):
             raise ValueError(f"`num_experts_per_tok` should be at most the {self.num_experts} experts")
         return self
 
-    def expert_sizes(self) -> settings.ExpertSizes:
-        return settings.ExpertSizes(
-            count=self.num_experts, chosen=self.num_experts_per_tok, width=self.moe_intermediate_size
-        )
+    def expert_sizes(self) -> ExpertSizes:
+        return ExpertSizes(count=self.num_experts, chosen=self.num_experts_per_tok, width=self.moe_intermediate_size)

@@ -20,16 +20,6 @@ Positions = Annotated[int, Field(ge=1, le=MAX_POSITIONS)]
 Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
-class ExpertSizes(Record):
-    count: int = Field(ge=1, le=4096)  # in each layer
-    chosen: int = Field(ge=1, le=4096)  # by each token
-    width: Width  # of one expert's inner layer
-    # With gate a and up b. "clamped" is a·sigmoid(alpha·a)·(b + 1), after a is cut off at `limit` and b at ±`limit`.
-    activation: Literal["silu", "gelu", "clamped"] = "silu"
-    alpha: float = 1.0
-    limit: float = 0.0
-
-
 class StackSettings(Record):
     norm_offset: ClassVar[float] = 0.0  # what a norm adds to its stored weight
     activation: ClassVar[Literal["silu", "gelu"]] = "silu"  # of the feed-forward block's gate

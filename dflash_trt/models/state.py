@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from dflash_trt.base.validation import Record
 from dflash_trt.models.settings import HeadCount, HeadSize, Positions, StackSettings
@@ -44,17 +44,6 @@ class Cache(_KeysAndValues):
     def rows(self, cache_rows: int, step_rows: int) -> int:
         return cache_rows
 
-    def first_row(self, position: Tensor) -> Tensor:
-        """[B]: where a step's rows are written after position [B] tokens."""
-        return position
-
-    def offsets(self, position: Tensor, span: Tensor, step_rows: int) -> Tensor:
-        """[B, W]: for each row that attention reads, the position that it holds less position [B].
-
-        So the committed rows are negative, and the step's own rows count up from 0.
-        """
-        return span - position[:, None]
-
 
 class Ring(_KeysAndValues):
     """The last `window` positions, with position p in row p mod window, and then room for one step.
@@ -71,15 +60,6 @@ class Ring(_KeysAndValues):
 
     def rows(self, cache_rows: int, step_rows: int) -> int:
         return min(cache_rows, -(-(self.window + step_rows) // 64) * 64)  # a multiple of 64, like a cache's
-
-    def first_row(self, position: Tensor) -> Tensor:
-        return position.clamp(max=self.window)
-
-    def offsets(self, position: Tensor, span: Tensor, step_rows: int) -> Tensor:
-        rows = span[: self.window + step_rows]
-        in_step = rows - self.first_row(position)[:, None]
-        age = (position[:, None] - 1 - rows).clamp(min=0).fmod(self.window) + 1
-        return torch.where(in_step < 0, -age, in_step)
 
 
 class Recurrent(Record):

@@ -11,7 +11,7 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import open_backend
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.bundle.limits import DECODE_ROWS, Limits
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
 from dflash_trt.decode.costs import cached_costs
 from dflash_trt.decode.decoder import Decoder
@@ -19,6 +19,7 @@ from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.policy import Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
+from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
 from dflash_trt.runtime.scheduler import Scheduler
 from dflash_trt.text.tokenizer import Tokenizer

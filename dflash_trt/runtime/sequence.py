@@ -8,7 +8,7 @@ from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.decode.policy import Track
 from dflash_trt.decode.round import Outcome
-from dflash_trt.decode.sampling import Needs
+from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.runtime.answer import Answer
 
 MAX_SAVED_POINTS = 3

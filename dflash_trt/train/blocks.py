@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.kernels.attention import Rows, normed_and_rotated
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.context_attention import ContextAttention, LayerMask
 from dflash_trt.models.layers.rope import Rotation
+from dflash_trt.ops.attention.attention import Rows, normed_and_rotated
 
 
 @dataclass

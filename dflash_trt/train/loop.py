@@ -18,7 +18,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, sha256, write_json
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.base.staging import staged_file
-from dflash_trt.bundle import format_1
+from dflash_trt.bundle.older import todays_weight_name
 from dflash_trt.train.group import Group
 from dflash_trt.train.objective import Objective
 from dflash_trt.train.options import TrainOptions
@@ -162,8 +162,7 @@ def try_the_largest_step(objective: Objective, prompt_length: int) -> None:
 
 def _adopt_todays_names(state: dict[str, Any], objective: Objective) -> None:
     """A state from release 0.1.0 has the weights under the names of format 1, and in another order."""
-    today = {format_1.weight_name(name): name for name in objective.state_dict()}
-    state["weights"] = {today.get(name, name): weight for name, weight in state["weights"].items()}
+    state["weights"] = {todays_weight_name(name): weight for name, weight in state["weights"].items()}
     trained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
     # The optimiser numbers the matrices first, and then the vectors.
     saved = sorted((name for name in state["weights"] if name in trained), key=lambda n: state["weights"][n].dim() == 1)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from dflash_trt.decode import ranking
-from dflash_trt.decode.trees import Candidates, best_chain
 from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.ops.sampling import ranking
+from dflash_trt.ops.tree.trees import Candidates, best_chain
 from dflash_trt.train.blocks import Blocks, draft_blocks
 from dflash_trt.train.options import TrainOptions
 from dflash_trt.train.teacher import Example, Teacher

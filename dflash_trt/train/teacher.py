@@ -11,11 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from dflash_trt.backends.state import ModelState
 from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
 from dflash_trt.checkpoints.weights import TargetWeights
-from dflash_trt.decode import ranking
 from dflash_trt.models.layers.weighted import fill, without_weights
 from dflash_trt.models.state import declared_state
 from dflash_trt.models.targets.base import Target, TargetSettings
-from dflash_trt.models.tree import Path, chain_layout
+from dflash_trt.ops.sampling import ranking
+from dflash_trt.ops.tree.layout import Path, chain_layout
 
 CHOICES = 8
 SHORTEST_ANSWER = 16  # tokens. However little time there is, no answer is cut shorter

@@ -12,7 +12,7 @@ from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
 from dflash_trt.engines.build import build_graphs
-from dflash_trt.kernels import trials
+from dflash_trt.ops import trials
 from dflash_trt.runtime.loading import read_tensors
 from dflash_trt.verify.expected import CONTEXT, TOLERANCES, relative_error
 

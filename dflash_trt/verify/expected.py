@@ -12,12 +12,13 @@ from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.graphs import StoredWeights
-from dflash_trt.bundle.limits import DECODE_ROWS, Limits
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.models.layers.weighted import ReadWeight
-from dflash_trt.models.tree import chain_layout
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.tree.layout import chain_layout
 from dflash_trt.runtime.loading import Models, read_tensors
 from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.verify.reference import stream_weights, transformers_results
@@ -36,11 +37,10 @@ class StreamingBackend(TorchBackend):
 
     largest = 0.0  # of the values that any layer has passed on
 
-    def _load(self, module: nn.Module, read: ReadWeight) -> nn.Module:
+    def _load(self, module: nn.Module, read: ReadWeight) -> None:
         stream_weights(module, read)
         for layer in getattr(module, "layers", ()):
             layer.register_forward_hook(self._note_size)
-        return module
 
     def _note_size(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
         self.largest = max(self.largest, float(output.abs().max()))

@@ -8,13 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle.limits import DECODE_ROWS
 from dflash_trt.decode.policy import candidate_plans
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.scoring import prefill_anew
-from dflash_trt.decode.trees import chain_of
 from dflash_trt.models.state import update_width
-from dflash_trt.models.tree import Tree
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.tree.layout import Tree
+from dflash_trt.ops.tree.trees import chain_of
 from dflash_trt.runtime.loading import Models, largest_tree
 from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
 

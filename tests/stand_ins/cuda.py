@@ -10,10 +10,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from dflash_trt.backends.trials import product_trial
-from dflash_trt.decode import lookup, ranking, trees
-from dflash_trt.decode.trials import round_trials
-from dflash_trt.kernels import trials
+from dflash_trt.ops import trials
+from dflash_trt.ops.lookup import lookup
+from dflash_trt.ops.operation import TORCH, Trial
+from dflash_trt.ops.sampling import ranking
+from dflash_trt.ops.tree import trees
 
 HOST_READS = ("aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal", "aten.lift_fresh")
 recording = None
@@ -86,11 +87,14 @@ def enable_graphs(monkeypatch, backend):
     backend.runner.captures = True
 
 
-def enable_kernels(monkeypatch, faster=True):
+def enable_kernels(monkeypatch, faster=True, only=Trial):
     """Let kernels stand trial on the CPU, in Triton's interpreter. Its times mean nothing, so `faster` decides."""
     times = cycle([2.0, 1.0] if faster else [1.0, 2.0])  # torch is timed first
     monkeypatch.setattr(trials, "obstacle", lambda device: None)
+
+    def verdict_on(trial, *where):
+        return trials.verdict_on(trial, *where) if isinstance(trial, only) else trials.Verdict(TORCH, "left out")
+
+    monkeypatch.setattr("dflash_trt.backends.base.verdict_on", verdict_on)
     monkeypatch.setattr(trials, "seconds", lambda run: next(times))
-    monkeypatch.setattr("dflash_trt.backends.trials.CONTEXT", 64)
-    monkeypatch.setattr("dflash_trt.decode.decoder.round_trials", round_trials.__wrapped__)  # without its cache
-    monkeypatch.setattr("dflash_trt.backends.pytorch.product_trial", product_trial.__wrapped__)
+    monkeypatch.setattr("dflash_trt.ops.attention.operation.CONTEXT", 64)

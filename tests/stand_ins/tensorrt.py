@@ -29,7 +29,7 @@ from dflash_trt.bundle import engine_sets
 from dflash_trt.bundle.dtypes import torch_dtype
 from dflash_trt.engines import plugin as kv_inject
 from dflash_trt.engines.toolchain import Toolchain
-from dflash_trt.kernels import trials
+from dflash_trt.ops import trials
 from tests.stand_ins import cuda
 
 SCRATCH = 4096

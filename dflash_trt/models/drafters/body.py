@@ -6,14 +6,14 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.kernels.attention import Layout, Rows, as_bits
 from dflash_trt.models.drafters.base import DrafterSettings
-from dflash_trt.models.layers.attention import is_unread
 from dflash_trt.models.layers.context_attention import Attend, ContextAttention, LayerMask
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rope
-from dflash_trt.models.tree import take_rows
+from dflash_trt.ops.attention.attention import Rows
+from dflash_trt.ops.attention.layout import Layout, as_bits, is_unread
+from dflash_trt.ops.tree.layout import take_rows
 
 
 class TapProjection(Linear):
@@ -78,7 +78,7 @@ class Drafter(nn.Module):
 
         def attend(attention: ContextAttention, block_queries: Rows, x: Tensor) -> Tensor:
             if (kind := (attention.state, attention.mask)) not in layouts:
-                offsets = partial(attention.state.offsets, position, span, rows.shape[1])
+                offsets = partial(attention.spec.offsets, position, span, rows.shape[1])
                 layouts[kind] = _layout(attention.mask, position, count, rows[:, :size], offsets)
             key, value = attention.kv_proj.parts(take_rows(torch.cat([context, x], dim=1), order))
             keys = attention.keys(key, rotation)

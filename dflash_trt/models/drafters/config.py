@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from dflash_trt.models.config import QwenConfig
 from dflash_trt.models.settings import MAX_LAYERS, Factor, HeadSize, LayerCount, Positions
+from dflash_trt.ops.rows import DECODE_ROWS
 
-MAX_BLOCK_SIZE = 32
-BlockSize = Annotated[int, Field(ge=2, le=MAX_BLOCK_SIZE)]
+BlockSize = Annotated[int, Field(ge=2, le=DECODE_ROWS)]
 Tap = Annotated[int, Field(ge=0, lt=MAX_LAYERS)]
 
 

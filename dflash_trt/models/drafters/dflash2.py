@@ -11,16 +11,17 @@ from torch import Tensor, nn
 
 from dflash_trt.base.validation import Record
 from dflash_trt.models.drafters.base import CandidateHead, DrafterSettings, Tables, parents_of, token_codes
-from dflash_trt.models.drafters.config import MAX_BLOCK_SIZE, DrafterConfig
+from dflash_trt.models.drafters.config import DrafterConfig
 from dflash_trt.models.layers.context_attention import ContextAttention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.mlp import Mlp
+from dflash_trt.ops.rows import DECODE_ROWS
 
 
 class DFlash2Config(DrafterConfig):
     projector_type: Literal["dflash2", "dflash"] = "dflash2"
-    conv_kernel_size: int = Field(ge=1, le=MAX_BLOCK_SIZE)
+    conv_kernel_size: int = Field(ge=1, le=DECODE_ROWS)
     conv_group_size: int = Field(ge=1)
     selector_rank: int = Field(ge=1, le=1 << 14)
     selector_top_k: int = Field(ge=1, le=256)

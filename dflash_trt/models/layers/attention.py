@@ -2,29 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from dflash_trt.kernels import attention, launches
-from dflash_trt.kernels.attention import AttentionSpec, Layout, Rows, as_bits
 from dflash_trt.models.layers.linear import FusedLinear, Linear
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rotation
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import Cache, Ring, Stateful, attention_state
+from dflash_trt.ops.attention import attention, launches
+from dflash_trt.ops.attention.attention import Rows
+from dflash_trt.ops.attention.layout import AttentionSpec, Layout, tree_layout
+from dflash_trt.ops.attention.operation import AttentionTrial
+from dflash_trt.ops.operation import TORCH, Operating
 
 Shared = TypeVar("Shared")
 
 
-class Attention(Stateful):
+class Attention(Stateful, Operating):
     """All but the query, key and value projections, which targets and drafters fuse differently."""
 
     state: Cache | Ring
     has_sinks = False
-    use_kernel = False  # set by a backend once the kernel has passed its trial
 
     def __init__(self, settings: StackSettings, window: int | None) -> None:
         super().__init__()
@@ -41,6 +42,11 @@ class Attention(Stateful):
         epsilon = self.k_norm.epsilon if self.k_norm else 0.0
         return AttentionSpec(epsilon, self.scale, self.window or 0, isinstance(self.state, Ring), self.has_sinks)
 
+    @property
+    def trial(self) -> AttentionTrial:
+        heads = self.query_size // self.head_size
+        return AttentionTrial(self.spec, heads, self.state.kv_heads, self.head_size, self.rotary_size)
+
     def by_head(self, projected: Tensor) -> Tensor:
         """[B, S, heads * d] -> [B, S, heads, d]."""
         return projected.unflatten(2, (projected.shape[2] // self.head_size, self.head_size))
@@ -53,15 +59,15 @@ class Attention(Stateful):
 
     def write(self, keys: Rows, value: Tensor, position: Tensor, state: Iterator[Tensor]) -> list[Tensor]:
         """Write a step's keys and value [B, S, kv heads * d] after position [B] tokens. Gives the caches."""
-        write = (launches if self.use_kernel else attention).kv_write
-        return write(self.spec, [next(state), next(state)], keys, self.by_head(value), self.state.first_row(position))
+        write = (attention if self.candidate == TORCH else launches).kv_write
+        return write(self.spec, [next(state), next(state)], keys, self.by_head(value), self.spec.first_row(position))
 
     def write_and_attend(
         self, queries: Rows, keys: Rows, value: Tensor, layout: Layout, state: Iterator[Tensor]
     ) -> Tensor:
         """Gives [B, Q, heads * d]."""
-        inject = (launches if self.use_kernel else attention).kv_inject
-        caches, first_row = [next(state), next(state)], self.state.first_row(layout.position)
+        inject = (attention if self.candidate == TORCH else launches).kv_inject
+        caches, first_row = [next(state), next(state)], self.spec.first_row(layout.position)
         return inject(self.spec, caches, keys, self.by_head(value), first_row, queries, layout).flatten(2)
 
 
@@ -87,34 +93,9 @@ class Step:
     def rotation_for(self, window: int | None) -> Rotation:
         return self.full_rotation if self.full_rotation and window is None else self.rotation
 
-    def layout(self, state: Cache | Ring, window: int | None) -> Layout:
-        return self.shared((state, window), lambda: self._layout(state, window))
-
-    def _layout(self, state: Cache | Ring, window: int | None) -> Layout:
-        sees = self.ancestors
-        if window is not None:
-            sees = sees & (self.depth[:, :, None] - self.depth[:, None] < window)
-        mask = cache(partial(self._mask, state, window, sees))
-        first_query = torch.zeros_like(self.position)
-        return Layout(self.position, first_query, self.depth.contiguous(), as_bits(sees), mask)
-
-    def _mask(self, state: Cache | Ring, window: int | None, sees: Tensor) -> Tensor:
-        rows = self.depth.shape[1]
-        offsets = state.offsets(self.position, self.span, rows)[:, None]
-        committed = offsets < 0
-        if window is not None:
-            committed = committed & ((self.depth[:, :, None] - offsets < window) | is_unread(offsets, rows - 1))
-        columns = torch.where(offsets < rows, offsets, 0).clamp(min=0).expand(-1, rows, -1)
-        related = sees.int().gather(2, columns).bool()  # older TensorRT gathers no booleans
-        return (committed | (related & (offsets >= 0) & (offsets < rows)))[:, None]
-
-
-def is_unread(offsets: Tensor, step_row: Tensor | int) -> Tensor:
-    """Whether attention stops reading before that row of the step, as it may for an idle slot.
-
-    Such a slot's results are not used. But a window could leave it nothing to see, and it would write NaNs.
-    """
-    return offsets[..., -1:] < step_row
+    def layout(self, spec: AttentionSpec) -> Layout:
+        make = partial(tree_layout, spec, self.position, self.depth, self.ancestors, self.span)
+        return self.shared((spec.ring, spec.window), make)
 
 
 class SelfAttention(Attention):
@@ -133,5 +114,5 @@ class SelfAttention(Attention):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
         """Each is [B, S, its heads * d], and so is the result."""
-        rotation, layout = step.rotation_for(self.window), step.layout(self.state, self.window)
+        rotation, layout = step.rotation_for(self.window), step.layout(self.spec)
         return self.write_and_attend(self.queries(query, rotation), self.keys(key, rotation), value, layout, state)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from dflash_trt.base.validation import Record
-from dflash_trt.kernels.attention import Rows
 from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.linear import FusedLinear, Linear
 from dflash_trt.models.layers.rope import Rotation
 from dflash_trt.models.settings import Positions, StackSettings
+from dflash_trt.ops.attention.attention import Rows
 
 # (the module, the block's queries, the block's inputs to K and V [B, R, H]) -> [B, R, heads * d].
 # Decoding attends over a cache, and training over many blocks at once.

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.kernels.routed import routed_product
 from dflash_trt.models.layers.linear import ExactLinear, Linear
 from dflash_trt.models.layers.mlp import activated
 from dflash_trt.models.layers.weighted import Source
-from dflash_trt.models.settings import ExpertSizes
+from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.ops.experts.operation import ExpertsTrial
+from dflash_trt.ops.experts.routed import routed_product
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class StackedLinear(Linear):
@@ -17,11 +19,15 @@ class StackedLinear(Linear):
         super().__init__(inputs, experts * outputs, bias)
         self.experts = experts
 
+    @property
+    def trial(self) -> ExpertsTrial:
+        return ExpertsTrial(self.held_as, self.experts, self.out_features // self.experts, self.in_features)
+
     def routed(self, x: Tensor, chosen: Tensor) -> Tensor:
         """x [N, k or 1, inputs] and chosen [N, k] -> [N, k, outputs]."""
         packed = self.packed
-        stack = (packed.kind, packed.codes, packed.scale, packed.zero) if packed else ("plain", self.weight, None, None)
-        product = routed_product(x, chosen, self.experts, *stack, self.use_kernel)
+        stack = (packed.kind, packed.codes, packed.scale, packed.zero) if packed else (PLAIN, self.weight, None, None)
+        product = routed_product(x, chosen, self.experts, *stack, self.candidate)
         return product if self.bias is None else product + self.bias.view(self.experts, -1)[chosen]
 
     def source(self, name: str, shape: tuple[int, ...]) -> Source:

@@ -3,25 +3,31 @@
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.kernels.product import packed_product
 from dflash_trt.models.layers.weighted import Source, Weighted
+from dflash_trt.ops.operation import Operating, Trial
+from dflash_trt.ops.product.operation import ProductTrial
+from dflash_trt.ops.product.product import packed_product
 from dflash_trt.quant import rounding
 from dflash_trt.quant.packed import MatrixFormat, Packed
 
 
-class Linear(nn.Linear, Weighted):
+class Linear(nn.Linear, Weighted, Operating):
     may_be_quantised = True
     came_as: MatrixFormat | None = None  # how the checkpoint holds it, if that is quantised
+    held_as: MatrixFormat | None = None  # how a backend is to keep it, if that is packed
     packed: Packed | None = None
-    use_kernel = False
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
 
+    @property
+    def trial(self) -> Trial | None:
+        return ProductTrial(self.held_as, self.out_features, self.in_features) if self.held_as else None
+
     def forward(self, x: Tensor) -> Tensor:
         if (matrix := self.packed) is None:
             return super().forward(x)
-        product = packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, self.use_kernel)
+        product = packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, self.candidate)
         return product if self.bias is None else product + self.bias
 
     def keeps_its_codes(self, quantize: str | None) -> bool:
@@ -36,10 +42,10 @@ class Linear(nn.Linear, Weighted):
             return self.came_as
         return rounding.rounded_format(quantize, self.in_features) if quantize and self.may_be_quantised else None
 
-    def pack(self, matrix: Packed, use_kernel: bool) -> None:
+    def pack(self, matrix: Packed) -> None:
         """Hold a quantised matrix in place of the weight."""
         del self.weight
-        self.packed, self.use_kernel = matrix, use_kernel
+        self.packed = matrix
 
     def reset_parameters(self) -> None:
         """The weight is left empty, since a checkpoint or the trainer always fills it."""

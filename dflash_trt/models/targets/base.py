@@ -12,7 +12,8 @@ from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rope
-from dflash_trt.models.settings import ExpertSizes, Positions, StackSettings
+from dflash_trt.models.settings import Positions, StackSettings
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class TargetSettings(StackSettings):

@@ -16,8 +16,9 @@ from dflash_trt.models.layers.linear import ExactLinear
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import FixedNorm, RMSNorm
 from dflash_trt.models.layers.weighted import Weighted
-from dflash_trt.models.settings import ExpertSizes, Factor, HeadCount, HeadSize, Positions, StackSettings, Width
+from dflash_trt.models.settings import Factor, HeadCount, HeadSize, Positions, StackSettings, Width
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class ProportionalRope(Foreign):

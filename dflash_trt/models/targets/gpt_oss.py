@@ -7,15 +7,16 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from dflash_trt.kernels.attention import Rows
 from dflash_trt.models.config import ExpertsConfig, SlidingConfig
 from dflash_trt.models.layers.attention import SelfAttention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import RoutedMlp
 from dflash_trt.models.layers.rope import Rotation
 from dflash_trt.models.layers.weighted import Weighted
-from dflash_trt.models.settings import ExpertSizes, Factor, HeadCount, HeadSize, Positions, StackSettings, Width
+from dflash_trt.models.settings import Factor, HeadCount, HeadSize, Positions, StackSettings, Width
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.ops.attention.attention import Rows
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

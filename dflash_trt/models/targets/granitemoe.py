@@ -9,8 +9,9 @@ from dflash_trt.models.config import ExpertsConfig, StackConfig
 from dflash_trt.models.layers.attention import SelfAttention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import RoutedMlp
-from dflash_trt.models.settings import ExpertSizes, Factor, Positions, Width
+from dflash_trt.models.settings import Factor, Positions, Width
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class GraniteMoeConfig(ExpertsConfig, StackConfig):

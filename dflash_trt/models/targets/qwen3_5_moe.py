@@ -8,8 +8,9 @@ from dflash_trt.models.config import ExpertsConfig
 from dflash_trt.models.layers.experts import RoutedMlp
 from dflash_trt.models.layers.linear import ExactLinear
 from dflash_trt.models.layers.mlp import Mlp
-from dflash_trt.models.settings import ExpertSizes, HeadCount, Width
+from dflash_trt.models.settings import HeadCount, Width
 from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Config
+from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class Qwen35MoeConfig(ExpertsConfig, Qwen35Config):

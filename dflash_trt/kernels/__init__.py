@@ -1,1 +1,0 @@
-"""Triton kernels, each beside the torch function that it must equal."""

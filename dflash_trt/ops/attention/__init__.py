@@ -1,0 +1,1 @@
+"""The whole of a layer's attention: norms, RoPE, the cache write, and attention itself."""

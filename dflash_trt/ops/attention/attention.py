@@ -1,0 +1,99 @@
+"""`KvInject`, the whole of attention, in torch: the norms, RoPE, the cache write, and attention itself.
+
+B is slots, S the rows written in a step, Q those of them that are queries, C the rows of a cache, W the rows that
+attention reads, and d the head size. While a model is being exported, each function becomes one ONNX node.
+"""
+
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dflash_trt.ops.attention.layout import AttentionSpec, Layout
+
+_WITHOUT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it stalls to make a plan for each new shape
+
+
+@dataclass
+class Rows:
+    """The keys or the queries of a step, as their projection gives them."""
+
+    heads: Tensor  # [B, S or Q, heads, d]
+    cos: Tensor  # [B, S or Q, r / 2], where RoPE turns the first r values of a head
+    sin: Tensor
+    norm_weight: Tensor | None  # [d]
+    sinks: Tensor | None = None  # [heads]: for queries, a score that takes its share of the softmax and has no value
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE on x [B, S, heads, d]. Of a head's first r values, value j is paired with value j + r / 2."""
+    half = cos.shape[2]
+    first, second, rest = x.split([half, half, x.shape[3] - 2 * half], dim=-1)
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def normed_and_rotated(rows: Rows, epsilon: float) -> Tensor:
+    x = rows.heads
+    if rows.norm_weight is not None:
+        x = F.rms_norm(x.float(), rows.norm_weight.shape, rows.norm_weight, epsilon).to(x.dtype)
+    return rotate(x, rows.cos, rows.sin)
+
+
+def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tensor, first_row: Tensor) -> list[Tensor]:
+    """Write keys and values [B, S, kv heads, d] into the two caches [B, kv heads, C, d], from first_row [B] on."""
+    if torch.compiler.is_exporting():
+        inputs = [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight]
+        return _onnx_node("KvWrite", spec, inputs, like=caches)
+    slots = torch.arange(len(values), device=values.device)[:, None]
+    rows = first_row[:, None] + torch.arange(values.shape[1], device=values.device)
+    caches[0][slots, :, rows] = normed_and_rotated(keys, spec.epsilon)
+    caches[1][slots, :, rows] = values
+    return caches
+
+
+def kv_inject(
+    spec: AttentionSpec,
+    caches: list[Tensor],
+    keys: Rows,
+    values: Tensor,
+    first_row: Tensor,
+    queries: Rows,
+    layout: Layout,
+) -> Tensor:
+    """`kv_write`, and then what the queries make of the caches: [B, Q, heads, d]."""
+    mask = layout.mask()
+    if torch.compiler.is_exporting():
+        written = [*caches, keys.heads, values, keys.cos, keys.sin, first_row]
+        read = [queries.heads, queries.cos, queries.sin, layout.position, layout.first_query, layout.depth, layout.sees]
+        inputs = [*written, *read, mask, queries.sinks, keys.norm_weight, queries.norm_weight]
+        return _onnx_node("KvInject", spec, inputs, like=[*caches, queries.heads])[2]
+    key_cache, value_cache = (cache[:, :, : mask.shape[3]] for cache in kv_write(spec, caches, keys, values, first_row))
+    query = normed_and_rotated(queries, spec.epsilon).transpose(1, 2)
+    slots, heads, _, size = query.shape
+    kv_heads = key_cache.shape[1]
+    # Heads that share keys become rows of one head: the fused kernels take a mask only that way.
+    folded, mask = query.reshape(slots, kv_heads, -1, size), mask.repeat(1, 1, heads // kv_heads, 1)
+    if queries.sinks is not None:
+        sinks = queries.sinks[:, None].expand(query.shape[:3]).reshape(slots, kv_heads, -1, 1)
+        scores = (folded @ key_cache.mT).float().mul_(spec.scale).masked_fill_(~mask, -torch.inf)
+        mixed = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1].to(query.dtype) @ value_cache
+    else:
+        with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+            mixed = F.scaled_dot_product_attention(folded, key_cache, value_cache, mask, scale=spec.scale)
+    return mixed.reshape(query.shape).transpose(1, 2)
+
+
+def _onnx_node(name: str, spec: AttentionSpec, inputs: list[Tensor | None], like: list[Tensor]) -> list[Tensor]:
+    outputs = torch.onnx.ops.symbolic_multi_out(
+        f"dflash::{name}",
+        [tensor for tensor in inputs if tensor is not None],
+        {field: float(value) for field, value in asdict(spec).items()},
+        dtypes=[tensor.dtype for tensor in like],
+        shapes=[tensor.shape for tensor in like],
+        version=1,
+    )
+    return list(outputs)

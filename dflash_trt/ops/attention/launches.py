@@ -1,0 +1,156 @@
+"""The ports of the three attention kernels, and how each is launched."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dflash_trt.ops.attention.attention import Rows
+from dflash_trt.ops.attention.layout import AttentionSpec, Layout
+from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div
+
+SHORTEST_SPLIT = 256  # keys. A shorter split would write more than it reads
+
+
+def _head_constants(spec: AttentionSpec, cache: Sequence[Any], cos: Sequence[Any]) -> dict[str, Any]:
+    size = cache[3]
+    return {"EPSILON": spec.epsilon, "KV_HEADS": cache[1], "SIZE": size, "WIDTH": _padded(size), "HALF": cos[2]}
+
+
+def _padded(head_size: int) -> int:
+    return max(16, 1 << (head_size - 1).bit_length())
+
+
+def _plan_write(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launch:
+    cache, (slots, rows, kv_heads, size) = tuple(shapes["key_cache"]), shapes["key"]
+    sizes = {"rows": rows, "cache_rows": cache[2], "row_stride": kv_heads * size}
+    constants = _head_constants(spec, cache, shapes["cos"]) | {"TILE": 8}
+    return Launch((ceil_div(rows * kv_heads, 8), slots), sizes, constants, [cache, cache])
+
+
+def _plan_attend(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launch:
+    cache, (slots, rows, heads, size), itemsize = shapes["key_cache"], shapes["query"], machine.itemsize
+    kv_heads, group, head_bytes = cache[1], heads // cache[1], _padded(size) * itemsize
+    # Tiles shrink as heads grow, to stay within the registers and the 48 kB of shared memory that any launch may use.
+    tile, keys = (64, 32) if head_bytes <= 256 and itemsize == 2 else (32 if itemsize == 2 else 16, 16)
+    tile = 16 if size > 256 else tile
+    tiles = ceil_div(rows * group, tile)
+    splits = ceil_div(2 * machine.multiprocessors, slots * kv_heads * tiles)  # two thread blocks for each
+    sizes = {"rows": rows, "splits": splits, "cache_rows": cache[2], "row_stride": heads * size}
+    constants = _head_constants(spec, cache, shapes["query_cos"]) | {"GROUP": group, "TILE": tile, "KEYS": keys}
+    constants |= {"SCALE": spec.scale, "WINDOW": spec.window, "RING": spec.ring, "SHORTEST_SPLIT": SHORTEST_SPLIT}
+    outputs = [(slots, rows, heads, splits, size), (slots, rows, heads, splits)]
+    warps, stages = 4 if size <= 128 else 8, 2 if size <= 256 else 1
+    return Launch((tiles, splits, slots * kv_heads), sizes, constants, outputs, warps, stages)
+
+
+def _plan_join(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launch:
+    slots, rows, heads, splits, size = shapes["partial"]
+    results = slots * rows * heads
+    constants = {"SIZE": size, "WIDTH": _padded(size), "TILE": 4, "SPLITS": 8, "SINKS": heads if spec.sinks else 0}
+    sizes = {"results": results, "splits": splits}
+    return Launch((ceil_div(results, 4),), sizes, constants, [(slots, rows, heads, size)])
+
+
+WRITE = Kernel(
+    "KvInject",
+    "attention.write_kernel",
+    AttentionSpec,
+    _plan_write,
+    inputs={
+        **dict.fromkeys(("key_cache", "value_cache", "key", "value", "cos", "sin"), MODEL_TYPE),
+        "first_row": torch.int64,
+        "key_norm": torch.float32,
+    },
+    outputs={"new_key_cache": MODEL_TYPE, "new_value_cache": MODEL_TYPE},
+    in_place={"new_key_cache": "key_cache", "new_value_cache": "value_cache"},
+    strided="key",
+)
+ATTEND = Kernel(
+    "KvAttend",
+    "attention.attend_kernel",
+    AttentionSpec,
+    _plan_attend,
+    inputs={
+        **dict.fromkeys(("key_cache", "value_cache", "query", "query_cos", "query_sin"), MODEL_TYPE),
+        **dict.fromkeys(("position", "first_query", "depth"), torch.int64),
+        "sees": torch.int32,
+        "query_norm": torch.float32,
+    },
+    outputs={"partial": torch.float32, "log_total": torch.float32},
+    strided="query",
+)
+JOIN = Kernel(
+    "KvJoin",
+    "attention.join_kernel",
+    AttentionSpec,
+    _plan_join,
+    # The query is not read. It gives the result's type.
+    inputs={"partial": torch.float32, "log_total": torch.float32, "query": MODEL_TYPE, "sinks": torch.float32},
+    outputs={"attended": MODEL_TYPE},
+)
+
+
+def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tensor, first_row: Tensor) -> list[Tensor]:
+    """As `attention.kv_write`."""
+    slots, _, kv_heads, size = values.shape
+    # Past the launch, a wrong size or stride gives wrong numbers and no error.
+    for cache in caches:
+        if (cache.shape[:2], cache.shape[3], cache.dtype) != ((slots, kv_heads), size, values.dtype):
+            raise ValueError(f"a cache of {cache.dtype} {list(cache.shape)} does not suit values {list(values.shape)}")
+        if not cache.is_contiguous():
+            raise ValueError("the caches must be contiguous")
+    if first_row.shape != (slots,) or keys.heads.shape != values.shape or keys.heads.stride() != values.stride():
+        raise ValueError("keys and values must be laid out alike, with a first row for each slot")
+    cos, sin = _angles(keys)
+    return WRITE(
+        spec,
+        key_cache=caches[0],
+        value_cache=caches[1],
+        key=keys.heads,
+        value=values,
+        cos=cos,
+        sin=sin,
+        first_row=first_row.contiguous(),
+        key_norm=_norm_weight(keys),
+    )
+
+
+def kv_inject(
+    spec: AttentionSpec,
+    caches: list[Tensor],
+    keys: Rows,
+    values: Tensor,
+    first_row: Tensor,
+    queries: Rows,
+    layout: Layout,
+) -> Tensor:
+    """As `attention.kv_inject`."""
+    key_cache, value_cache = kv_write(spec, caches, keys, values, first_row)
+    cos, sin = _angles(queries)
+    partial, log_total = ATTEND(
+        spec,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        query=queries.heads,
+        query_cos=cos,
+        query_sin=sin,
+        position=layout.position.contiguous(),
+        first_query=layout.first_query.contiguous(),
+        depth=layout.depth.contiguous(),
+        sees=layout.sees.contiguous(),
+        query_norm=_norm_weight(queries),
+    )
+    sinks = log_total if queries.sinks is None else queries.sinks  # without sinks, it is not read
+    return JOIN(spec, partial=partial, log_total=log_total, query=queries.heads, sinks=sinks)[0]
+
+
+def _angles(rows: Rows) -> list[Tensor]:
+    if rows.cos.shape[:2] != rows.heads.shape[:2] or rows.sin.shape != rows.cos.shape:
+        raise ValueError("cos and sin must have a row for each of the step's")
+    return [rows.cos.contiguous(), rows.sin.contiguous()]
+
+
+def _norm_weight(rows: Rows) -> Tensor:
+    return rows.cos if rows.norm_weight is None else rows.norm_weight  # without a norm, it is not read

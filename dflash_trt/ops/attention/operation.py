@@ -1,0 +1,65 @@
+"""Attention's record, and its trial."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dflash_trt.ops.attention import attention, launches
+from dflash_trt.ops.attention.attention import Rows
+from dflash_trt.ops.attention.layout import AttentionSpec, tree_layout
+from dflash_trt.ops.operation import TORCH, Operation, Random, Trial, Work
+from dflash_trt.ops.tree.layout import chain_layout, comb_layout
+
+CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class AttentionTrial(Trial):
+    spec: AttentionSpec
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+
+    def __str__(self) -> str:
+        window = f" and a window of {self.spec.window}" if self.spec.window else ""
+        return f"attention with {self.heads} heads of {self.head_size}{window}"
+
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
+        """A tree, and a chunk of a prompt."""
+        return [self._case(*comb_layout(16, device), dtype), self._case(*chain_layout(1, 100, device), dtype)]
+
+    def _case(self, depth: Tensor, ancestors: Tensor, dtype: torch.dtype) -> Work:
+        spec, device, rows = self.spec, depth.device, depth.shape[1]
+        random = Random(device)
+        projected = random.normal(1, rows, self.heads + 2 * self.kv_heads, self.head_size, dtype=dtype)
+        query, key, value = projected.split([self.heads, self.kv_heads, self.kv_heads], dim=2)
+        angles = random.normal(1, rows, self.rotary_size // 2, dtype=dtype)
+        norm_weight = random.uniform(self.head_size) + 0.5 if spec.epsilon else None
+        keys = Rows(key, angles.cos(), angles.sin(), norm_weight)
+        queries = Rows(query, keys.cos, keys.sin, norm_weight, random.normal(self.heads) if spec.sinks else None)
+
+        cache_rows = (min(CONTEXT, spec.window) if spec.ring else CONTEXT) + 128
+        caches = list(random.normal(2, 1, self.kv_heads, cache_rows, self.head_size, dtype=dtype))
+        position = torch.full((1,), CONTEXT - 3, device=device)
+        layout = tree_layout(spec, position, depth, ancestors, torch.arange(CONTEXT + 128, device=device))
+
+        def work(candidate: str) -> list[Tensor]:
+            inject = (attention if candidate == TORCH else launches).kv_inject
+            return [inject(spec, caches, keys, value, spec.first_row(position), queries, layout).flatten(2)]
+
+        return work
+
+
+ATTENTION = Operation(
+    "attention",
+    examples=(
+        AttentionTrial(AttentionSpec(1e-6, 128**-0.5), 32, 8, 128, 128),  # Qwen3-8B
+        AttentionTrial(AttentionSpec(1e-6, 256**-0.5), 24, 4, 256, 64),  # Qwen3.5-27B
+        AttentionTrial(AttentionSpec(0, 64**-0.5, 128, ring=True, sinks=True), 64, 8, 64, 64),  # gpt-oss
+        AttentionTrial(AttentionSpec(1e-6, 256**-0.5, 1024, ring=True), 32, 8, 256, 256),
+        AttentionTrial(AttentionSpec(1e-6, 512**-0.5), 32, 8, 512, 512),  # with the one above, Gemma's heads
+    ),
+    kernels=(launches.WRITE, launches.ATTEND, launches.JOIN),
+)

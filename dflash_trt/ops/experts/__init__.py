@@ -1,0 +1,1 @@
+"""Products with the experts that each row has chosen."""

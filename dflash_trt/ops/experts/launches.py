@@ -1,0 +1,82 @@
+"""The ports of the two kernels of the routed product, and how each is launched."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div
+from dflash_trt.quant.kinds import KINDS
+from dflash_trt.quant.packed import Packed
+
+PLAIN = "plain"
+STORAGES = (PLAIN, *KINDS)
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """The constants of one stack of experts."""
+
+    experts: int = 0
+    width: int = 0  # the outputs of each expert
+    chosen: int = 0  # by each row
+    storage: int = 0  # its place in STORAGES
+    groups: int = 1
+    has_zeros: bool = False
+
+
+def _plan_list(spec: StackSpec, shapes: Shapes, machine: Machine) -> Launch:
+    pairs = shapes["chosen"][0] * spec.chosen
+    return Launch((spec.experts,), {"pairs": pairs}, {"BLOCK": 1024}, [(spec.experts, pairs), (spec.experts,)])
+
+
+def _plan_product(spec: StackSpec, shapes: Shapes, machine: Machine) -> Launch:
+    rows, per_row, inputs = shapes["x"]
+    pairs = rows * spec.chosen
+    # In a round, an expert seldom has more than one small tile of rows. A kernel stored in an engine has only that.
+    is_prompt = isinstance(pairs, int) and pairs > 16 * spec.experts and machine.itemsize == 2
+    tile_rows, columns, step = (64, 64, 64) if is_prompt else (16, 32, 128)
+    constants = {"OUTPUTS": spec.width, "INPUTS": inputs, "SHARING": spec.chosen if per_row == 1 else 1}
+    constants |= {"GROUPS": spec.groups, "KIND": STORAGES[spec.storage], "HAS_ZEROS": spec.has_zeros}
+    constants |= {"ROWS": tile_rows, "COLUMNS": columns, "STEP": step}
+    grid, stages = (ceil_div(spec.width, columns), spec.experts), 3 if machine.itemsize == 2 else 1
+    return Launch(grid, {"pairs": pairs}, constants, [(rows, spec.chosen, spec.width)], stages=stages)
+
+
+LIST = Kernel(
+    "ExpertLists",
+    "experts.list_kernel",
+    StackSpec,
+    _plan_list,
+    inputs={"chosen": torch.int64},
+    outputs={"lists": torch.int32, "counts": torch.int32},
+)
+ROUTED = Kernel(
+    "RoutedProduct",
+    "experts.routed_kernel",
+    StackSpec,
+    _plan_product,
+    inputs={
+        "lists": torch.int32,
+        "counts": torch.int32,
+        "x": MODEL_TYPE,
+        "stack": torch.int32,
+        "scale": MODEL_TYPE,
+        "zero": MODEL_TYPE,
+    },
+    outputs={"product": MODEL_TYPE},
+)
+
+
+def product(x: Tensor, chosen: Tensor, stack: Tensor | Packed, experts: int) -> Tensor:
+    """As `routed.routed_product`."""
+    codes = stack.codes if isinstance(stack, Packed) else stack
+    spec, scale, zero = StackSpec(experts, len(codes) // experts, chosen.shape[1]), x, x  # which are then not read
+    if isinstance(stack, Packed):
+        spec = replace(
+            spec, storage=STORAGES.index(stack.kind), groups=stack.scale.shape[1], has_zeros=stack.zero is not None
+        )
+        scale, zero = stack.scale, stack.scale if stack.zero is None else stack.zero
+    lists, counts = LIST(spec, chosen=chosen.contiguous())
+    words = codes.view(-1).view(torch.int32)
+    return ROUTED(spec, lists=lists, counts=counts, x=x.contiguous(), stack=words, scale=scale, zero=zero)[0]

@@ -1,0 +1,118 @@
+"""A kernel's named ports, and its launch for given shapes. The torch backend and both kinds of plugin share these.
+
+A size may be a number, or one of TensorRT's symbols for a size that is still open. Those have +, -, * and //,
+but only with the symbol on the left. The first size of every shape is always a symbol there.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Spec = TypeVar("Spec")  # a frozen dataclass of numbers with defaults, which a plugin takes as its fields
+Shapes = Mapping[str, Sequence[Any]]
+Ports = Mapping[str, torch.dtype | None]
+Fields = Mapping[str, float]
+MODEL_TYPE = None  # of a port that has the type of the model's activations
+
+
+@dataclass(frozen=True)
+class Machine:
+    multiprocessors: int = 1
+    itemsize: int = 2  # of the model's type
+
+
+@dataclass(frozen=True)
+class Launch:
+    grid: tuple[Any, ...]
+    sizes: dict[str, Any]
+    constants: dict[str, Any]
+    output_shapes: list[tuple[Any, ...]]
+    warps: int = 4
+    stages: int = 2  # tiles that are being loaded at once
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Generic[Spec]):
+    """Its Triton function takes the inputs, then the sizes, then the outputs, which is how TensorRT calls it."""
+
+    name: str  # as a plugin
+    source: str  # its operation's folder, and its name in the `kernels.py` there
+    spec: type[Spec]
+    plan: Callable[[Spec, Shapes, Machine], Launch]
+    inputs: Ports
+    outputs: Ports
+    in_place: Mapping[str, str] = field(default_factory=dict)  # outputs that lie in an input's memory
+    strided: str | None = None  # an input that may be some columns of a wider tensor, with the size `row_stride`
+
+    @property
+    def function(self) -> Any:
+        operation, _, name = self.source.partition(".")
+        return getattr(kernels_of(operation), name)
+
+    def fields(self, spec: Any = None, machine: Machine | None = None) -> dict[str, float]:
+        """As a plugin takes them. Without arguments, their defaults."""
+        spec = spec or self.spec()
+        values = asdict(spec) | asdict(machine or Machine())
+        return {name: float(value) for name, value in values.items()}
+
+    def planned(self, fields: Fields, shapes: Sequence[Sequence[Any]]) -> Launch:
+        """For a plugin's fields, and the shapes of its inputs in order."""
+        by_name = dict(zip(self.inputs, shapes, strict=True))
+        return self.plan(_from_fields(self.spec, fields), by_name, _from_fields(Machine, fields))
+
+    def model_type_among(self, input_types: Sequence[Any]) -> Any:
+        """None if no input has it."""
+        return next((given for given, own in zip(input_types, self.inputs.values(), strict=False) if not own), None)
+
+    def run(self, launch: Launch, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        """On the current stream."""
+        sizes = launch.sizes
+        if self.strided:
+            sizes = sizes | {"row_stride": _row_stride(inputs[list(self.inputs).index(self.strided)])}
+        options = {"num_warps": launch.warps, "num_stages": launch.stages}
+        self.function[launch.grid](*inputs, *sizes.values(), *outputs, **launch.constants, **options)
+
+    def __call__(self, spec: Spec, **given: Tensor) -> list[Tensor]:
+        """Launch from torch. The outputs are new tensors, but for those that are written in place."""
+        inputs = [given[name] for name in self.inputs]
+        dtype, device = self.model_type_among([tensor.dtype for tensor in inputs]) or torch.float32, inputs[0].device
+        shapes = {name: tensor.shape for name, tensor in given.items()}
+        launch = self.plan(spec, shapes, Machine(multiprocessors(device), dtype.itemsize))
+        outputs = [
+            given[self.in_place[name]] if name in self.in_place else inputs[0].new_empty(shape, dtype=own or dtype)
+            for (name, own), shape in zip(self.outputs.items(), launch.output_shapes, strict=True)
+        ]
+        self.run(launch, inputs, outputs)
+        return outputs
+
+
+def kernels_of(operation: str) -> ModuleType:
+    """Imported on first use, since Triton is needed only for a trial and for what has passed it."""
+    return import_module(f"dflash_trt.ops.{operation}.kernels")
+
+
+def _from_fields(kind: Any, fields: Fields) -> Any:
+    return kind(**{own.name: own.type(fields[own.name]) for own in dataclasses.fields(kind)})  # type: ignore[operator]
+
+
+def _row_stride(columns: Tensor) -> int:
+    """Of [B, S, ...], whose last axes are adjacent columns of a contiguous tensor."""
+    slots, rows = columns.shape[:2]
+    stride = columns.stride(1 if rows > 1 else 0)  # that of an axis of length 1 means nothing
+    if not (slots == 1 or columns.stride(0) == rows * stride) or not columns[0, 0].is_contiguous():
+        raise ValueError("rows must be adjacent columns of a contiguous projection")
+    return stride
+
+
+def ceil_div(size: Any, by: Any) -> Any:
+    return (by + size - 1) // by if isinstance(size, int) else (size + by - 1) // by
+
+
+def multiprocessors(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 4

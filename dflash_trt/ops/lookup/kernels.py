@@ -1,0 +1,126 @@
+"""Lookup as two Triton kernels. `lookup.py` has the torch functions that they must equal, and the method."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash_trt.ops.rows import DECODE_ROWS
+
+_ROWS = 2 * DECODE_ROWS  # over the most tokens that a round emits
+_POSITIONS_AT_ONCE = 4096
+
+
+@triton.jit(do_not_specialize=["width"])
+def note_kernel(
+    histories: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    counts: tl.tensor,
+    matches: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    LONGEST: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each slot."""
+    slot, row = tl.program_id(0), tl.arange(0, ROWS)
+    history, end, count = histories + slot * size, tl.load(lengths + slot).to(tl.int32), tl.load(counts + slot)
+    if count == 0:
+        return
+    tl.store(history + end - count + 1 + row, tl.load(tokens + slot * width + row, row < count), row < count)
+    tl.debug_barrier()  # the search reads what other threads have just stored
+
+    best = 0
+    for first in range(0, end, BLOCK):
+        position = first + tl.arange(0, BLOCK)
+        agrees, length = position < end, tl.zeros([BLOCK], tl.int32)
+        for back in range(LONGEST):
+            agrees = agrees & (position >= back)  # few are left after the first, so few values are loaded
+            agrees = agrees & (tl.load(history + position - back, agrees) == tl.load(history + end - back, end >= back))
+            length += agrees.to(tl.int32)
+        best = tl.maximum(best, tl.max(tl.where(position < end, length * size + position, 0)))
+    tl.store(matches + 2 * slot, best % size + 1)
+    tl.store(matches + 2 * slot + 1, best // size)
+
+
+def note_tokens(history: Tensor, length: Tensor, tokens: Tensor, count: Tensor, match: Tensor, longest: int) -> None:
+    slots, size = history.shape
+    note_kernel[(slots,)](
+        *(history, length, tokens.contiguous(), count, match, size, tokens.shape[1]),
+        LONGEST=longest,
+        ROWS=_ROWS,
+        BLOCK=min(_POSITIONS_AT_ONCE, triton.next_power_of_2(size)),
+        num_warps=16,
+    )
+
+
+@triton.jit(do_not_specialize=["drafted", "depths", "width", "parent_count"])
+def merge_kernel(
+    drafts: tl.tensor,
+    draft_scores: tl.tensor,
+    histories: tl.tensor,
+    lengths: tl.tensor,
+    matches: tl.tensor,
+    chances: tl.tensor,
+    tokens: tl.tensor,
+    scores: tl.tensor,
+    size: tl.tensor,
+    chance_count: tl.tensor,
+    drafted: tl.tensor,
+    depths: tl.tensor,
+    width: tl.tensor,
+    parent_count: tl.tensor,
+    UNLIKELY: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One program for each parent, depth and slot, which writes that row of the table."""
+    parent, level, slot, pick = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.arange(0, WIDTH)
+    history, start = histories + slot * size, tl.load(matches + 2 * slot)
+    period = tl.maximum(tl.load(lengths + slot) + 1 - start, 1)
+    own, own_parent = (
+        tl.load(history + start + level % period),
+        tl.load(history + start + (level + period - 1) % period),
+    )
+
+    row, is_drafted = slot * drafted + level, pick < tl.where(level < drafted, width, 0)
+    candidates = tl.load(drafts + row * width + pick, is_drafted, other=0)
+    tl.store(
+        tokens + (slot * depths + level) * (width + 1) + pick, tl.where(pick < width, candidates, own), pick <= width
+    )
+
+    is_on_it = tl.where(level == 0, width, parent) == width
+    earlier = tl.load(
+        drafts + (row - 1) * width + pick, pick < tl.where(level > 0, tl.where(level < drafted, width, 0), 0), other=-1
+    )
+    source = tl.where(is_on_it, tl.argmax((earlier == own_parent).to(tl.int32), 0), parent) % parent_count
+    after = tl.load(draft_scores + (row * parent_count + source) * width + pick, is_drafted, other=-float("inf"))
+    if is_on_it:
+        chance, is_same = tl.load(chances + slot * chance_count + level), candidates == own
+        agreement = tl.sum(tl.where(is_same, tl.exp(after), 0.0))
+        own_score = tl.minimum(tl.maximum(tl.log(chance + (1 - chance) * agreement), UNLIKELY), 0.0)
+        after = tl.where(pick == width, own_score, tl.where(is_same, -float("inf"), after + tl.log(1 - chance)))
+    tl.store(scores + ((slot * depths + level) * (width + 1) + parent) * (width + 1) + pick, after, pick <= width)
+
+
+def with_continuation(
+    drafts: Tensor,
+    draft_scores: Tensor,
+    history: Tensor,
+    length: Tensor,
+    match: Tensor,
+    chances: Tensor,
+    depth: int,
+    unlikely: float,
+) -> tuple[Tensor, Tensor]:
+    slots, drafted, parent_count, width = draft_scores.shape
+    tokens = drafts.new_empty(slots, depth, width + 1)
+    scores = draft_scores.new_empty(slots, depth, width + 1, width + 1)
+    merge_kernel[(width + 1, depth, slots)](
+        *(drafts.contiguous(), draft_scores.contiguous(), history, length, match, chances, tokens, scores),
+        *(history.shape[1], chances.shape[1], drafted, depth, width, parent_count),
+        UNLIKELY=unlikely,
+        WIDTH=max(32, triton.next_power_of_2(width + 1)),
+        num_warps=1,
+    )
+    return tokens, scores

@@ -1,0 +1,33 @@
+"""Every operation. A new one is a folder here and a line in this list."""
+
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from dflash_trt.ops.attention.operation import ATTENTION
+from dflash_trt.ops.experts.operation import EXPERTS
+from dflash_trt.ops.lookup.operation import LOOKUP
+from dflash_trt.ops.product.operation import PRODUCT
+from dflash_trt.ops.sampling.operation import SAMPLING
+from dflash_trt.ops.tree.operation import TREE
+
+if TYPE_CHECKING:
+    from dflash_trt.ops.nodes import Node
+
+OPERATIONS = (
+    ATTENTION,
+    EXPERTS,
+    PRODUCT,
+    SAMPLING,
+    TREE,
+    LOOKUP,
+)
+
+PLUGIN_KERNELS = tuple(kernel for operation in OPERATIONS for kernel in operation.kernels)
+
+
+@cache
+def our_nodes() -> dict[str, "Node"]:
+    """By name. They are imported only now, since running on torch needs no ONNX."""
+    modules = [import_module(f"dflash_trt.ops.{operation.name}.graph") for operation in OPERATIONS if operation.kernels]
+    return {node.name: node for module in modules for node in module.NODES}

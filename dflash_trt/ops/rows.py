@@ -1,0 +1,5 @@
+"""How many rows a round can have."""
+
+# The largest tree and the largest block of a drafter, and the most taps that wait for it. A row's ancestors are the
+# bits of one 32-bit word, so a longer step must be a chain.
+DECODE_ROWS = 32

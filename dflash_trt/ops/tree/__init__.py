@@ -1,0 +1,1 @@
+"""Building a tree of drafts, and accepting along it."""
