@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from dflash_trt import Options
+from dflash_trt.backends.abilities import Abilities
 from dflash_trt.runtime.jobs import JobMaker
 from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.text.chat.parsing import AnswerParser, Text
@@ -37,7 +38,7 @@ def parsed(model, prompt_ids, text, use, options=None, cuts=(), ending="stop"):
 
 
 def job_maker(model):
-    return JobMaker(model, SimpleNamespace(manifest=SimpleNamespace(stop_token_ids=(END,)), scores_prompts=True))
+    return JobMaker(model, SimpleNamespace(manifest=SimpleNamespace(stop_token_ids=(END,)), abilities=Abilities()))
 
 
 def is_allowed(maker, model, prompt_ids, text, use, options=None):

@@ -1,8 +1,9 @@
 """Checks that both pytest and gpu_check.py run, the second on machines that have no pytest."""
 
-from dflash_trt.backends.choice import find_gpu
+from dflash_trt.base.machine import find_gpu
 from dflash_trt.base.options import Options
-from dflash_trt.bundle.engine_sets import FULL, installed_flavours
+from dflash_trt.engines.library import installed_flavours
+from dflash_trt.models.config import FULL
 from tests.pairs import recorded
 
 

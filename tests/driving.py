@@ -3,9 +3,9 @@
 import torch
 
 from dflash_trt.base.options import Options
-from dflash_trt.decode.policy import Fixed
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.ops.tree.trees import Candidates
+from dflash_trt.policy.choice import Fixed
 from dflash_trt.runtime.answer import Answer
 from dflash_trt.runtime.scheduler import Scheduler
 from dflash_trt.runtime.sequence import Sequence

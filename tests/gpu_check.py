@@ -14,7 +14,7 @@ from itertools import product
 
 import torch
 
-from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.base.options import Options
 from dflash_trt.bench.synthetic import fastest, qwen3_manifest, random_weights
 from dflash_trt.bundle.limits import Limits

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import _read_manifest

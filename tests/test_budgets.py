@@ -11,10 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dflash_trt import DFlashError, Options, build_engines, load
-from dflash_trt.backends.pytorch import TorchBackend
 from dflash_trt.backends.runner import GraphRunner
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.bench.synthetic import qwen3_manifest
-from dflash_trt.bundle import memory
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.decoder import Chunk
@@ -25,6 +24,7 @@ from dflash_trt.ops.operation import TRITON
 from dflash_trt.ops.sampling.sampling import EVERYTHING, Needs
 from dflash_trt.ops.trials import Verdict
 from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.sizing import plan as memory
 from dflash_trt.train.loop import try_the_largest_step
 from dflash_trt.train.objective import Objective
 from dflash_trt.train.options import TrainOptions

@@ -36,7 +36,7 @@ Slice Softmax Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
 
 @pytest.fixture
 def only_rtx(monkeypatch):
-    monkeypatch.setattr("dflash_trt.bundle.engine_sets.installed_flavours", lambda: ["tensorrt_rtx"])
+    monkeypatch.setattr("dflash_trt.engines.library.installed_flavours", lambda: ["tensorrt_rtx"])
     monkeypatch.setattr("dflash_trt.api.find_gpu", lambda: None)
 
 
@@ -78,7 +78,7 @@ def test_what_cannot_be_built(own_bundle, only_rtx, options, message):
 
 
 def test_rtx_builds_for_an_absent_gpu_even_beside_full_tensorrt(own_bundle, only_rtx, monkeypatch):
-    monkeypatch.setattr("dflash_trt.bundle.engine_sets.installed_flavours", lambda: ["tensorrt", "tensorrt_rtx"])
+    monkeypatch.setattr("dflash_trt.engines.library.installed_flavours", lambda: ["tensorrt", "tensorrt_rtx"])
     with pytest.raises(DFlashError, match="TensorRT-RTX does not build for sm 90"):
         build_engines(own_bundle(), sm=90)
 
@@ -223,7 +223,7 @@ def test_rtx_contexts_share_kernels_and_compile_them_before_a_capture(built, mon
     strategies = rtx.DynamicShapesKernelSpecializationStrategy
     monkeypatch.setitem(vars(tensorrt.MODULE), strategies.__name__, strategies)
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", tensorrt.MODULE)
-    monkeypatch.setattr("dflash_trt.bundle.engine_sets.installed_flavours", lambda: ["tensorrt_rtx"])
+    monkeypatch.setattr("dflash_trt.engines.library.installed_flavours", lambda: ["tensorrt_rtx"])
     models, row = Models.open(Bundle.open(folder), "tensorrt"), recorded("qwen3")[0]
     cuda.enable_graphs(monkeypatch, models.backend)
     assert Driver(models).answer(row["prompt_ids"], limit=16).token_ids == row["token_ids"][:16]

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, export_bundle, load
-from dflash_trt.backends import onnx_runtime
+from dflash_trt.backends.onnxruntime import backend as onnx_runtime
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.bundle.summary import describe_bundle, describe_memory
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export import graph, writer
 from dflash_trt.quant import rounding
 from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.sizing.summary import describe_bundle, describe_memory
 from tests.driving import Driver, record_drafts, state_of
 from tests.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
 from tests.strategies import mutated

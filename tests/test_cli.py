@@ -52,7 +52,9 @@ def test_a_deployed_runtime_loads_no_exporter(exported):
         "import sys, dflash_trt as d; engine = d.load(sys.argv[1], speculation='chain');"
         "engine.generate('Hi', d.Options(max_new_tokens=2)); print(*sys.modules)"
     )
-    assert not re.search(r"dflash_trt\.(export|engines|train|bench)", python(code, exported()))
+    assert not re.search(
+        r"dflash_trt\.(export|engines\.(build|prepare|toolchain)|train|bench)", python(code, exported())
+    )
 
 
 def test_the_public_api():

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from dflash_trt import DFlashError, build_engines, export_bundle
-from dflash_trt.backends import pytorch
+from dflash_trt.backends.torch import backend as pytorch
 from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.ops.experts.operation import ExpertsTrial

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
-from dflash_trt.backends.recurrent_store import RecurrentStore
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.cache.recurrent_store import RecurrentStore
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.export.pair import Pair

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_trt.decode.matches import Match
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.ops.lookup import lookup
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
+from dflash_trt.policy.matches import Match
 from tests.driving import Cycling, Driver
 from tests.pairs import HYBRID, REFERENCE, recorded, torch_models
 from tests.stand_ins import cuda

@@ -12,7 +12,7 @@ import pytest
 
 from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.base.staging import carry_over, remove_abandoned, staged_folder
-from dflash_trt.bundle import hashes, memory
+from dflash_trt.bundle import hashes
 from dflash_trt.bundle.manifest import Bundle
 from tests.pairs import REFERENCE, ROOT, snapshot
 from tests.stand_ins import tensorrt
@@ -107,7 +107,7 @@ def test_caches_beyond_a_memory_limit(exported, run, monkeypatch, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_AS, usual)
     (limit := tmp_path / "memory.max").write_text("1000000\n")
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [limit])
+    monkeypatch.setattr("dflash_trt.base.machine._CONTAINER_LIMITS", [limit])
     monkeypatch.setattr(psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
     assert "This bundle needs" in run("generate", bundle, *flags, status=1).stderr
 

@@ -10,8 +10,9 @@ import pytest
 
 from dflash_trt import DFlashError, Options, load
 from dflash_trt.checkpoints import known
-from dflash_trt.named import preparing, sizing
+from dflash_trt.named import preparing
 from dflash_trt.named.cache import cached_bundles
+from dflash_trt.runtime.sizing import choice as sizing
 from tests.pairs import ROOT, copy_pair, edit_json, recorded
 from tests.stand_ins import tensorrt
 

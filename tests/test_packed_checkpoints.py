@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_trt import DFlashError, build_engines, export_bundle
-from dflash_trt.backends import pytorch
+from dflash_trt.backends.torch import backend as pytorch
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config
 from dflash_trt.quant.layouts import Gptq
 from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.sizing.plan import Footprint
 from tests.driving import Driver, target_results
 from tests.pairs import HYBRID, QUANTISED, REFERENCE, copy_pair, edit_json, edit_tensors, recorded
 from tests.stand_ins import tensorrt

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from dflash_trt import Options, load
-from dflash_trt.decode import costs
-from dflash_trt.decode.acceptance_model import NO_MATCH, QUALITIES, expected_tokens
-from dflash_trt.decode.policy import Adaptive, Batch, Fixed, Track, candidate_plans
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.ops.tree import trees
+from dflash_trt.policy import costs
+from dflash_trt.policy.acceptance import NO_MATCH, QUALITIES, expected_tokens
+from dflash_trt.policy.choice import Adaptive, Batch, Fixed, Track, candidate_plans
 from tests.pairs import recorded
 
 PLANS = candidate_plans(7, 32)

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
-from dflash_trt.bundle import trtllm as release
+from dflash_trt.backends.trtllm import build as trt_llm
+from dflash_trt.backends.trtllm import library as release
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.engines import trt_llm
-from dflash_trt.models.targets import FAMILIES
 from dflash_trt.runtime.loading import Models
 from tests.driving import Driver, same_answer
 from tests.pairs import PAIRS, copy_pair, edit_json, edit_tensors, recorded
@@ -145,7 +144,7 @@ def test_biases_that_the_library_drops_are_refused(tmp_path, monkeypatch, name, 
     folder = export_bundle(pair / "target", pair / "drafter", pair / "bundle", dtype="float16")
     with pytest.raises(DFlashError, match=r"TensorRT-LLM does not compute .*biases.*--target-backend tensorrt"):
         build_engines(folder, **OPTIONS)
-    monkeypatch.setattr(FAMILIES[name], "tensorrt_llm_obstacle", lambda settings: None)
+    monkeypatch.setattr(trt_llm, "_miscomputed", lambda settings: None)
     with pytest.raises(DFlashError, match="compute the wrong thing"):
         build_engines(folder, **OPTIONS)
 

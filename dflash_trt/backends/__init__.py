@@ -1,1 +1,1 @@
-"""Ways to run a bundle's graphs, one file each."""
+"""Ways to run a bundle's graphs, a folder each."""

@@ -8,14 +8,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.phases import Phases
 from dflash_trt.backends.runner import GraphRunner
-from dflash_trt.backends.state import ModelState
-from dflash_trt.backends.verifier import GraphVerifier, Verifier
+from dflash_trt.backends.verifier import Verifier
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.cache.state import ModelState
 from dflash_trt.ops.operation import TORCH, Trial
 from dflash_trt.ops.registry import OPERATIONS
 from dflash_trt.ops.trials import Verdict, verdict_on
@@ -23,10 +24,7 @@ from dflash_trt.ops.trials import Verdict, verdict_on
 
 class Backend(ABC):
     name: str
-    min_rows = 1  # the fewest rows that a graph takes
-    verifies_trees = scores_prompts = True
-    rounds_activations = False  # to 8 bits, as integer kernels do
-    tree_barrier = 0  # if set, a tree's cache rows must not cross a multiple of it
+    abilities = Abilities()
 
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool = True) -> None:
         self.manifest, self.limits, self.device = manifest, limits, device
@@ -47,8 +45,8 @@ class Backend(ABC):
     def logits(self, head: str, hidden: Tensor) -> Tensor:
         """hidden [B, S, H] -> logits [B, S, V]."""
         slots, rows, width = hidden.shape
-        if slots * rows < self.min_rows:
-            return self.run(head, [hidden[0].expand(self.min_rows, width)])[0][None, :1]
+        if slots * rows < (fewest := self.abilities.min_rows):
+            return self.run(head, [hidden[0].expand(fewest, width)])[0][None, :1]
         return self.run(head, [hidden.reshape(-1, width)])[0].view(slots, rows, -1)
 
     def target_logits(self, hidden: Tensor) -> Tensor:
@@ -88,8 +86,9 @@ class Backend(ABC):
         """What its speed depends on, beyond the bundle and the device."""
         return sorted((str(trial), verdict.candidate) for trial, verdict in self.verdicts.items())
 
-    def verifier(self, embedding: Tensor, slots: int) -> Verifier:
-        return GraphVerifier(self, embedding, slots)
+    def own_target(self, slots: int) -> Verifier | None:
+        """Its target, if that is not the bundle's graph."""
+        return None
 
     @property
     def description(self) -> str:

@@ -1,6 +1,5 @@
 """Which backends can run here, and opening one."""
 
-import os
 import shutil
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -8,32 +7,16 @@ from importlib.util import find_spec
 import torch
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.backends.tensorrt.backend import TensorRtBackend
+from dflash_trt.backends.trtllm.backend import TrtLlmBackend
+from dflash_trt.backends.trtllm.library import trtllm_obstacle
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import Gpu, default_threads, find_gpu
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.engine_sets import find_engines, installed_flavours
+from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.bundle.memory import require_memory_to_run
-from dflash_trt.bundle.trtllm import trtllm_obstacle
-
-
-@dataclass(frozen=True)
-class Gpu:
-    device: torch.device
-    sm: int
-
-
-def find_gpu() -> Gpu | None:
-    if not torch.cuda.is_available():
-        return None
-    major, minor = torch.cuda.get_device_capability()
-    return Gpu(torch.device("cuda", torch.cuda.current_device()), major * 10 + minor)
-
-
-def default_threads() -> int:
-    """Physical cores as torch counts them, within those this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(torch.get_num_threads(), allowed)
+from dflash_trt.engines.library import find_engines, installed_flavours
 
 
 def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
@@ -56,46 +39,61 @@ def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
     return found
 
 
-def open_backend(
-    bundle: Bundle,
-    name: str,
-    length: int | None,
-    slots: int | None,
-    default_slots: int | None,
-    threads: int | None,
-    cuda_graphs: bool,
-) -> tuple[Backend, Limits]:
-    """The backend, and the limits to run it with. With no number of slots at all, it has as many as serving takes."""
+@dataclass(frozen=True)
+class Route:
+    """How a bundle is to run here."""
+
+    backend: str
+    device: torch.device
+    limits: Limits
+    engines: EngineSet | None = None
+
+    @property
+    def allocated_limits(self) -> Limits:
+        """Engines have caches of the length that they were built for."""
+        if self.engines is None:
+            return self.limits
+        return replace(self.engines.record.limits, max_num_seqs=self.limits.max_num_seqs)
+
+    def open(self, bundle: Bundle, threads: int | None, cuda_graphs: bool) -> Backend:
+        if self.engines:
+            self.engines.require_intact()
+            return open_engines(bundle.manifest, self.engines, self.device, cuda_graphs)
+        if self.backend == "onnxruntime":
+            from dflash_trt.backends.onnxruntime.backend import OnnxRuntimeBackend
+
+            return OnnxRuntimeBackend(bundle, self.limits, threads or default_threads())
+        from dflash_trt.backends.torch.backend import TorchBackend
+        from dflash_trt.bundle.graphs import StoredWeights
+
+        readers = {graph: StoredWeights(bundle, graph) for graph in bundle.manifest.graphs}
+        return TorchBackend(
+            bundle.manifest, readers, self.limits, self.device, threads or default_threads(), cuda_graphs
+        )
+
+
+def open_engines(manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool = True) -> Backend:
+    if engines.record.target_backend == "trtllm":
+        return TrtLlmBackend(manifest, engines, device)
+    return TensorRtBackend(manifest, engines, device, cuda_graphs)
+
+
+def route_for(bundle: Bundle, name: str, length: int | None, slots: int | None, default_slots: int | None) -> Route:
+    """With no number of slots at all, it has as many as serving takes."""
     manifest, gpu = bundle.manifest, find_gpu()
     wanted = default_slots if slots is None else slots
     limits = Limits.resolve(manifest.target, length, DEFAULT_SERVING_SLOTS if wanted is None else wanted)
     name = _best(bundle, gpu, length, slots) if name == "auto" else name
     if found := obstacles(name, manifest):
         raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
-
-    if gpu and name in ("tensorrt", "trtllm"):
-        from dflash_trt.backends.tensor_rt import open_engines
-
-        engines = find_engines(bundle, name, gpu.sm, length, slots)
-        engines.require_intact()
-        built = engines.record.limits
-        limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
-        require_memory_to_run(manifest, replace(built, max_num_seqs=limits.max_num_seqs), gpu.device)
-        return open_engines(manifest, engines, gpu.device, cuda_graphs), limits
-    if name == "onnxruntime":
-        from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
-
-        require_memory_to_run(manifest, limits, torch.device("cpu"))
-        return OnnxRuntimeBackend(bundle, limits, threads or default_threads()), limits
-
-    from dflash_trt.backends.pytorch import TorchBackend
-    from dflash_trt.bundle.graphs import StoredWeights
-
-    readers = {graph: StoredWeights(bundle, graph) for graph in manifest.graphs}
-    device = gpu.device if gpu else torch.device("cpu")
-    limits = limits.on_gpu(manifest.all_state) if gpu else limits
-    require_memory_to_run(manifest, limits, device)
-    return TorchBackend(manifest, readers, limits, device, threads or default_threads(), cuda_graphs), limits
+    if not gpu or name == "onnxruntime":
+        return Route(name, torch.device("cpu"), limits)
+    if name == "torch":
+        return Route(name, gpu.device, limits.on_gpu(manifest.all_state))
+    engines = find_engines(bundle, name, gpu.sm, length, slots)
+    built = engines.record.limits
+    limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
+    return Route(name, gpu.device, limits, engines)
 
 
 def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None) -> str:

@@ -13,6 +13,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.machine import processor_name
 from dflash_trt.base.options import Options
 from dflash_trt.base.progress import log
 from dflash_trt.base.versions import VERSION, package_version
@@ -23,7 +24,6 @@ from dflash_trt.bench.synthetic import draft_costs
 from dflash_trt.bundle.manifest import Bundle, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
-from dflash_trt.decode.costs import processor_name
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings

@@ -90,7 +90,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     """Check a bundle's files, and its numbers on this device. Exits with 1 on a fault."""
     entries = read_prompts(prompts, flags["prompts_format"])[:DIAGNOSED_PROMPTS] if prompts else []
 
-    from dflash_trt.backends.choice import find_gpu
+    from dflash_trt.base.machine import find_gpu
     from dflash_trt.base.options import Options
     from dflash_trt.bundle.engine_sets import engine_sets
     from dflash_trt.bundle.manifest import Bundle

@@ -68,9 +68,10 @@ def demo(output: Path | None, prompt: str) -> None:
 def _prepare(folder: Path) -> "Models":
     """Export and build what is not there yet."""
     from dflash_trt.api import build_engines, export_bundle
-    from dflash_trt.backends.choice import find_gpu, obstacles
-    from dflash_trt.bundle.engine_sets import find_engines
+    from dflash_trt.backends.choice import obstacles
+    from dflash_trt.base.machine import find_gpu
     from dflash_trt.bundle.manifest import Bundle, is_bundle
+    from dflash_trt.engines.library import find_engines
     from dflash_trt.runtime.loading import Models
 
     if not is_bundle(folder):

@@ -14,7 +14,7 @@ from dflash_trt.cli import common
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 
 if TYPE_CHECKING:
-    from dflash_trt.backends.choice import Gpu
+    from dflash_trt.base.machine import Gpu
     from dflash_trt.ops.trials import Verdict
 
 PACKAGES = (
@@ -55,7 +55,7 @@ def inspect(
 ) -> None:
     """Show a bundle's or a checkpoint's settings, and the memory that it needs. No weights are read."""
     from dflash_trt.bundle.manifest import MANIFEST
-    from dflash_trt.bundle.summary import describe_bundle, describe_checkpoint, describe_memory, describe_pair
+    from dflash_trt.runtime.sizing.summary import describe_bundle, describe_checkpoint, describe_memory, describe_pair
 
     if not (Path(source).expanduser() / MANIFEST).exists():
         summary, footprint = describe_pair(source, draft) if draft else describe_checkpoint(source)
@@ -97,8 +97,8 @@ def doctor() -> None:
     """Show what is installed, which backends can run, and how to get the others."""
     import torch
 
-    from dflash_trt.backends.choice import default_threads, find_gpu, obstacles
-    from dflash_trt.decode.costs import processor_name
+    from dflash_trt.backends.choice import obstacles
+    from dflash_trt.base.machine import default_threads, find_gpu, processor_name
 
     machine = [("Python", platform.python_version()), ("CPU", f"{processor_name()}, {default_threads()} threads")]
     if gpu := find_gpu():

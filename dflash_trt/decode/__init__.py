@@ -1,1 +1,1 @@
-"""The device's side of decoding: the round, trees, sampling, and the choice of what to run."""
+"""The device's side of decoding: prefill and the round."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.backends.state import SavedPoint, SlotMemory
 from dflash_trt.backends.verifier import Verifier
+from dflash_trt.cache.state import SavedPoint, SlotMemory
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.decode.round import Outcome, Plan, TokenLogprobs, emit, record, run_round
@@ -131,7 +131,7 @@ class Decoder:
 
     def allowed(self, plan: Plan, lengths: list[int]) -> Plan:
         """The plan, or the full chain in the few rounds in which the backend can take no tree."""
-        if self.drafter and plan.branching and (barrier := self.backend.tree_barrier):
+        if self.drafter and plan.branching and (barrier := self.backend.abilities.tree_barrier):
             first_draft = max((length + 1) % barrier for length in lengths)  # the anchor's row is never moved
             if first_draft + plan.rows - 1 > barrier:
                 return replace(plan, branching=False) if plan.lookup else Plan(self.drafter.settings.depth + 1)

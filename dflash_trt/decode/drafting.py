@@ -79,7 +79,7 @@ class Proposer:
 
     def inject(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor) -> None:
         """Commit count [B] rows of taps [B, S, n * H]."""
-        taps = taps.expand(-1, max(taps.shape[1], self._backend.min_rows), -1)
+        taps = taps.expand(-1, max(taps.shape[1], self._backend.abilities.min_rows), -1)
         if "context" in self._backend.signatures:
             self._backend.run("context", (taps, position), self.state.tensors(slots))
             self.state.commit(slots, position, Path(count, taps.shape[1]))

@@ -1,7 +1,7 @@
 """Building a bundle's engines into a new folder of it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,30 +14,28 @@ from dflash_trt.base.files import cache_folder
 from dflash_trt.base.onnx_builder import DOMAIN
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.base.staging import PREPARED_GRAPHS, require_space, staged_folder
-from dflash_trt.bundle.engine_sets import ENGINES, FULL, TRTLLM_FOLDER, EngineRecord, EngineSet, flavour_for
+from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord, EngineSet
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.bundle.memory import require_memory_to_build
-from dflash_trt.engines import embedded_plugin, formats, plugin, trt_llm
+from dflash_trt.engines import embedded_plugin, formats, plugin
+from dflash_trt.engines.library import flavour_for
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
+from dflash_trt.models.config import FULL
 
 
 def possible_builds(
     bundle: Bundle, limits: Limits, sm: int | None, present_sm: int | None, kv_inject: str | None, target_backend: str
 ) -> list[EngineRecord]:
     """A record for each form of attention that this TensorRT can build and that `kv_inject` allows."""
-    manifest, with_trtllm = bundle.manifest, target_backend == "trtllm"
-    if with_trtllm:
-        trt_llm.refuse_unsupported(manifest)
-    toolchain = Toolchain(FULL if with_trtllm else flavour_for(sm, present_sm))
+    manifest = bundle.manifest
+    toolchain = Toolchain(flavour_for(sm, present_sm) if target_backend == "tensorrt" else FULL)
     sm = _choose_sm(toolchain, sm, present_sm)
     forms = _forms_that_run(manifest, _forms_of_attention(toolchain, kv_inject), sm)
     bundle.require_intact()
     sizes = [manifest.files[f"{graph}.weights"].size for graph in manifest.graphs]
     require_space(bundle.folder, int(1.2 * sum(sizes)), "the engines")
-    require_memory_to_build(manifest)
     common: dict[str, Any] = {
         "flavour": toolchain.flavour,
         "version": toolchain.version,
@@ -79,16 +77,21 @@ def _forms_of_attention(toolchain: Toolchain, wanted: str | None) -> list[tuple[
 
 
 @contextmanager
-def build_engine_set(bundle: Bundle, record: EngineRecord, model: str | Path | None) -> Iterator[EngineSet]:
-    """Yield the engines in a temporary folder, which takes its final name if the block succeeds."""
+def build_engine_set(
+    bundle: Bundle, record: EngineRecord, build_target: Callable[[Path], None] | None
+) -> Iterator[EngineSet]:
+    """Yield the engines in a temporary folder, which takes its final name if the block succeeds.
+
+    `build_target` writes another library's engine of the target there.
+    """
     log.info("Building with %s %s for sm %d, with %s.", record.flavour, record.version, record.sm, record.attention)
     for path in bundle.folder.glob(PREPARED_GRAPHS):  # of builds that were killed
         if (owner := path.suffixes[-2:][0][1:]).isdecimal() and not psutil.pid_exists(int(owner)):
             path.unlink(missing_ok=True)
     with staged_folder(bundle.folder / ENGINES / record.folder_name) as folder:
         graphs = list(bundle.manifest.graphs)
-        if record.target_backend == "trtllm":
-            trt_llm.build_target(bundle.manifest, model, record.limits, folder / TRTLLM_FOLDER)
+        if build_target:
+            build_target(folder)
             graphs.remove("target")
         yield build_graphs(bundle, record, graphs, folder)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dflash_trt.bundle.dtypes import torch_dtype
+from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.engines.plugin import output_types
 from dflash_trt.ops.launch import Kernel, Launch
 from dflash_trt.ops.registry import PLUGIN_KERNELS

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.dtypes import torch_dtype, trt_dtype
+from dflash_trt.engines.dtypes import torch_dtype, trt_dtype
 from dflash_trt.ops.launch import MODEL_TYPE, Kernel
 from dflash_trt.ops.registry import PLUGIN_KERNELS
 

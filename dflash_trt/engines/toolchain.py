@@ -12,7 +12,7 @@ from typing import Any
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.engine_sets import RTX, import_tensorrt
+from dflash_trt.engines.library import RTX, import_tensorrt
 from dflash_trt.engines.prepare import Profile
 
 OLDEST, FIRST_THAT_EMBEDS_PLUGINS, FIRST_WITH_NEW_OPERATORS = (10, 3), (10, 9), (10, 15)

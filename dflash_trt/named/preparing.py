@@ -4,19 +4,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from dflash_trt.api import build_engines, default_dtype, export_bundle
-from dflash_trt.backends.choice import Gpu, find_gpu, obstacles
+from dflash_trt.backends.choice import obstacles
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import Gpu, find_gpu
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.engine_sets import find_engines
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import MANIFEST, Bundle
-from dflash_trt.bundle.memory import Footprint
-from dflash_trt.bundle.summary import planned_manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint, is_hub_id
 from dflash_trt.checkpoints.config import drafter_for, target_settings
 from dflash_trt.checkpoints.known import SHIPPED_DRAFTER, known_drafter
+from dflash_trt.engines.library import find_engines
 from dflash_trt.named.cache import CachedBundle
-from dflash_trt.named.sizing import chosen_limits
+from dflash_trt.runtime.sizing.choice import chosen_limits
+from dflash_trt.runtime.sizing.plan import Footprint
+from dflash_trt.runtime.sizing.summary import planned_manifest
 
 NO_DRAFTER = "none"
 

@@ -30,7 +30,7 @@ class JobMaker:
 
     def __init__(self, chat: ChatModel, backend: Backend) -> None:
         self._chat, self._vocab_size = chat, chat.tokenizer.vocab_size
-        self._own_stop_ids, self._scores_prompts = backend.manifest.stop_token_ids, backend.scores_prompts
+        self._own_stop_ids, self._scores_prompts = backend.manifest.stop_token_ids, backend.abilities.scores_prompts
         self._vocabulary: Any = None
         self._wrapping = threading.Lock()
         self._compiled = lru_cache(maxsize=32)(self._compile)  # an agent sends the same tools with every turn
@@ -42,7 +42,7 @@ class JobMaker:
         if options.min_tokens and len(stop_ids) == self._vocab_size:
             raise RequestError("Every token is a stop token, so `min_tokens` leaves none to choose.", "min_tokens")
         if options.prompt_logprobs is not None and not self._scores_prompts:
-            raise RequestError("A TensorRT-LLM target cannot score a prompt. Use another backend.", "prompt_logprobs")
+            raise RequestError("This backend's target cannot score a prompt. Use another backend.", "prompt_logprobs")
         if not (options.is_constrained or use.needs_grammar):
             return Job(prompt_ids, options, stop_ids, None)
         return Job(prompt_ids, options, stop_ids, self._constraint(prompt_ids, options, use, stop_ids))

@@ -9,19 +9,21 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
-from dflash_trt.backends.choice import open_backend
+from dflash_trt.backends.choice import route_for
+from dflash_trt.backends.graph_verifier import GraphVerifier
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
-from dflash_trt.decode.costs import cached_costs
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.policy import Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
 from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.policy.choice import Adaptive, Fixed, Policy, candidate_plans
+from dflash_trt.policy.costs import cached_costs
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
 from dflash_trt.runtime.scheduler import Scheduler
+from dflash_trt.runtime.sizing.plan import require_memory_to_run
 from dflash_trt.text.tokenizer import Tokenizer
 
 BACKENDS = ("auto", "tensorrt", "trtllm", "onnxruntime", "torch")
@@ -54,11 +56,10 @@ class Models:
         if threads is not None and not 1 <= threads <= 1024:
             raise DFlashError(f"--threads is {threads}. Give a number from 1 to 1024.")
         bundle.require_intact()
+        route = route_for(bundle, backend, max_model_len, max_num_seqs, default_slots)
+        require_memory_to_run(bundle.manifest, route.allocated_limits, route.device)
         with explaining_memory_errors():
-            opened, limits = open_backend(
-                bundle, backend, max_model_len, max_num_seqs, default_slots, threads, cuda_graphs
-            )
-            return cls.on(opened, bundle, limits)
+            return cls.on(route.open(bundle, threads, cuda_graphs), bundle, route.limits)
 
     @classmethod
     def on(cls, backend: Backend, bundle: Bundle, limits: Limits) -> "Models":
@@ -67,7 +68,7 @@ class Models:
 
     def decoder(self, *, drafting: bool = True, slots: int | None = None, lookup: bool = False) -> Decoder:
         slots = slots or self.limits.max_num_seqs
-        target = self.backend.verifier(self.tables["embedding"], slots)
+        target = self.backend.own_target(slots) or GraphVerifier(self.backend, self.tables["embedding"], slots)
         drafter = Proposer(self.backend, self.tables, slots) if drafting and self.backend.manifest.drafter else None
         return Decoder(self.backend, target, drafter, slots, lookup)
 
@@ -111,16 +112,15 @@ class Models:
         if not depth and not lookup:
             return Fixed(PLAIN)
 
-        # A TensorRT-LLM engine is built for chains of the usual depth.
-        longest_chain = DECODE_ROWS if self.backend.verifies_trees else self.backend.manifest.depth + 1
+        longest_chain = self.backend.abilities.longest_chain
         largest = largest_tree(decoder)
         if speculation == "auto":
             if decoder.drafter:
                 decoder.drafter.exact_chains = False
             plans = candidate_plans(depth, largest, self.backend.runner.captures, longest_chain if lookup else 0)
             return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
-        if speculation == "tree" and not self.backend.verifies_trees:
-            raise DFlashError("A TensorRT-LLM target cannot verify trees. Use --speculation chain or auto.")
+        if speculation == "tree" and not self.backend.abilities.verifies_trees:
+            raise DFlashError("This backend's target cannot verify trees. Use --speculation chain or auto.")
 
         if not depth:  # lookup alone has a single branch
             most, usual = longest_chain, DEFAULT_TREE_ROWS
@@ -135,7 +135,7 @@ class Models:
 
 def largest_tree(decoder: Decoder) -> int:
     """The most rows that a tree can fill with different drafts, or 0 if the target verifies none."""
-    if decoder.drafter is None or not decoder.backend.verifies_trees:
+    if decoder.drafter is None or not decoder.backend.abilities.verifies_trees:
         return 0
     width = decoder.drafter.width(DECODE_ROWS, sampled=False)
     return min(DECODE_ROWS, sum(int(width**level) for level in range(decoder.drafter.settings.depth + 1)))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from dflash_trt.base.errors import BusyError, DFlashError, RequestError
 from dflash_trt.base.progress import log
 from dflash_trt.decode.decoder import Chunk, Decoder
-from dflash_trt.decode.matches import Tally
-from dflash_trt.decode.policy import Batch, Policy
 from dflash_trt.decode.round import PLAIN, Outcome, Plan
 from dflash_trt.ops.sampling.sampling import Needs
+from dflash_trt.policy.choice import Batch, Policy
+from dflash_trt.policy.matches import Tally
 from dflash_trt.runtime.placement import Placement
 from dflash_trt.runtime.sequence import Sequence
 

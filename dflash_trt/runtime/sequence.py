@@ -3,12 +3,12 @@
 import secrets
 from dataclasses import dataclass, field
 
-from dflash_trt.backends.state import SavedPoint
+from dflash_trt.cache.state import SavedPoint
 from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.masks import Constraint
-from dflash_trt.decode.policy import Track
 from dflash_trt.decode.round import Outcome
 from dflash_trt.ops.sampling.sampling import Needs
+from dflash_trt.policy.choice import Track
 from dflash_trt.runtime.answer import Answer
 
 MAX_SAVED_POINTS = 3

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_trt.backends.state import ModelState
 from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
+from dflash_trt.cache.state import ModelState
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.models.layers.weighted import fill, without_weights
 from dflash_trt.models.state import declared_state

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from dflash_trt.backends.tensor_rt import TensorRtBackend
+from dflash_trt.backends.tensorrt.backend import TensorRtBackend
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineRecord

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import torch
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
-from dflash_trt.backends.choice import default_threads
-from dflash_trt.backends.tensor_rt import open_engines
+from dflash_trt.backends.choice import open_engines
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import default_threads
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import Limits
@@ -47,7 +47,7 @@ def check_export(bundle: Bundle) -> None:
     if bundle.manifest.dtype != "float32" or size > MAX_EXPORT_CHECK_BYTES or not find_spec("onnxruntime"):
         log.info("The graphs are well-formed. `dflash-trt verify` checks their numbers.")
         return
-    from dflash_trt.backends.onnx_runtime import OnnxRuntimeBackend
+    from dflash_trt.backends.onnxruntime.backend import OnnxRuntimeBackend
 
     _require_sound(bundle, OnnxRuntimeBackend(bundle, Limits(640, 1), default_threads()), "The exported graphs")
 

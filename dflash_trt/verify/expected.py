@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from dflash_trt.backends.pytorch import TorchBackend
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.graphs import StoredWeights

@@ -8,13 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dflash_trt.decode.policy import candidate_plans
 from dflash_trt.decode.round import Plan
 from dflash_trt.decode.scoring import prefill_anew
 from dflash_trt.models.state import update_width
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.tree.layout import Tree
 from dflash_trt.ops.tree.trees import chain_of
+from dflash_trt.policy.choice import candidate_plans
 from dflash_trt.runtime.loading import Models, largest_tree
 from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
 
@@ -44,7 +44,9 @@ class GraphChecks:
         self._expected = expected
         self._decoder = decoder = models.decoder()
         self._tokens, manifest = expected["tokens"].to(backend.device), backend.manifest
-        self._tolerance = INTEGER_KERNEL_TOLERANCE if backend.rounds_activations else TOLERANCES[manifest.dtype]
+        self._tolerance = (
+            INTEGER_KERNEL_TOLERANCE if backend.abilities.rounds_activations else TOLERANCES[manifest.dtype]
+        )
         # Rounding can send a row to another expert, and a recurrent layer's norm can magnify it in a row whose
         # output nearly cancels. Such rows are off by ten times as much as the rest, in Transformers too.
         is_sensitive = bool(manifest.target.experts or update_width(manifest.all_state))
@@ -53,7 +55,7 @@ class GraphChecks:
         self._length = min(len(self._tokens), max(models.limits.max_model_len, CONTEXT + STEP_ROWS))
         self._plans = candidate_plans(manifest.depth, largest_tree(decoder))
         self._shapes = self._shapes_after(CONTEXT)
-        if backend.name != "tensorrt":  # which alone may run other code at each size
+        if not backend.abilities.specialises_shapes:
             self._plans = [self._plans[0], Plan(manifest.depth + 1), self._plans[-1]]
         if (long := self._length - STEP_ROWS) > CONTEXT:
             self._shapes += self._shapes_after(long)[:1]
@@ -64,7 +66,7 @@ class GraphChecks:
         batches = sorted({decoder.batch_for(count + 1) for count in range(decoder.slot_count)})
         lengths = range(context + STEP_ROWS + DECODE_ROWS, backend.limits.cache_rows + 1, 32)
         widths = sorted(set(map(backend.runner.span_for, lengths)))
-        if backend.name == "tensorrt":
+        if backend.abilities.specialises_shapes:
             return list(product([context], batches, widths))
         return sorted({(context, 1, widths[0]), (context, batches[:2][-1], widths[:5][-1])})
 

@@ -31,7 +31,7 @@ def check_rounds(models: Models, probe: list[int], logit_error: float) -> Iterat
 def _answers(models: Models, prompts: list[list[int]]) -> tuple[list[Result], list[Result]]:
     """Greedy and sampled answers, from chains, and then from trees with lookup."""
     greedy, sampled = list[Result](), list[Result]()
-    for speculation in ("chain", "tree") if models.backend.verifies_trees else ("chain",):
+    for speculation in ("chain", "tree") if models.backend.abilities.verifies_trees else ("chain",):
         with models.start(speculation, lookup=speculation == "tree" or None, prefix_caching=False) as engine:
             greedy += engine.generate_many(prompts, GREEDY)
             sampled += engine.generate_many(prompts, SAMPLED) if models.backend.runner.captures else []

@@ -25,9 +25,9 @@ from onnx.reference.op_run import OpRun
 
 from dflash_trt import DFlashError
 from dflash_trt.backends import choice
-from dflash_trt.bundle import engine_sets
-from dflash_trt.bundle.dtypes import torch_dtype
+from dflash_trt.engines import library
 from dflash_trt.engines import plugin as kv_inject
+from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.engines.toolchain import Toolchain
 from dflash_trt.ops import trials
 from tests.stand_ins import cuda
@@ -375,7 +375,7 @@ def install(monkeypatch, version="11.1.0", sm=89):
     monkeypatch.setattr(MODULE, "__version__", version, raising=False)
     monkeypatch.setattr(Toolchain, "build", _build)
     monkeypatch.setattr("dflash_trt.engines.toolchain._collecting_logger", lambda trt, messages: None)
-    for module in (engine_sets, choice):
+    for module in (library, choice):
         monkeypatch.setattr(module, "installed_flavours", lambda: ["tensorrt"])
     for module in (choice, import_module("dflash_trt.api"), import_module("dflash_trt.named.preparing")):
         monkeypatch.setattr(module, "find_gpu", lambda: choice.Gpu(torch.device("cpu"), sm))

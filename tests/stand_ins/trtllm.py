@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from dflash_trt.backends import trt_llm as backend
-from dflash_trt.bundle import trtllm as release
+from dflash_trt.backends.trtllm import backend
+from dflash_trt.backends.trtllm import library as release
 from dflash_trt.checkpoints.config import Config, target_settings
 from dflash_trt.models.layers.rope import rope_weights
 from tests.stand_ins import cuda

@@ -59,10 +59,6 @@ class TargetSettings(StackSettings):
         """What the checkpoint calls a tensor, given its path in our modules."""
         return name if name == "lm_head.weight" else f"model.{name}"
 
-    def tensorrt_llm_obstacle(self) -> str | None:
-        """What TensorRT-LLM would compute wrongly without a word, if anything."""
-        return "this family of targets"
-
 
 class Target(nn.Module):
     """A target without its embedding table and head."""

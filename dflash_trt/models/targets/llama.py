@@ -28,6 +28,3 @@ class Llama(TargetSettings):
             "mlp_bias": config.mlp_bias,
             "tied": config.tie_word_embeddings,
         }
-
-    def tensorrt_llm_obstacle(self) -> str | None:
-        return "the biases in this Llama's MLP" if self.mlp_bias else None

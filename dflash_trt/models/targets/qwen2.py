@@ -19,6 +19,3 @@ class Qwen2(TargetSettings):
     @classmethod
     def fields_from(cls, config: Qwen2Config) -> dict[str, Any]:
         return {"qkv_bias": True, "tied": config.tie_word_embeddings, "windows": config.target_windows()}
-
-    def tensorrt_llm_obstacle(self) -> str | None:
-        return None

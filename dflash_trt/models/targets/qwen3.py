@@ -28,8 +28,3 @@ class Qwen3(TargetSettings):
             "tied": config.tie_word_embeddings,
             "windows": config.target_windows(),
         }
-
-    def tensorrt_llm_obstacle(self) -> str | None:
-        if self.qkv_bias:
-            return "a Qwen3 with attention biases"
-        return "a Qwen3 with as many KV heads as heads" if self.heads == self.kv_heads else None

@@ -111,9 +111,6 @@ class Qwen35(TargetSettings):
             name = name.replace(".self_attn.", ".linear_attn.")
         return super().stored_name(name)
 
-    def tensorrt_llm_obstacle(self) -> str | None:
-        return "a target with recurrent layers"
-
 
 class Qwen35Text(Qwen35):
     """The text model saved by itself."""

@@ -52,6 +52,3 @@ class Qwen3Moe(TargetSettings):
         if index in self.dense_layers:
             return super().layer(index)
         return DecoderLayer(self, SelfAttention(self, None), RoutedMlp(self.hidden_size, self.experts))
-
-    def tensorrt_llm_obstacle(self) -> str | None:
-        return "a mixture of experts"

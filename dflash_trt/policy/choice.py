@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from dflash_trt.decode.acceptance_model import QUALITIES, expected_tokens
-from dflash_trt.decode.costs import Corrections, Costs
-from dflash_trt.decode.matches import Match
 from dflash_trt.decode.round import PLAIN, Plan
 from dflash_trt.ops.lookup.lookup import LONGEST_MATCH
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.sampling.sampling import Needs
+from dflash_trt.policy.acceptance import QUALITIES, expected_tokens
+from dflash_trt.policy.costs import Corrections, Costs
+from dflash_trt.policy.matches import Match
 
 FIRST_GUESS = 0.5
 MEMORY = 0.975  # how much of a request's evidence a round leaves standing

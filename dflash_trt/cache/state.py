@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.recurrent_store import RecurrentStore
 from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS, Limits
+from dflash_trt.cache.recurrent_store import RecurrentStore
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring
 from dflash_trt.ops.tree.layout import Path
 

@@ -1,10 +1,10 @@
 """The length and the number of slots for a model that was given neither."""
 
-from dflash_trt.backends.choice import Gpu
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.bundle.fit import fit
+from dflash_trt.base.machine import Gpu, device_memory, host_memory
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.memory import Footprint, device_memory, host_memory
+from dflash_trt.runtime.sizing.fit import fit
+from dflash_trt.runtime.sizing.plan import Footprint
 
 # (length, slots), in the order in which memory is best spent. An agent needs a long context first.
 # Then it gains from a few slots, since its side requests would else push its conversation out of the cache.

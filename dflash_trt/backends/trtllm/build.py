@@ -4,15 +4,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.backends.trtllm.library import TAPS_OUTPUT, TRTLLM_FOLDER, import_trtllm
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import write_json
 from dflash_trt.base.validation import without_nulls
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
 from dflash_trt.checkpoints.checkpoint import INDEX, Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.models.targets.qwen3_5 import Qwen35
 
 _HEAD_SIZES = (32, 48, 64, 80, 96, 104, 112, 128, 144, 160, 192, 224, 256)  # of its attention plugin
 _LOADER_WORDS = ("vila", "llava", "exaone")  # in a path, these make its Llama loader expect other tensor names
@@ -27,7 +28,7 @@ def refuse_unsupported(manifest: Manifest) -> None:
             "A TensorRT-LLM target needs an unquantised float16 or bfloat16 bundle: in float32 its attention "
             "ignores the cache. Export with --dtype bfloat16."
         )
-    if obstacle := "sliding windows" if target.windows else target.tensorrt_llm_obstacle():
+    if obstacle := _miscomputed(target):
         raise DFlashError(f"TensorRT-LLM does not compute {obstacle} correctly. Use --target-backend tensorrt.")
     if target.head_size not in _HEAD_SIZES:
         raise DFlashError(
@@ -38,7 +39,22 @@ def refuse_unsupported(manifest: Manifest) -> None:
     import_trtllm()
 
 
-def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, folder: Path) -> None:
+def _miscomputed(target: TargetSettings) -> str | None:
+    """What it would compute wrongly without a word, if anything."""
+    is_qwen3 = target.family == "qwen3"
+    faults = {
+        "sliding windows": target.windows,
+        "a target with recurrent layers": isinstance(target, Qwen35),
+        "a mixture of experts": target.experts,
+        "this family of targets": target.family not in ("llama", "qwen2", "qwen3"),
+        "the biases in this Llama's MLP": target.mlp_bias,
+        "a Qwen3 with attention biases": is_qwen3 and target.qkv_bias,
+        "a Qwen3 with as many KV heads as heads": is_qwen3 and target.heads == target.kv_heads,
+    }
+    return next((fault for fault, is_there in faults.items() if is_there), None)
+
+
+def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, engines_folder: Path) -> None:
     trtllm, source, target = import_trtllm(), manifest.target_source, manifest.target
     try:
         checkpoint = Checkpoint(model) if model else Checkpoint(source.name, source.revision)
@@ -64,7 +80,7 @@ def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, f
             layer.attention.q_layernorm.eps = layer.attention.k_layernorm.eps = target.norm_epsilon
         _tap(network, manifest.taps, target.layers)
         config = _build_config(manifest.depth, limits, Path(temporary) / "timing.cache")
-        trtllm.build(network, config).save(str(folder))
+        trtllm.build(network, config).save(str(engines_folder / TRTLLM_FOLDER))
 
 
 def _write_readable_checkpoint(folder: Path, checkpoint: Checkpoint, target: TargetSettings, limits: Limits) -> None:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import device_memory, host_memory
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.layers.linear import Linear
@@ -19,7 +18,6 @@ from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, update_width
 from dflash_trt.ops.rows import DECODE_ROWS
 
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
 
 
@@ -113,21 +111,3 @@ def require_memory_to_build(manifest: Manifest) -> None:
             f"The builder needs about {needed / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
             "GB with its swap. Add swap, export with --quantize, or run without engines, with --backend torch."
         )
-
-
-def device_memory(device: torch.device) -> int:
-    # A Jetson's GPU shares the host's memory, and counts the file cache there as taken.
-    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
-        return host_memory()
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + cached)
-
-
-def host_memory() -> int:
-    import psutil
-
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limits.append(int(path.read_text()))
-    return int(min(limits) + psutil.swap_memory().total)

@@ -11,6 +11,7 @@ import torch
 from dflash_trt.base.errors import DFlashError
 
 RELEASE = "1.2.1"
+TRTLLM_FOLDER = "trtllm"  # among the engines
 TAPS_OUTPUT = "dflash_taps"
 
 

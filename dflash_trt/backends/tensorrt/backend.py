@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import mapped
 from dflash_trt.base.staging import staged_file
-from dflash_trt.bundle.dtypes import torch_dtype
-from dflash_trt.bundle.engine_sets import RTX, EngineSet, import_tensorrt
+from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.graph_io import Port
 from dflash_trt.bundle.limits import LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.engines.dtypes import torch_dtype
+from dflash_trt.engines.library import RTX, import_tensorrt
 from dflash_trt.ops.rows import DECODE_ROWS
 
 
 class TensorRtBackend(Backend):
     name = "tensorrt"
-    min_rows = 2  # a profile that admits a single row doubles the engine
+    abilities = Abilities(min_rows=2, specialises_shapes=True)  # a profile that admits one row doubles the engine
 
     def __init__(
         self,
@@ -42,8 +44,7 @@ class TensorRtBackend(Backend):
             register(self._trt)
         self._logger = self._trt.Logger(self._trt.Logger.WARNING)
         self._runtime = self._trt.Runtime(self._logger)
-        # A TensorRT-LLM engine stands in for the target's graph.
-        graphs = graphs or [g for g in manifest.graphs if g != "target" or record.target_backend == "tensorrt"]
+        graphs = graphs or manifest.graphs
         self._inputs = {graph: record.inputs_of(self.signatures[graph], manifest) for graph in graphs}
         self._engines = {graph: self._load(graph) for graph in graphs}
         # Engines run one after another, so all their contexts share one scratch buffer.
@@ -164,12 +165,3 @@ def _require(succeeded: bool, action: str) -> None:
     """TensorRT reports failure by its return value, and the reason in its log."""
     if not succeeded:
         raise RuntimeError(f"TensorRT failed to {action}; its log above says why.")
-
-
-def open_engines(manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool = True) -> Backend:
-    if engines.record.target_backend == "tensorrt":
-        return TensorRtBackend(manifest, engines, device, cuda_graphs)
-    from dflash_trt.backends.trt_llm import TrtLlmBackend
-
-    # Its lengths become kernel arguments, which a CUDA graph would freeze.
-    return TrtLlmBackend(manifest, engines, device, cuda_graphs=False)

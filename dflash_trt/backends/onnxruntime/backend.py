@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -11,10 +12,11 @@ import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
+from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend, copy_all
-from dflash_trt.backends.fused_experts import fuse_experts
-from dflash_trt.backends.steady_attention import SUM_BLOCK, make_steady
-from dflash_trt.backends.widened_fp4 import widen_fp4
+from dflash_trt.backends.onnxruntime.fused_experts import fuse_experts
+from dflash_trt.backends.onnxruntime.steady_attention import SUM_BLOCK, make_steady
+from dflash_trt.backends.onnxruntime.widened_fp4 import widen_fp4
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.onnx_builder import ONNX_TYPES
 from dflash_trt.bundle.graphs import read_graph
@@ -35,9 +37,11 @@ class OnnxRuntimeBackend(Backend):
         self.threads = threads
         self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
         self._bindings: dict[object, _Binding] = {}
-        self.rounds_activations = _has_integer_kernels(bundle.manifest)
+        self.abilities = Abilities(rounds_activations=_has_integer_kernels(bundle.manifest))
         if _needs_steady_attention(bundle.manifest):
-            self.tree_barrier, self.min_rows = SUM_BLOCK, 1 if self._lone_rows_are_steady() else 2
+            self.abilities = replace(
+                self.abilities, tree_barrier=SUM_BLOCK, min_rows=1 if self._lone_rows_are_steady() else 2
+            )
 
     @property
     def description(self) -> str:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from dflash_trt.bundle.engine_sets import engine_sets
-from dflash_trt.bundle.fit import fit
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.bundle.memory import Footprint
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, drafter_settings, target_settings, warn_of_guesses
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
 from dflash_trt.models.state import declared_state
+from dflash_trt.runtime.sizing.fit import fit
+from dflash_trt.runtime.sizing.plan import Footprint
 
 Summary = dict[str, dict[str, Any]]
 PLANNED_DTYPE = torch.bfloat16  # for checkpoints, which have not been exported yet

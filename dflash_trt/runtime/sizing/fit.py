@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.memory import Footprint
 from dflash_trt.quant.kinds import INT4, INT8
+from dflash_trt.runtime.sizing.plan import Footprint
 
 SHORTEST_USEFUL = 1024  # tokens. A shorter context is not suggested
 

@@ -1,10 +1,8 @@
 """What each kind of round costs on this device: measured once and kept in a cache, then corrected by real rounds."""
 
 import math
-import platform
 import time
 from contextlib import suppress
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +11,7 @@ from pydantic import PositiveFloat
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
+from dflash_trt.base.machine import processor_name
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Record, checked
 from dflash_trt.base.versions import VERSION
@@ -88,14 +87,6 @@ class Corrections:
         mean = self._own[compared].mean()
         self._own[compared] -= mean
         self._drift += mean
-
-
-def processor_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:

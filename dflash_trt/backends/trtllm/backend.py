@@ -1,20 +1,22 @@
 """A TensorRT-LLM engine as the target, driven directly: prefill chunks and chains are both context requests."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.state import JUNK_ROWS, SavedPoint
-from dflash_trt.backends.tensor_rt import TensorRtBackend
+from dflash_trt.backends.tensorrt.backend import TensorRtBackend
+from dflash_trt.backends.trtllm.library import TAPS_OUTPUT, TRTLLM_FOLDER, import_trtllm
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import mapped, read_json_object
 from dflash_trt.base.validation import Foreign, checked
-from dflash_trt.bundle.dtypes import torch_dtype
-from dflash_trt.bundle.engine_sets import TRTLLM_FOLDER
-from dflash_trt.bundle.trtllm import TAPS_OUTPUT, import_trtllm
+from dflash_trt.bundle.engine_sets import EngineSet
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.cache.state import JUNK_ROWS, SavedPoint
+from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.models.settings import Positions
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.ops.tree.layout import Path, Tree
@@ -81,14 +83,21 @@ class PagedCache:
 
 
 class TrtLlmBackend(TensorRtBackend):
-    verifies_trees = False  # a context request is causal
-    scores_prompts = False  # its engine gives logits for only a few rows
+    def __init__(self, manifest: Manifest, engines: EngineSet, device: torch.device) -> None:
+        # Its lengths become kernel arguments, which a CUDA graph would freeze.
+        super().__init__(
+            manifest, engines, device, cuda_graphs=False, graphs=[g for g in manifest.graphs if g != "target"]
+        )
+        # A context request is causal. The engine is built for chains of the usual depth, and gives no other logits.
+        self.abilities = replace(
+            self.abilities, verifies_trees=False, longest_chain=manifest.depth + 1, scores_prompts=False
+        )
 
     @property
     def description(self) -> str:
         return f"trtllm with {super().description}"
 
-    def verifier(self, embedding: Tensor, slots: int) -> Verifier:
+    def own_target(self, slots: int) -> Verifier:
         return TrtLlmVerifier(self, slots)
 
 

@@ -1,0 +1,44 @@
+"""The target of any backend that runs the bundle's own graphs."""
+
+import torch
+from torch import Tensor
+
+from dflash_trt.backends.base import Backend
+from dflash_trt.backends.verifier import Verifier
+from dflash_trt.cache.state import ModelState
+from dflash_trt.ops.tree.layout import Path, Tree, chain_layout, take_rows
+
+
+class GraphVerifier(Verifier):
+    state: ModelState
+
+    def __init__(self, backend: Backend, embedding: Tensor, slots: int) -> None:
+        self._backend, self._embedding, self.min_rows = backend, embedding, backend.abilities.min_rows
+        self.state = backend.new_state("target", slots)
+        self._updates: list[Tensor] = []  # the last step's, if the target has recurrent layers
+
+    def prefill(
+        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        inputs = (self._embed(tokens), position, *chain_layout(len(tokens), tokens.shape[1], tokens.device), span)
+        hidden, taps, *updates = self._backend.run("target", inputs, self.state.tensors(slots))
+        self.state.commit(slots, position, Path(count, tokens.shape[1]), *updates)
+        self._prefilled = hidden
+        if not wants_logits:
+            return None, taps
+        return self._backend.target_logits(take_rows(hidden, count[:, None] - 1))[:, 0], taps
+
+    def prefill_logits(self, index: int, rows: slice) -> Tensor:
+        return self._backend.target_logits(self._prefilled[index, None, rows])
+
+    def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
+        hidden, taps, *self._updates = self._backend.run("target", inputs, self.state.tensors(slice(len(position))))
+        return self._backend.target_logits(hidden), taps
+
+    def commit(self, position: Tensor, path: Path) -> None:
+        # A row's depth is its final offset, so its RoPE is right wherever it is moved.
+        self.state.commit(slice(len(position)), position, path, *self._updates)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return torch.embedding(self._embedding, tokens).to(self._backend.dtype)

@@ -1,0 +1,1 @@
+"""ONNX Runtime as a backend, and the rewrites that suit a graph to it."""

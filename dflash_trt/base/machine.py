@@ -1,0 +1,56 @@
+"""What this machine has: its processor, its GPU and their memory."""
+
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: torch.device
+    sm: int
+
+
+def find_gpu() -> Gpu | None:
+    if not torch.cuda.is_available():
+        return None
+    major, minor = torch.cuda.get_device_capability()
+    return Gpu(torch.device("cuda", torch.cuda.current_device()), major * 10 + minor)
+
+
+def default_threads() -> int:
+    """Physical cores as torch counts them, within those this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(torch.get_num_threads(), allowed)
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def device_memory(device: torch.device) -> int:
+    # A Jetson's GPU shares the host's memory, and counts the file cache there as taken.
+    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
+        return host_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def host_memory() -> int:
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(path.read_text()))
+    return int(min(limits) + psutil.swap_memory().total)
