@@ -40,7 +40,7 @@ lint: .venv/installed-for-tests
 test-dynamo: .venv-dynamo/layered
 	.venv-dynamo/bin/python -m pip install --quiet --no-deps ai-dynamo==1.6.1
 	.venv-dynamo/bin/python -m pip install --quiet --no-warn-conflicts --requirement runtime/dynamo-requirements.txt
-	DYNAMO_PYTHON=$(CURDIR)/.venv-dynamo/bin/python $(BIN)/pytest tests/test_dynamo.py
+	DYNAMO_PYTHON=$(CURDIR)/.venv-dynamo/bin/python $(BIN)/pytest tests/serve/test_dynamo.py
 
 # The runtime under the versions that TensorRT-LLM 1.2.1 pins, without the families that it cannot run,
 # or the drafters' heads that use neither Transformers nor ONNX.
@@ -49,7 +49,7 @@ test-trtllm-pins: .venv-pins/layered
 	.venv-pins/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.3 "numpy<2" "onnx<1.20" "scipy<1.17"
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-pins/bin/python -m pytest -p xdist.plugin -n 2 --dist loadfile \
 		-k "not (compiled or qwen3_5 or qwen3_moe or gemma4 or muse_glimmer or gpt_oss or dspark or domino)" \
-		tests/test_reference.py tests/test_stops.py tests/test_slots.py tests/test_trtllm.py
+		tests/backends/test_reference.py tests/runtime/test_stops.py tests/cache/test_slots.py tests/backends/test_trtllm.py
 
 # Triton is left out, since a CUDA build of torch pins its own.
 lock: .venv/installed-for-tests

@@ -7,8 +7,8 @@ import torch
 from hypothesis import settings
 
 from dflash_trt import export_bundle
-from tests.pairs import REFERENCE
-from tests.traces import keep_traces
+from tests.support.pairs import REFERENCE
+from tests.support.traces import keep_traces
 
 # Tests run two at a time, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -24,9 +24,9 @@ from dflash_trt.ops.attention import launches
 from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.blocks import Blocks, draft_blocks
-from tests import device_checks
-from tests.attention_cases import assert_equals_torch, make_case
-from tests.pairs import PAIRS, REFERENCE, ROOT, torch_models
+from tests.support import device_checks
+from tests.support.attention_cases import assert_equals_torch, make_case
+from tests.support.pairs import PAIRS, REFERENCE, ROOT, torch_models
 
 CONTEXTS = (512, 4096, 32768)
 TOY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "vocab_size": 256, "num_hidden_layers": 4}
@@ -64,7 +64,7 @@ def run_pytest():
     if missing:
         print(f"skipped: pytest -m gpu (exported bundles and TensorRT engines), for want of {', '.join(missing)}")
         return 0
-    tests = ["tests/test_kernels.py", "tests/test_on_device.py"]
+    tests = ["tests/ops/test_kernels.py", "tests/backends/test_on_device.py"]
     return subprocess.run(
         [sys.executable, "-m", "pytest", "-m", "gpu", "-k", "not compiles and not float32", "-rs", "-q", *tests],
         cwd=ROOT,

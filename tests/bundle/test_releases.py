@@ -1,0 +1,95 @@
+"""The two promises: programs written for a release keep working, and what it stored still opens."""
+
+import json
+
+import pytest
+
+from dflash_trt import Options, export_bundle, load
+from dflash_trt.named.cache import CachedBundle
+from tests.support.interface import whole_interface
+from tests.support.pairs import REFERENCE, ROOT
+from tests.support.stand_ins import tensorrt
+
+RELEASES = ROOT / "tests" / "data" / "releases"
+FIRST, SECOND = RELEASES / "0.1.0", RELEASES / "0.2.0"
+
+
+def broken(released, today, path=""):
+    """Everything in `released` that is missing or different `today`. Additions break nothing."""
+    if isinstance(released, dict) and isinstance(today, dict):
+        return [fault for key in released for fault in broken(released[key], today.get(key, ...), f"{path}/{key}")]
+    if isinstance(released, list) and isinstance(today, list):
+        return [f"{path} lacks {item}" for item in released if item not in today]
+    is_optional_now = path.endswith("/required") and today is False
+    return [] if released == today or is_optional_now else [f"{path} was {released!r} and is {today!r}"]
+
+
+def test_the_interface_is_kept(exported):
+    today = whole_interface(exported())
+    for release in (FIRST, SECOND):
+        assert broken(json.loads((release / "interface.json").read_text()), today) == []
+
+
+def test_a_lost_key_or_a_changed_default_counts_as_broken():
+    released = {"flag": {"default": "8"}, "keys": ["a", "b"]}
+    assert broken(released, {"flag": {"default": "8"}, "keys": ["c", "b", "a"], "new": 1}) == []
+    assert len(broken(released, {"flag": {"default": "4"}, "keys": ["a"]})) == 2
+    assert len(broken(released, {})) == 2
+
+
+def check_results(stored, backend, bundle=None, tokens=32, count=6):
+    results = map(json.loads, (stored.parent / "results.jsonl").read_text().splitlines())
+    runs = [run for run in results if run["stored"] == stored.name]
+    assert len(runs) == 6
+    for run in runs[:count]:
+        plan = {"speculation": run["speculation"], "verify_rows": run["verify_rows"]}
+        with load(bundle or stored, backend=backend, **plan) as engine:
+            result = engine.generate(run["prompt"], Options(max_new_tokens=tokens, **run["options"]))
+        assert result.token_ids == run["token_ids"][:tokens]
+        assert result.rounds[:-1] == run["rounds"][: len(result.rounds) - 1]
+
+
+BUNDLES = ["0.1.0/window", "0.1.0/dflash2", "0.1.0/llama", "0.2.0/qwen3_5", "0.2.0/qwen3_5-w4a16", "0.2.0/gpt_oss"]
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("0.1.0/window", "torch"),
+        ("0.1.0/window", "onnxruntime"),
+        ("0.1.0/dflash2", "torch"),
+        *((name, backend) for name in BUNDLES[3:] for backend in ("torch", "onnxruntime")),
+    ],
+)
+def test_stored_bundles_give_their_results(name, backend):
+    check_results(RELEASES / name, backend)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
+@pytest.mark.parametrize("name", BUNDLES)
+def test_stored_bundles_verify(run, name, backend):
+    assert "No fault found" in run("verify", RELEASES / name, "--backend", backend).stdout
+
+
+@pytest.mark.parametrize("name", ["0.1.0/window", "0.2.0/qwen3_5"])
+def test_stored_engines_give_their_results(monkeypatch, run, name):
+    tensorrt.install(monkeypatch)
+    check_results(RELEASES / name, "tensorrt")
+    assert "No fault found with tensorrt" in run("verify", RELEASES / name).stdout
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("0.1.0/dflash2", 15), ("0.2.0/gpt_oss", 5)])
+def test_stored_engines_with_the_plugin_give_their_results(monkeypatch, name, tokens):
+    tensorrt.install(monkeypatch)
+    check_results(RELEASES / name, "tensorrt", tokens=tokens, count=1)  # the interpreter is slow
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda path: path.name)
+def test_stored_drafters_give_their_results(tmp_path, release):
+    bundle = export_bundle(REFERENCE / "qwen3" / "target", release / "drafter", tmp_path / "bundle", dtype="float32")
+    check_results(release / "drafter", "onnxruntime", bundle)
+
+
+def test_a_model_that_was_run_by_name_is_found_in_the_cache():
+    for folder, settings in json.loads((SECOND / "cache.json").read_text()).items():
+        assert CachedBundle.of(*settings).folder.name == folder

@@ -1,0 +1,127 @@
+"""Checkpoints as other tools and fine-tunes leave them. Each is made from a reference pair, whose results it keeps."""
+
+import json
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dflash_trt import DFlashError
+from dflash_trt.checkpoints.config import Config, drafter_settings
+from dflash_trt.export.pair import Pair
+from tests.support.driving import Driver
+from tests.support.pairs import copy_pair, edit_json, edit_tensors, recorded, torch_models
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return copy_pair("qwen3", tmp_path)
+
+
+def gives_its_recorded_rounds(pair):
+    row = recorded(pair.name)[0]
+    result = Driver(torch_models(pair)).answer(row["prompt_ids"], limit=48)
+    return (result.token_ids, result.rounds[: len(row["rounds"])]) == (row["token_ids"], row["rounds"])
+
+
+def test_of_old_and_new_weights_those_that_transformers_loads_are_taken(pair):
+    from transformers import AutoModelForCausalLM
+
+    target, name = pair / "target", "model.norm.weight"
+    tensors = load_file(target / "model.safetensors")
+
+    def both_load(expected):
+        theirs = AutoModelForCausalLM.from_pretrained(target).state_dict()[name]
+        return torch.equal(theirs, expected) and torch.equal(Pair(target, None).model.tensor(name), expected)
+
+    save_file(tensors | {name: -tensors[name]}, target / "model-00001-of-00001.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "model-00001-of-00001.safetensors")}
+    (target / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert both_load(tensors[name])
+    edit_json(target, transformers_weights="model.safetensors.index.json")
+    assert both_load(-tensors[name])
+    (target / "adapter_config.json").write_text("{}")
+    with pytest.raises(DFlashError, match="LoRA adapter"):
+        Pair(target, None)
+
+
+def test_a_drafters_own_mask_embedding_is_used_and_never_run(pair):
+    path, row = pair / "drafter" / "mask_embedding.pt", load_file(pair / "target" / "model.safetensors")
+    edit_json(pair / "drafter", dflash_config={"mask_token_id": 271})
+    assert not gives_its_recorded_rounds(pair)
+    torch.save({"mask_token_id": 271, "embedding": row["model.embed_tokens.weight"][259].clone()}, path)
+    assert gives_its_recorded_rounds(pair)
+
+    class Code:
+        def __reduce__(self):
+            return open, (str(pair / "ran"), "w")
+
+    for write, message in (
+        (lambda: torch.save({"mask_token_id": 5, "embedding": torch.ones(64)}, path), "mask token 271"),
+        (lambda: path.write_bytes(pickle.dumps(Code(), 2)), "more than tensors"),
+    ):
+        write()
+        with pytest.raises(DFlashError, match=message):
+            torch_models(pair)
+    assert not (pair / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["rope_theta", "block_size"])
+def test_a_guess_about_a_drafter_is_told(pair, caplog, name):
+    Pair(pair / "target", pair / "drafter")
+    assert not caplog.text
+    edit_json(pair / "drafter", **{name: ...})
+    Pair(pair / "target", pair / "drafter")
+    assert f"does not state `{name}`" in caplog.text
+
+
+def test_the_tokenizers_end_token_stops_an_answer(pair):
+    edit_json(pair / "target" / "generation_config.json", eos_token_id=256)
+    assert Pair(pair / "target", None).stop_token_ids == (256, 258)
+
+
+def resize(pair, size):
+    """New tokens get logits of zero, which are never the largest."""
+
+    def change(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, size - len(tensors[name])))
+
+    edit_tensors(pair / "target", change)
+    edit_json(pair / "target", vocab_size=size)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "dflash2", "dspark"])
+def test_a_resized_vocabulary_keeps_its_drafter(tmp_path, caplog, name):
+    resize(pair := copy_pair(name, tmp_path), 288)
+    assert gives_its_recorded_rounds(pair) and "resized" in caplog.text
+
+
+def test_a_resized_vocabulary_is_trained_for_unless_it_lost_the_mask_token(tmp_path, run):
+    resize(pair := copy_pair("dflash2", tmp_path), 288)
+    (prompts := tmp_path / "prompts.txt").write_text("a\nb\nc\n")
+    flags = ("--model", pair / "target", "--prompts", prompts, "--max-new-tokens", 12, "--epochs", 1)
+    run("train", *flags, "--init", pair / "drafter", "--output", tmp_path / "out")
+    assert len(Pair(pair / "target", tmp_path / "out").tables()["successor_codebook"]) == 288
+    resize(pair, 259)
+    with pytest.raises(DFlashError, match="drops the drafter's mask token"):
+        torch_models(pair)
+
+
+def test_dflash2_as_modelopt_and_speculators_save_it(tmp_path):
+    pair = copy_pair("dflash2", tmp_path)
+    config = json.loads((path := pair / "drafter" / "config.json").read_text())
+    edit_json(path, dflash_config={"projector_type": "dflash2", "causal": False}, is_causal=False)
+    assert gives_its_recorded_rounds(pair)
+    own, labels = config.pop("dflash_config"), {"architectures": config.pop("architectures")}
+    labels |= {"speculators_model_type": "dflash2", "draft_vocab_size": 272, "sample_from_anchor": False}
+    taps = [layer + 1 for layer in own.pop("target_layer_ids")]
+    path.write_text(json.dumps(labels | own | {"transformer_layer_config": config, "aux_hidden_state_layer_ids": taps}))
+    assert gives_its_recorded_rounds(pair)
+
+
+def test_modelopts_window_is_on_every_layer_and_not_causal(pair):
+    config = json.loads((pair / "drafter" / "config.json").read_text())
+    config["dflash_config"] |= {"use_swa": True, "swa_window_size": 16, "projector_type": "dflash"}
+    assert [(mask.causal, mask.window) for mask in drafter_settings(Config(config, "c")).masks] == [(False, 16)] * 2

@@ -1,0 +1,180 @@
+"""The plugins around the attention kernels, with NVIDIA's own registry, descriptors and decorators."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import cycle
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dflash_trt import DFlashError, build_engines
+from dflash_trt.bundle.engine_sets import engine_sets
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.decode.round import Plan
+from dflash_trt.engines import plugin
+from dflash_trt.ops import trials
+from dflash_trt.ops.launch import Kernel
+from dflash_trt.runtime.loading import Models
+from tests.support.attention_cases import TOLERANCES, assert_equals_torch, make_case
+from tests.support.driving import Driver
+from tests.support.pairs import PAIRS, ROOT, recorded
+from tests.support.stand_ins import tensorrt
+
+lean = pytest.importorskip("tensorrt_lean")
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter takes host memory")
+SMALL = {"max_model_len": 64, "max_num_seqs": 1}
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    tensorrt.host_memory_for_plugins(monkeypatch)
+    plugin.register(tensorrt.MODULE)
+
+
+def through_plugins(one_address, check=lambda *_: None):
+    """Stands where `launches` does. Each kernel's outputs have the shapes and types that its plugin declares."""
+
+    def kv_inject(spec, caches, keys, values, first_row, queries, layout):
+        def run(name, inputs):
+            made = tensorrt.create_plugin(name, **vars(spec), multiprocessors=6, itemsize=values.itemsize)
+            inputs = [tensor.contiguous() for tensor in inputs]
+            outputs = inputs[:2] if name == "KvInject" and one_address else tensorrt.outputs_for(made, inputs)
+            check(made, inputs, outputs)
+            tensorrt.enqueue(made, inputs, outputs)
+            return outputs
+
+        caches[:] = run("KvInject", [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight])
+        places = (layout.position, layout.first_query, layout.depth, layout.sees)
+        splits = run("KvAttend", [*caches, queries.heads, queries.cos, queries.sin, *places, queries.norm_weight])
+        return run("KvJoin", [*splits, queries.heads, torch.ones(1)])[0]
+
+    return SimpleNamespace(kv_inject=kv_inject)
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("one_address", [True, False])
+def test_the_plugins_give_torchs_result_and_count_copied_caches(registered, monkeypatch, dtype, one_address):
+    monkeypatch.setattr(plugin.CacheCopies, "count", 0)
+    case = make_case(0, [50, 3], 6, dtype, window=20, ring=True, context=33)  # which makes caches of 64 rows
+    assert_equals_torch(case, case.run(through_plugins(one_address)))
+    assert plugin.CacheCopies.count == (0 if one_address else 2)
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", list(TOLERANCES))
+def test_each_plugin_takes_only_its_own_types_and_declares_no_alias(registered, dtype):
+    def check(made, inputs, outputs):
+        assert isinstance(made, lean.IPluginV3) and not hasattr(made, "get_aliased_input")
+        linear = tensorrt.TensorFormat.LINEAR
+        offered = [
+            SimpleNamespace(desc=SimpleNamespace(type=tensorrt.describe(x).type, format=linear))
+            for x in inputs + outputs
+        ]
+        made.configure_plugin(offered[: len(inputs)], offered[len(inputs) :])
+        for index, tensor in enumerate(offered):
+            assert made.supports_format_combination(index, offered[: index + 1], len(inputs)), index
+            right, tensor.desc.type = tensor.desc.type, lean.DataType.BOOL
+            assert not made.supports_format_combination(index, offered, len(inputs))
+            tensor.desc.type, tensor.desc.format = right, tensorrt.TensorFormat.CHW4
+            assert not made.supports_format_combination(index, offered, len(inputs))
+            tensor.desc.format = linear
+        checked.append(made.plugin_name)
+
+    checked = []
+    make_case(0, [57], 2, dtype).run(through_plugins(True, check))
+    assert checked == ["KvInject", "KvAttend", "KvJoin"]
+
+
+def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(pytestconfig.cache.mkdir("triton"))
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.embed_kernels"], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    found = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    assert [kernel["name"] for kernel in found] == [
+        "write_kernel",
+        "attend_kernel",
+        "join_kernel",
+        "list_kernel",
+        "routed_kernel",
+    ], done.stderr
+    write, attend, join, lists, routed = found
+    assert (lists["grid"], lists["sizes"], lists["shapes"]) == ([128, 1, 1], [128], [[128, 128], [128]])
+    assert (routed["grid"], routed["sizes"], routed["shapes"]) == ([48, 128, 1], [128], [[16, 8, 1536]])
+    assert (write["grid"], write["sizes"], write["shapes"]) == ([16, 2, 1], [16, 4224, 1024], [[2, 8, 4224, 128]] * 2)
+    assert (attend["grid"], attend["sizes"]) == ([1, 17, 16], [16, 17, 4224, 4096])
+    assert (join["grid"], join["sizes"], join["shapes"]) == ([256, 1, 1], [1024, 17], [[2, 16, 32, 128]])
+    assert [kernel["parameters"] for kernel in found] == [13, 16, 7, 4, 8]
+    assert [kernel["types"] for kernel in found] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"], ["INT32"] * 2, ["BF16"]]
+
+
+@pytest.fixture
+def unverified(monkeypatch):
+    monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)  # minutes, in the interpreter
+
+
+@interpreted
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss"])
+def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(own_bundle, monkeypatch, unverified, name):
+    tensorrt.install(monkeypatch, "10.14.1")
+    folder, row = own_bundle(name), recorded(name)[0]
+    build_engines(folder, kv_inject="plugin", **SMALL)
+    count, calls = 1 + sum(row["rounds"][:2]), (tensorrt.ExpertLists.calls, tensorrt.RoutedProduct.calls)
+    result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
+    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
+    assert (tensorrt.ExpertLists.calls - calls[0], tensorrt.RoutedProduct.calls - calls[1]) == (3 * 4, 3 * 8)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("name", "version"), list(zip(PAIRS, ["10.14.1", "10.3.0", "11.1.0", "10.15.1"], strict=False))
+)
+def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, unverified, name, version):
+    tensorrt.install(monkeypatch, version)
+    folder, row = own_bundle(name), recorded(name)[0]
+    build_engines(folder, kv_inject="plugin", **SMALL)
+    count, calls = 1 + sum(row["rounds"][:4]), tensorrt.KvAttend.calls
+    models = Models.open(Bundle.open(folder), "tensorrt")
+    result = Driver(models).answer(row["prompt_ids"], limit=count)
+    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:4])
+    assert (
+        tensorrt.KvAttend.calls - calls == 4 + 6 * 4
+    )  # the target's layers in prefill, and both models' in each round
+    assert Driver(models, Plan(6, branching=True)).answer(row["prompt_ids"], limit=4).token_ids == row["token_ids"][:4]
+    assert models.backend.runner.span_for(10) == models.backend.runner.span_for(150)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("times", "is_broken", "chosen"), [([1, 2], False, "plugin"), ([2, 1], False, "native"), ([1, 2], True, "native")]
+)
+def test_a_build_takes_the_faster_right_attention(
+    own_bundle, monkeypatch, unverified, caplog, times, is_broken, chosen
+):
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(trials, "seconds", lambda run, clock=cycle(times): next(clock))  # noqa: B008
+    if is_broken:
+        monkeypatch.setattr(Kernel, "run", lambda *_: None)
+    folder = own_bundle()
+    build_engines(folder, **SMALL)
+    assert engine_sets(Bundle.open(folder))[0].record.kv_inject == chosen and not list(folder.glob(".*"))
+    assert "Leaving out our plugin, stored in the engine" in caplog.text
+    assert ("run from Python: its results are off" in caplog.text) == is_broken
+
+
+def test_without_triton_a_build_is_native_or_says_what_it_needs(own_bundle, monkeypatch, unverified):
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(plugin, "register", plugin.register.__wrapped__)
+    monkeypatch.setattr(plugin, "find_spec", lambda name: None)
+    folder = own_bundle()
+    with pytest.raises(DFlashError, match="needs Triton"):
+        build_engines(folder, kv_inject="plugin", **SMALL)
+    build_engines(folder, **SMALL)
+    assert engine_sets(Bundle.open(folder))[0].record.kv_inject == "native"

@@ -1,0 +1,223 @@
+"""What a GPU would have to do at Qwen3-8B's size, counted on the meta device. A host read there raises an error."""
+
+import random
+import re
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dflash_trt import DFlashError, Options, build_engines, load
+from dflash_trt.backends.runner import GraphRunner
+from dflash_trt.backends.torch.backend import TorchBackend
+from dflash_trt.bench.synthetic import qwen3_manifest
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.decode.decoder import Chunk
+from dflash_trt.decode.round import Plan
+from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
+from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.ops.operation import TRITON
+from dflash_trt.ops.sampling.sampling import EVERYTHING, Needs
+from dflash_trt.ops.trials import Verdict
+from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.sizing import plan as memory
+from dflash_trt.train.loop import try_the_largest_step
+from dflash_trt.train.objective import Objective
+from dflash_trt.train.options import TrainOptions
+from dflash_trt.train.teacher import Teacher
+from tests.support.driving import Driver
+from tests.support.pairs import ROOT, recorded
+from tests.support.stand_ins import cuda, tensorrt
+
+META, MANIFEST = torch.device("meta"), qwen3_manifest("8B")
+CHAIN, TREE = Plan(16), Plan(32, branching=True)
+
+
+class Meter(TorchDispatchMode):
+    """Counts the operations that would launch a kernel, the bytes that they allocate, and the most alive at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = self.allocated = self.alive = self.peak = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        given = {x.untyped_storage()._cdata for x in tree_leaves((arguments, keywords)) if torch.is_tensor(x)}
+        storages = [x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
+        new = [storage for storage in storages if storage._cdata not in given]
+        self.launches += bool(new or function._schema.is_mutable) and "empty" not in str(function)
+        for storage in new:
+            self.allocated, self.alive = self.allocated + storage.nbytes(), self.alive + storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.alive)
+        return result
+
+    def _free(self, size):
+        self.alive -= size
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    """Gives a function that meters some work on a decoder, with every kernel taken to have passed its trial."""
+    kernels = pytest.importorskip("dflash_trt.ops.attention.kernels")
+    monkeypatch.setattr("dflash_trt.backends.base.verdict_on", lambda *_: Verdict(TRITON, ""))
+
+    def measured(slots, work, lookup=False):
+        modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu(())
+        backend = TorchBackend(MANIFEST, {g: module.get_parameter for g, module in modules.items()}, limits, META)
+        decoder = Models(backend, {"embedding": modules["head"].lm_head.weight}, None, limits).decoder(lookup=lookup)
+        meter, run = Meter(), backend.run
+        meter.in_models = 0
+
+        def count_launch(*_, **__):
+            meter.launches += 1
+
+        def run_apart(*arguments):
+            """An engine has its own scratch space, so what the models allocate is counted apart."""
+            before = meter.allocated
+            result = run(*arguments)
+            meter.in_models += meter.allocated - before
+            return result
+
+        monkeypatch.setattr(type(kernels.write_kernel), "run", count_launch)
+        backend.run = run_apart
+        with torch.no_grad(), meter:
+            work(decoder)
+        return meter
+
+    return measured
+
+
+def one_round(plan, needs, slots=1):
+    return lambda decoder: decoder.launch(plan, needs, slots, 4000)
+
+
+def test_trees_and_sampling_add_few_launches_and_no_host_read(measure):
+    chain = measure(1, one_round(CHAIN, Needs())).launches
+    tree, top_p = (
+        measure(1, one_round(*kind)).launches - chain for kind in ((TREE, Needs()), (CHAIN, Needs(True, True)))
+    )
+    print(f"A chain has {chain} launches, a tree {tree} more and top-p {top_p} more")
+    assert 0 < tree <= 30 and 0 < top_p <= 30
+
+
+def test_lookup_adds_at_most_10_launches_and_no_host_read(measure):
+    def with_lookup(decoder):
+        decoder.set_match_chances({0: [0.5] * 31})
+        decoder.launch(Plan(32, branching=True, lookup=True), Needs(), 1, 4000)
+
+    added = measure(1, with_lookup, lookup=True).launches - measure(1, one_round(TREE, Needs())).launches
+    print(f"Lookup adds {added} launches")
+    assert 0 < added <= 10
+
+
+def test_32_slots_with_every_option_need_under_2_gb_of_temporaries(measure):
+    meter = measure(32, one_round(TREE, EVERYTHING, 32))
+    print(f"{(meter.allocated - meter.in_models) / 1e9:.2f} GB outside the models, peak {meter.peak / 1e9:.2f}")
+    assert meter.allocated - meter.in_models < 2e9
+    assert meter.peak < memory.Footprint.of(MANIFEST).plan(Limits(4096, 32)).scratch_bytes
+
+
+def test_a_chunk_of_a_prompt_reads_nothing_on_the_host_and_runs_few_of_the_drafters_weights(measure):
+    assert measure(1, lambda decoder: decoder.prefill(0, [Chunk(0, [0] * 1024)])).launches
+    counts = MANIFEST.weight_counts()
+    assert counts["context"] < counts["drafter"] / 8
+
+
+def test_a_default_training_step_needs_under_60_gb(tmp_path, monkeypatch):
+    """With the teacher's weights. Autocast does nothing here, so activations are float32 and this is an upper bound."""
+    target, table = MANIFEST.module("target"), MANIFEST.module("head").lm_head.weight
+    weights = type(
+        "Weights",
+        (),
+        {"__call__": lambda _, name: target.get_parameter(name), "embedding": lambda _: table, "head": lambda _: table},
+    )
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+    # FlexAttention keeps no scores.
+    monkeypatch.setattr("dflash_trt.train.blocks._attention", lambda *_: lambda q, k, v: q + (k + v).sum())
+    teacher = Teacher(weights(), MANIFEST.target, MANIFEST.drafter.taps, torch.bfloat16, META)
+    with Meter() as meter:
+        with META:
+            drafter = Drafter(MANIFEST.drafter)
+        options = TrainOptions("", (), tmp_path, batch_size=2)  # examples of this size go one at a time, however many
+        try_the_largest_step(Objective(drafter, teacher, options, torch.ones(drafter.settings.tap_width), None), 2048)
+    needed = meter.peak + sum(weight.nbytes for weight in (*target.parameters(), table, table))
+    print(f"{needed / 1e9:.1f} GB")
+    assert 30e9 < needed < 60e9
+
+
+def test_after_start_up_200_mixed_requests_cause_no_capture_and_no_new_context(own_bundle, monkeypatch):
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)
+    folder, rng = own_bundle("window"), random.Random(0)
+    build_engines(folder, kv_inject="native", max_num_seqs=3)
+    models = Models.open(Bundle.open(folder), "tensorrt", max_num_seqs=3)
+    cuda.enable_graphs(monkeypatch, models.backend)
+    extras = [{}, {}, {"temperature": 1}, {"temperature": 0.7, "top_p": 0.9}, {"presence_penalty": 1}, {"logprobs": 2}]
+    with models.start(serving=True) as engine:
+        before = cuda.Graph.captures, tensorrt.IExecutionContext._made, cuda.Graph.replays
+        streams = [
+            engine.stream(
+                rng.choices(range(256), k=rng.choice([1, 9, 40, 300, 508])),
+                Options(max_new_tokens=rng.randint(1, 6), **rng.choice(extras)),
+            )
+            for _ in range(200)
+        ]
+        assert all(stream.result().token_ids for stream in streams)
+    assert (cuda.Graph.captures, tensorrt.IExecutionContext._made) == before[:2] and cuda.Graph.replays > before[
+        2
+    ] + 100
+
+
+@pytest.mark.parametrize("length", [600, 4096, 9000, 40960])
+def test_every_span_that_a_round_can_need_is_captured(length):
+    runner = GraphRunner(MANIFEST, Limits(length, 1), META, cuda_graphs=True)
+    runner.captures, launched = True, set()
+    decoder = SimpleNamespace(backend=SimpleNamespace(runner=runner), slot_count=1, batch_for=int, collect=list)
+    decoder.launch = lambda plan, needs, batch, held: launched.add((plan, runner.span_for(held + plan.rows)))
+    capture_every_round(decoder, [Plan(1), TREE], length)
+    assert {(plan, runner.span_for(held + plan.rows)) for plan in (Plan(1), TREE) for held in range(length)} <= launched
+    assert len(launched) <= 2 * 11
+
+
+def test_the_largest_steps_at_start_up_leave_no_trace(exported):
+    models, row = Models.open(Bundle.open(exported("window")), max_num_seqs=2), recorded("window")[0]
+    driver = Driver(models)
+    with models.backend.active():
+        run_the_largest(driver.decoder, [TREE], models.limits.max_model_len)
+    assert driver.answer(row["prompt_ids"], limit=48).rounds[:9] == row["rounds"][:9]
+
+
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("engines/*.toml")} - {*ROOT.glob("engines/*-27b.toml")}), ids=lambda path: path.stem
+)
+def test_presets_state_what_they_need(path):
+    text = path.read_text()
+    limits = Limits(*(int(re.search(rf"{flag} = (\d+)", text)[1]) for flag in ("max-model-len", "max-num-seqs")))
+    for size in ("4B", "8B"):
+        footprint = memory.Footprint.of(qwen3_manifest(size))
+        run, build = footprint.plan(limits).total_bytes, footprint.build_bytes
+        assert (
+            f"Qwen3-{size} and its drafter: {run / 1e9:.1f} GB to run, and {build / 1e9:.0f} GB of host memory to build"
+            in text
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16", "quantize": "int4"}, {"name": "dflash2"}])
+def test_the_plan_has_the_size_of_the_files(exported, options):
+    manifest = Bundle.open(exported(**options)).manifest
+    files = sum(file.size for name, file in manifest.files.items() if name.endswith((".weights", "tables.safetensors")))
+    assert memory.Footprint.of(manifest).weights_bytes == pytest.approx(files, rel=0.04)
+
+
+def test_too_little_memory_is_refused_before_loading_or_building(own_bundle, monkeypatch):
+    monkeypatch.setattr(memory, "host_memory", lambda: 1 << 20)
+    folder = own_bundle()
+    with pytest.raises(DFlashError, match=r"needs .* for weights.*--max-model-len"):
+        load(folder)
+    with pytest.raises(DFlashError, match=r"host memory.*swap"):
+        build_engines(folder, sm=89)

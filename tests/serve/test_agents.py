@@ -1,0 +1,360 @@
+"""The real clients' packages, and what coding agents send, against a real server process."""
+
+import asyncio
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Literal
+
+import anthropic
+import openai
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from dflash_trt.serve.dialects.messages import MessagesCall
+from dflash_trt.serve.service import Defaults, Service
+from tests.support.chat_models import chat_model
+from tests.support.pairs import copy_pair, edit_json
+from tests.support.serving import serving
+from tests.support.stand_ins.scripted_model import say
+from tests.support.strategies import mutated
+
+CHAT, RESPONSES, MESSAGES = DIALECTS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+KEY = {"x-api-key": "secret"}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "enum": ["Oslo", "Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"name": "weather", "description": "Today's weather.", "parameters": CITY}
+CALLS = "".join(
+    f'<tool_call>{{"name": "weather", "arguments": {{"city": "{city}"}}}}</tool_call>' for city in ("Oslo", "Lima")
+)
+QUESTION = {"role": "user", "content": say(f"<think>Hm.</think>Checking.{CALLS}")}
+RESULT = say("It rains.")
+TOOLS = {
+    CHAT: [{"type": "function", "function": WEATHER}],
+    RESPONSES: [{"type": "function", **WEATHER}],
+    MESSAGES: [{"name": "weather", "input_schema": CITY}],
+}
+
+
+class Report(BaseModel):
+    sky: Literal["clear", "cloudy"]
+    is_windy: bool
+
+
+def weather(city: Literal["Oslo", "Lima"]) -> str:
+    """Today's weather."""
+    return RESULT
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Served by the target's folder, with room for the tools' descriptions."""
+    pair = copy_pair("qwen3", tmp_path_factory.mktemp("pair"))
+    edit_json(pair / "target", max_position_embeddings=8192)
+    edit_json(pair / "target" / "generation_config.json", do_sample=True, temperature=0.5, top_k=20)
+    flags = ("--draft", pair / "drafter", "--speculation", "tree", "--lookup", "--api-key", "secret")
+    flags += ("--allowed-origins", "http://page.test")
+    with serving(pair / "target", *flags, module="tests.support.stand_ins.scripted_model", key="secret") as started:
+        yield started
+
+
+def post(server, path, body):
+    status, text = server.fetch(path, body, KEY)
+    assert status == 200, text
+    return json.loads(text)
+
+
+def body_for(path, messages, **others):
+    if path == RESPONSES:
+        return {"input": messages, "max_output_tokens": others.pop("max_tokens", None), **others}
+    return {"messages": messages, **others}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_openais_chat_completions(server, stream):
+    def ask(**call):
+        if not stream:
+            return server.client.chat.completions.create(model="tiny", **call).choices[0]
+        with server.client.chat.completions.stream(model="tiny", **call) as events:
+            return events.get_final_completion().choices[0]
+
+    first = ask(messages=[QUESTION], tools=TOOLS[CHAT])
+    calls = first.message.tool_calls
+    assert (first.finish_reason, first.message.reasoning, first.message.content) == ("tool_calls", "Hm.", "Checking.")
+    assert [json.loads(call.function.arguments) for call in calls] == [{"city": "Oslo"}, {"city": "Lima"}]
+    results = [{"role": "tool", "tool_call_id": call.id, "content": RESULT} for call in calls]
+    second = ask(messages=[QUESTION, first.message.model_dump(), *results], tools=TOOLS[CHAT])
+    assert (second.finish_reason, second.message.content) == ("stop", "It rains.")
+    named = ask(messages=[QUESTION], tools=TOOLS[CHAT], tool_choice=TOOLS[CHAT][0])
+    assert [call.function.name for call in named.message.tool_calls] == ["weather"]
+    assert CALLS in ask(messages=[QUESTION], tools=TOOLS[CHAT], tool_choice="none").message.content
+    typed = server.client.chat.completions.parse(model="tiny", messages=[QUESTION], response_format=Report)
+    assert isinstance(typed.choices[0].message.parsed, Report)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_openais_responses(server, stream):
+    def ask(items):
+        if not stream:
+            return server.client.responses.create(model="tiny", input=items, tools=TOOLS[RESPONSES])
+        with server.client.responses.stream(model="tiny", input=items, tools=TOOLS[RESPONSES]) as events:
+            text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+            assert text == events.get_final_response().output_text
+            return events.get_final_response()
+
+    first = ask([QUESTION])
+    assert [item.type for item in first.output] == ["reasoning", "message", "function_call", "function_call"]
+    assert (first.output[0].content[0].text, first.output_text) == ("Hm.", "Checking.")
+    results = [{"type": "function_call_output", "call_id": call.call_id, "output": RESULT} for call in first.output[2:]]
+    assert ask([QUESTION, *(item.to_dict() for item in first.output), *results]).output_text == "It rains."
+    assert isinstance(server.client.responses.parse(model="tiny", input="Hi", text_format=Report).output_parsed, Report)
+
+
+def test_responses_and_their_events_are_whole_by_openais_own_types(server):
+    from openai.types.responses import Response, ResponseStreamEvent
+    from pydantic import TypeAdapter
+
+    body = {"input": [QUESTION], "tools": [TOOLS[RESPONSES][0] | {"strict": False}]}
+    Response.model_validate(post(server, RESPONSES, body))
+    lines = server.fetch(RESPONSES, body | {"stream": True, "max_output_tokens": 100}, KEY)[1].splitlines()
+    events = [TypeAdapter(ResponseStreamEvent).validate_json(line[6:]) for line in lines if line.startswith("data: ")]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[0].type, events[-1].type) == ("response.created", "response.incomplete")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_messages(server, stream):
+    client = anthropic.Anthropic(base_url=server.url.removesuffix("/v1"), api_key="secret", max_retries=0)
+
+    def ask(messages, **others):
+        call = {"model": "tiny", "max_tokens": 999, "messages": messages, "tools": TOOLS[MESSAGES], **others}
+        if not stream:
+            return client.messages.create(**call)
+        with client.messages.stream(**call) as events:
+            return events.get_final_message()
+
+    first = ask([QUESTION])
+    thought, text, *calls = first.content
+    assert (first.stop_reason, thought.thinking, text.text) == ("tool_use", "Hm.", "Checking.")
+    assert [call.input for call in calls] == [{"city": "Oslo"}, {"city": "Lima"}]
+    counted = client.messages.count_tokens(model="tiny", messages=[QUESTION], tools=TOOLS[MESSAGES])
+    assert counted.input_tokens == first.usage.input_tokens + first.usage.cache_read_input_tokens
+    results = [{"type": "tool_result", "tool_use_id": call.id, "content": RESULT} for call in calls]
+    history = [QUESTION, {"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
+    second, stopped = ask(history), ask(history, stop_sequences=["rain"])
+    assert (second.stop_reason, second.content[0].text) == ("end_turn", "It rains.")
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "rain")
+    typed = client.messages.parse(model="tiny", max_tokens=99, messages=[QUESTION], output_format=Report)
+    assert isinstance(typed.parsed_output, Report)
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        ask([{"role": "user", "content": "x" * 9000}])
+
+
+@pytest.mark.parametrize("route", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
+def test_the_agents_sdk(server, route):
+    import agents
+
+    agents.set_tracing_disabled(True)
+    client = openai.AsyncOpenAI(base_url=server.url, api_key="secret", max_retries=0)
+    agent = agents.Agent(
+        "forecaster",
+        model=getattr(agents, route)("tiny", client),
+        model_settings=agents.ModelSettings(tool_choice="required", parallel_tool_calls=False),
+        tools=[agents.function_tool(weather)],
+        output_type=Report,
+    )
+    result = asyncio.run(agents.Runner.run(agent, "And today?"))
+    assert [item.output for item in result.new_items if item.type == "tool_call_output_item"] == [RESULT]
+    assert isinstance(result.final_output, Report)
+
+
+def test_langchain(server, monkeypatch):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_core.tools import tool
+    from langchain_openai import ChatOpenAI
+
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    model = ChatOpenAI(model="tiny", base_url=server.url, api_key="secret", max_retries=0)
+    called = model.bind_tools([weather], tool_choice="required", parallel_tool_calls=False).invoke("And today?")
+    (call,) = called.tool_calls
+    assert model.bind_tools([weather]).invoke(["And today?", called, tool(weather).invoke(call)]).content == "It rains."
+    assert isinstance(model.with_structured_output(Report).invoke("And today?"), Report)
+    with pytest.raises(ContextOverflowError):
+        model.invoke("x" * 9000)
+
+
+def test_what_codex_and_claude_code_add(server):
+    tools = [{"type": "web_search"}, {"type": "namespace", "name": "sky", "tools": TOOLS[RESPONSES]}]
+    leading = [{"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]}] * 2
+    question = {"role": "user", "content": say(CALLS.replace('"weather"', '"sky.weather"'))}
+    extras = {"store": False, "include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}
+    call = post(server, RESPONSES, {"input": [*leading, question], "tools": tools, "client_metadata": {}} | extras)
+    assert [(item["namespace"], item["name"]) for item in call["output"]] == [("sky", "weather")] * 2
+
+    def tokens(billing):
+        system = [{"type": "text", "text": f"x-anthropic-billing-header: {billing}"}, {"type": "text", "text": "Go."}]
+        messages = [QUESTION, {"role": "system", "content": "Late."}]
+        body = {"system": system, "messages": messages, "thinking": {"type": "adaptive"}, "context_management": {}}
+        return post(server, f"{MESSAGES}/count_tokens?beta=true", body)["input_tokens"]
+
+    plain = [{"role": "system", "content": "Go."}, QUESTION, {"role": "system", "content": "Late."}]
+    assert tokens("a") == tokens("longer") == post(server, "/tokenize", {"messages": plain})["count"]
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_ten_turns_come_from_the_cache(server, path):
+    history, earlier, cached, previous = [{"role": "user", "content": f"{path} {say(CALLS)}"}], 0, 0, 0
+    for _ in range(10):
+        reply = post(server, path, body_for(path, history, tools=TOOLS[path]))
+        usage, result = reply["usage"], say(CALLS[: len(CALLS) // 2])
+        if path == CHAT:
+            calls = (message := reply["choices"][0]["message"])["tool_calls"]
+            history += [message, *({"role": "tool", "tool_call_id": c["id"], "content": result} for c in calls)]
+            hits, total = usage["prompt_tokens_details"]["cached_tokens"], usage["total_tokens"]
+        elif path == RESPONSES:
+            outputs = (
+                {"type": "function_call_output", "call_id": c["call_id"], "output": result} for c in reply["output"]
+            )
+            history += [*reply["output"], *outputs]
+            hits, total = usage["input_tokens_details"]["cached_tokens"], usage["total_tokens"]
+        else:
+            results = [{"type": "tool_result", "tool_use_id": c["id"], "content": result} for c in reply["content"]]
+            history += [{"role": "assistant", "content": reply["content"]}, {"role": "user", "content": results}]
+            hits, total = usage["cache_read_input_tokens"], sum(usage.values())
+        earlier, cached, previous = earlier + previous, cached + min(hits, previous), total
+    assert cached > 0.99 * earlier > 0
+
+
+@pytest.mark.parametrize(("path", "kind"), [(MESSAGES, "memory_20250818"), (RESPONSES, "apply_patch")])
+def test_a_clients_own_tool_that_has_no_schema_is_refused(server, path, kind):
+    status, text = server.fetch(path, body_for(path, [QUESTION], tools=[{"type": kind, "name": "own"}]), KEY)
+    assert status == 400 and kind in text
+
+
+@pytest.mark.parametrize(
+    ("thinking", "expected"), [("adaptive", "low|"), ("enabled", "low|True"), ("disabled", "low|False")]
+)
+def test_anthropics_effort_counts_without_turning_thinking_on(thinking, expected):
+    model = chat_model("{# <|channel|> tools #}{{ reasoning_effort }}|{{ enable_thinking }}")
+    service = SimpleNamespace(engine=SimpleNamespace(chat=model, template_defaults={}), defaults=Defaults())
+    call = MessagesCall(messages=[QUESTION], thinking={"type": thinking}, output_config={"effort": "low"})
+    assert model.tokenizer.decode(Service.encode_chat(service, call.query())) == expected
+
+
+def test_a_models_own_sampling_is_the_default(server):
+    def text(**settings):
+        return post(server, "/v1/completions", {"prompt": "Hi", "seed": 1, "max_tokens": 40} | settings)["choices"]
+
+    assert text() == text(temperature=0.5, top_k=20) != text(temperature=0)
+
+
+def test_the_key_guards_every_route_but_a_browsers_question(server):
+    for path in (*DIALECTS, "/v1/completions", f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"):
+        assert server.fetch(path, {})[0] == 401
+    assert [server.fetch(path)[0] for path in ("/tokenizer_info", "/v1/models", "/health")] == [401, 401, 200]
+    for origin, allowed in (("http://page.test", "http://page.test"), ("http://other.test", None)):
+        connection = server.send(CHAT, None, {"origin": origin, "access-control-request-method": "POST"}, "OPTIONS")
+        assert connection.getresponse().getheader("access-control-allow-origin") == allowed
+
+
+PAST = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+SCHEMA = {"type": "json_schema", "schema": {"type": "boolean"}}
+BODIES = {
+    CHAT: {
+        "messages": [
+            QUESTION,
+            {"role": "assistant", "tool_calls": [PAST]},
+            {"role": "tool", "content": [{"text": "a"}]},
+        ],
+        "tools": TOOLS[CHAT],
+        "tool_choice": {"function": {"name": "weather"}},
+        "response_format": {"type": "json_schema", "json_schema": SCHEMA},
+        "logit_bias": {"5": 1},
+        "max_tokens": 2,
+    },
+    RESPONSES: {
+        "input": [
+            QUESTION,
+            {"type": "function_call", "name": "weather"},
+            {"type": "function_call_output", "output": "a"},
+        ],
+        "tools": [{"type": "namespace", "name": "sky", "tools": TOOLS[RESPONSES]}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"name": "sky.weather"}]},
+        "text": {"format": SCHEMA},
+        "chat_template_kwargs": {"a": 1},
+        "top_k": 3,
+        "max_output_tokens": 2,
+    },
+    MESSAGES: {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "name": "weather", "input": {"a": 1}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": [{"type": "text", "text": "a"}]}]},
+        ],
+        "tools": [TOOLS[MESSAGES][0] | {"strict": True}],
+        "output_config": {"format": SCHEMA},
+        "stop_sequences": ["a"],
+        "max_tokens": 2,
+    },
+    "/v1/completions": {
+        "prompt": [[1, 2]],
+        "echo": True,
+        "logprobs": 1,
+        "structured_outputs": {"choice": ["a", "b"]},
+        "max_tokens": 2,
+    },
+    "/tokenize": {"prompt": "a", "return_token_strs": True},
+    "/detokenize": {"tokens": [1, 2]},
+}
+
+
+@pytest.mark.parametrize("path", BODIES)
+@settings(max_examples=100)
+@given(data=st.data())
+def test_any_body_gets_an_answer_or_a_reason(server, path, data):
+    body = data.draw(st.just(BODIES[path]) | mutated(BODIES[path]))
+    body = body | {name: 2 for name in ("max_tokens", "max_output_tokens") if name in BODIES[path]}
+    status, text = server.fetch(path, body, KEY)
+    assert status == 200 or (
+        status == 400 and str(body) != str(BODIES[path]) and json.loads(text)["error"]["message"]
+    ), text
+
+
+def test_a_soak_loses_nothing_and_keeps_its_memory(server):
+    def one(number):
+        rng, path = random.Random(number), [*DIALECTS, "/v1/completions", "/tokenize"][number % 5]
+        words, is_long = f"secret words {number}", rng.random() < 0.1
+        body = body_for(
+            path, [{"role": "user", "content": say(f"<{number}>")}], max_tokens=400, stream=rng.random() < 0.5
+        )
+        if path == "/v1/completions":
+            body = {"prompt": words + say(f"<{number}>") * (not is_long), "max_tokens": 400, "stream": body["stream"]}
+        if is_long:
+            server.send(path, body, KEY).close()
+        elif rng.random() < 0.1:
+            assert server.fetch(path, json.dumps(body)[:-9].encode(), KEY)[0] == 400
+        else:
+            status, text = server.fetch(path, body, KEY)
+            ending = ('"finish_reason": "stop"', '"status": "completed"', "end_turn", '"count"')
+            assert status == 200 and any(sign in text for sign in ending)
+            assert body["stream"] or path == "/tokenize" or f"<{number}>" in text
+
+    def memory_after(numbers):
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(one, numbers))
+        server.wait_for_load(0)
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    warm, lines = memory_after(range(300)), server.log.read_text().count("\n")
+    assert memory_after(range(300, 2000)) < warm + (8 << 20)
+    log = server.log.read_text()
+    assert "Traceback" not in log and " 500 in " not in log and "secret" not in log
+    assert log.count("\n") - lines == 1700
