@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -129,13 +129,12 @@ class Decoder:
 
     # Rounds.
 
-    def allowed(self, plan: Plan, lengths: list[int]) -> Plan:
-        """The plan, or the full chain in the few rounds in which the backend can take no tree."""
-        if self.drafter and plan.branching and (barrier := self.backend.abilities.tree_barrier):
-            first_draft = max((length + 1) % barrier for length in lengths)  # the anchor's row is never moved
-            if first_draft + plan.rows - 1 > barrier:
-                return replace(plan, branching=False) if plan.lookup else Plan(self.drafter.settings.depth + 1)
-        return plan
+    def largest_tree(self, lengths: list[int]) -> int:
+        """The most rows of a tree that the backend can verify after those numbers of tokens."""
+        if not (barrier := self.backend.abilities.tree_barrier):
+            return DECODE_ROWS
+        first_draft = max((length + 1) % barrier for length in lengths)  # the anchor's row is never moved
+        return min(DECODE_ROWS, barrier - first_draft + 1)
 
     def set_match_chances(self, by_slot: dict[int, list[float]]) -> None:
         """For a round that weighs lookup against the drafter."""

@@ -67,23 +67,30 @@ class Batch:
     length: int  # of the longest of them
     needs: Needs = field(default_factory=Needs)
     can_draft: bool = True  # not past the drafter's positions
+    largest_tree: int = DECODE_ROWS  # that the backend can verify in this round
+
+    def allows(self, plan: Plan) -> bool:
+        return (self.can_draft or not plan.runs_drafter) and not (plan.branching and plan.rows > self.largest_tree)
 
 
 class Policy(Protocol):
     plans: list[Plan]  # all that a round may run
 
-    def choose(self, batch: Batch) -> Plan: ...
+    def choose(self, batch: Batch) -> Plan:
+        """One that the batch allows."""
 
     def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
         """What became of the round after `choose`."""
 
 
 class Fixed:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.plans = plan, list(dict.fromkeys([plan, PLAIN]))
+    """Takes the first of its plans that is allowed."""
+
+    def __init__(self, *plans: Plan) -> None:
+        self.plans = list(dict.fromkeys([*plans, PLAIN]))
 
     def choose(self, batch: Batch) -> Plan:
-        return self.plan if batch.can_draft or not self.plan.runs_drafter else PLAIN
+        return next(filter(batch.allows, self.plans))
 
     def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
         pass
@@ -115,8 +122,8 @@ class Adaptive:
 
         costs = self._costs_for(batch) * self._corrections_for(batch).factors
         self._relative_costs = costs = costs / costs[self._index[PLAIN]]
-        if not batch.can_draft:
-            costs = np.where(self._runs_drafter, np.inf, costs)
+        if not batch.can_draft or batch.largest_tree < DECODE_ROWS:
+            costs = np.where(list(map(batch.allows, self.plans)), costs, np.inf)
         speeds = tokens / costs
         best = int(speeds.argmax())
         return self.plans[self._probe(best, costs - tokens / speeds[best])]
@@ -135,8 +142,7 @@ class Adaptive:
         return other
 
     def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
-        if (index := self._index.get(plan)) is None:  # the backend could not run what was chosen
-            return
+        index = self._index[plan]
         self._corrections_for(batch).add(index, seconds / self._costs_for(batch)[index])
         shared = self._shared_for(batch)
         shared.surplus = SHARED_MEMORY * shared.surplus

@@ -4,10 +4,11 @@ import math
 import time
 from contextlib import suppress
 from statistics import fmean
+from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat
+from pydantic import Field
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
@@ -25,6 +26,9 @@ REPEATS = (5, 2)  # at those lengths, for one slot; batches take long, and get t
 DRIFT_RATE = 0.3
 LARGEST_ERROR = 0.25  # a round that is slower than this was probably interrupted
 MOST_COMPARISONS = 20
+LARGEST_RATIO = 1e6  # of a real round to the table, either way. A coarse clock can even show no time at all
+
+Seconds = Annotated[float, Field(ge=1e-9, le=1e6)]
 
 
 class Costs(Record):
@@ -32,7 +36,7 @@ class Costs(Record):
 
     batches: tuple[int, ...]
     lengths: tuple[int, ...]
-    seconds: dict[str, tuple[tuple[PositiveFloat, PositiveFloat], ...]]  # [plan][batch][length], for the first batches
+    seconds: dict[str, tuple[tuple[Seconds, Seconds], ...]]  # [plan][batch][length], for the first batches
 
     def of(self, plan: Plan, batch: int, length: int) -> float:
         """Linear in the length, and between the batches measured."""
@@ -62,7 +66,7 @@ class Corrections:
 
     def add(self, plan: int, ratio: float) -> None:
         """A round took `ratio` times as long as the table says."""
-        error = math.log(ratio) - self._own[plan] - self._drift
+        error = math.log(min(max(ratio, 1 / LARGEST_RATIO), LARGEST_RATIO)) - self._own[plan] - self._drift
         if self._last_plan < 0:
             self._drift += error
         elif plan == self._last_plan:
@@ -128,7 +132,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         started = time.perf_counter()
         decoder.launch(plan, Needs(), batch, length)
         decoder.collect()
-        return time.perf_counter() - started
+        return max(time.perf_counter() - started, 1e-9)
 
     tables: dict[str, list[tuple[float, float]]] = {}
     plans = sorted(plans, key=lambda plan: plan.rows)

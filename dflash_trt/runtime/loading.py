@@ -130,7 +130,12 @@ class Models:
             most, usual = max(depth + 1, longest_chain * lookup), depth + 1
         if rows is not None and not 2 <= rows <= most:
             raise DFlashError(f"--verify-rows is {rows}. A {speculation} of this drafter has 2 to {most} rows.")
-        return Fixed(Plan(rows or usual, speculation == "tree", lookup) if depth else Plan.looked_up(rows or usual))
+        if not depth:
+            return Fixed(Plan.looked_up(rows or usual))
+        plan = Plan(rows or usual, speculation == "tree", lookup)
+        if not (plan.branching and self.backend.abilities.tree_barrier):
+            return Fixed(plan)
+        return Fixed(plan, Plan(plan.rows, lookup=True) if lookup else Plan(depth + 1))
 
 
 def largest_tree(decoder: Decoder) -> int:

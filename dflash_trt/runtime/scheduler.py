@@ -163,8 +163,9 @@ class Scheduler:
             length=length,
             needs=Needs.of((sequence.options for sequence in decoding), bool(constraints)),
             can_draft=decoder.drafter is not None and length < decoder.drafter.settings.max_positions,
+            largest_tree=decoder.largest_tree(lengths),
         )
-        plan = decoder.allowed(self.policy.choose(batch), lengths)
+        plan = self.policy.choose(batch)
         if plan.lookup and plan.runs_drafter:
             chances = [track.match.chances(plan.rows - 1) for track in batch.tracks]
             decoder.set_match_chances(dict(zip(slots, chances, strict=True)))

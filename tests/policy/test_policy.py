@@ -5,6 +5,8 @@ from functools import cache
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dflash_trt import Options, load
 from dflash_trt.decode.round import PLAIN, Plan
@@ -187,3 +189,41 @@ def test_costs_are_measured_once_and_again_if_the_file_is_damaged(exported, monk
         path.write_text(json.dumps(sound | {"seconds": seconds}))
         answer()
     assert len(calls) == 3
+
+
+@st.composite
+def cost_tables(draw):
+    """Any that could be measured or read: plain decoding at every batch, and other plans at the first few or none."""
+    seconds = st.sampled_from([1e-9, 1e-4, 0.01, 0.011, 3.0, 1e6])
+    rows = {str(plan): 3 if plan == PLAIN else draw(st.integers(0, 3)) for plan in PLANS}
+    tables = {name: tuple((draw(seconds), draw(seconds)) for _ in range(count)) for name, count in rows.items()}
+    return costs.Costs(batches=(1, 4, 7), lengths=(128, draw(st.sampled_from([128, 2048]))), seconds=tables)
+
+
+@settings(max_examples=40)
+@given(cost_tables(), st.integers(0, 999))
+def test_no_table_of_costs_stops_the_policy_or_gets_an_illegal_plan(table, seed):
+    rng, policy, tracks = random.Random(seed), Adaptive(PLANS, table, 7), [Track() for _ in range(7)]
+    for _ in range(100):
+        slots, limits = rng.randint(1, 7), {"can_draft": rng.random() < 0.9, "largest_tree": rng.choice([2, 7, 32])}
+        batch = Batch(tracks[:slots], slots, rng.choice([1, 500, 200_000]), **limits)
+        plan = policy.choose(batch)
+        assert batch.allows(plan) and table.of(plan, slots, batch.length) < float("inf")
+        policy.observe(batch, plan, [rng.randint(1, min(plan.rows, 8))] * slots, rng.choice([0, 1e-7, 0.01, 1e4]))
+
+
+def test_where_integer_kernels_take_no_tree_auto_runs_only_plans_that_it_has_costs_for(exported, monkeypatch):
+    """A tree seems best, and the full chain was too slow to measure for a batch."""
+
+    def measured(decoder, plans, batches, lengths):
+        seconds = {str(plan): ((1 + (not plan.branching) * plan.rows,) * 2,) * len(batches) for plan in plans}
+        seconds["chain:8"] = seconds["chain:8"][:1]
+        return costs.Costs(batches=batches, lengths=lengths, seconds=seconds)
+
+    monkeypatch.setattr(costs, "measure", measured)
+    prompts, options = [list(range(start, 120)) for start in range(3)], Options(max_new_tokens=24, ignore_eos=True)
+    answers = []
+    for speculation in ("auto", "off"):
+        with load(exported(quantize="int8"), speculation=speculation, lookup=False, max_num_seqs=3) as engine:
+            answers.append([result.token_ids for result in engine.generate_many(prompts, options)])
+    assert answers[0] == answers[1]
