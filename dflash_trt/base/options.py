@@ -1,7 +1,8 @@
 """What a request can ask for."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model
@@ -21,6 +22,7 @@ def _within(low: float, high: float) -> Any:
 
 
 _Switch = Annotated[bool, BeforeValidator(bool)]  # as anywhere in Python, None or 0 is false
+_TokenId = Annotated[int, Field(strict=True)]  # True would index a tensor as a mask
 _Stop = Annotated[str, Field(strict=True, min_length=1, max_length=MAX_STOP_LENGTH)]
 _Source = Annotated[str, Field(strict=True, min_length=1, max_length=MAX_GRAMMAR_LENGTH)]
 _Stops = Annotated[
@@ -50,7 +52,7 @@ class Options:
     raw: _Switch = False
     chat_template_kwargs: Mapping[str, Any] | None = None
     logit_bias: (
-        Annotated[Mapping[int, Annotated[float, _within(-100, 100)]], Field(max_length=MAX_LISTED_TOKENS)] | None
+        Annotated[Mapping[_TokenId, Annotated[float, _within(-100, 100)]], Field(max_length=MAX_LISTED_TOKENS)] | None
     ) = None
     prompt_logprobs: Annotated[int, _within(0, MAX_LOGPROBS)] | None = None
     # At most one of these four, which the answer then keeps to.
@@ -60,6 +62,8 @@ class Options:
     grammar: _Source | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.stop_token_ids, Iterator):  # which only the first request could read
+            object.__setattr__(self, "stop_token_ids", tuple(islice(self.stop_token_ids, MAX_LISTED_TOKENS + 1)))
         checked_request(_OptionsModel, vars(self))
         if self.min_tokens > (self.max_new_tokens or _MAX_COUNT):
             raise RequestError("`min_tokens` is above the limit on new tokens. Lower it.", "min_tokens")

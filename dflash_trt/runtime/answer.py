@@ -96,8 +96,8 @@ class Answer:
             update = Update(text, outcome.tokens[:kept], drafted, logprobs, looked_up=min(foretold, kept - 1))
             self._updates.append(update)
             if reason:
-                self.closed = True
                 update = replace(update, result=self._result(reason, moment))
+                self.closed = True
             if reason or self.streamed:
                 self.send(update)
 

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -38,6 +38,8 @@ class JobMaker:
     def __call__(self, prompt_ids: list[int], options: Options, use: ToolUse = NO_TOOLS) -> Job:
         stop_ids = self._token_ids(options.stop_token_ids, "stop_token_ids")
         stop_ids |= frozenset(() if options.ignore_eos else self._own_stop_ids)
+        if options.logit_bias:  # a copy, which the caller cannot change while the request waits
+            options = replace(options, logit_bias=dict(options.logit_bias))
         self._token_ids(options.logit_bias or (), "logit_bias")
         if options.min_tokens and len(stop_ids) == self._vocab_size:
             raise RequestError("Every token is a stop token, so `min_tokens` leaves none to choose.", "min_tokens")
@@ -53,7 +55,7 @@ class JobMaker:
             raise RequestError(
                 f"`{field}` must be up to {MAX_LISTED_TOKENS} ids from 0 to {self._vocab_size - 1}.", field
             )
-        return frozenset(ids)
+        return frozenset(map(int, ids))
 
     def _constraint(
         self, prompt_ids: list[int], options: Options, use: ToolUse, stop_ids: frozenset[int]

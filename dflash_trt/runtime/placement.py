@@ -23,19 +23,18 @@ class Placement:
     def __init__(self, decoder: Decoder, slots: list[Sequence | None], prefix_caching: bool) -> None:
         self._decoder, self._slots, self._prefix_caching = decoder, slots, prefix_caching
 
-    def place(self, sequence: Sequence) -> bool:
+    def place(self, sequence: Sequence) -> None:
         """Start it in a free slot, unless it had better wait for a request that is prefilling the same tokens."""
         prefixes = [self._prefix(sequence, other) for other in self._slots]
         best = max(prefixes, key=lambda prefix: prefix.length)
         if self._should_wait(sequence, best.length):
-            return False
+            return
         free = [slot for slot, other in enumerate(self._slots) if not (other and other.is_running)]
         slot = min(free, key=lambda slot: self._loss(slot, prefixes[slot]))
         if prefixes[slot].length == best.length:  # then nothing needs to be copied
             best = prefixes[slot]
         self._start(sequence, slot, best)
         self._plan_points(sequence, max(prefix.shared for prefix in prefixes))
-        return True
 
     def _shared(self, sequence: Sequence, other: Sequence, tokens: list[int]) -> int:
         is_scored = sequence.options.prompt_logprobs is not None  # which takes running every token
@@ -75,11 +74,11 @@ class Placement:
             self._decoder.restart(slot, source.slot, length, source.points.get(length))
         else:
             self._decoder.restart(slot)
+        # The slot is now its own, even if the rest fails.
+        self._slots[slot], sequence.slot, sequence.held = sequence, slot, length
         answer = sequence.answer
         self._decoder.slots.configure(slot, sequence.options, sequence.seed, sequence.prompt, list(answer.stop_ids))
         answer.note_admission(length)
-        sequence.slot, sequence.held = slot, length
-        self._slots[slot] = sequence
 
     def _plan_points(self, sequence: Sequence, shared: int) -> None:
         if self._prefix_caching:

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dflash_trt.base.errors import BusyError, DFlashError, RequestError
@@ -23,6 +25,14 @@ class Load:
     running: int
     waiting: int
     tokens_held: int  # by the running requests
+
+
+@contextmanager
+def _on_its_own(sequence: Sequence) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        sequence.end_with(error)
 
 
 class Scheduler:
@@ -69,6 +79,7 @@ class Scheduler:
         phase = self.decoder.backend.phases
         self._release_finished()
         self._admit()
+        self._release_finished()
         self._close_gaps()
         if starting := [sequence for sequence in self._running() if sequence.prompt_left]:
             with phase("prefill"):
@@ -90,7 +101,9 @@ class Scheduler:
         # One that waits for another's prefill keeps its claim on a slot, since only this many are looked at.
         for sequence in list(self._waiting)[: len(self._slots) - len(self._running())]:
             with self._admitting:  # so that `submit` counts it exactly once
-                if self._placement.place(sequence):
+                with _on_its_own(sequence):
+                    self._placement.place(sequence)
+                if sequence.slot is not None or sequence.answer.closed:
                     self._waiting.pop(sequence, None)
 
     def _prefill(self, starting: list[Sequence]) -> None:
@@ -133,7 +146,8 @@ class Scheduler:
             if scored := chunks[index].scored:
                 sequence.answer.prompt_logprobs += self.decoder.prompt_logprobs(index, scored)
             if outcome:
-                self._hand_over(sequence, outcome, PLAIN, at_once=True)
+                with _on_its_own(sequence):
+                    self._hand_over(sequence, outcome, PLAIN, at_once=True)
 
     def _ready_to_decode(self) -> list[Sequence]:
         """A request whose grammar is still at work sits a round out, and holds nobody up."""
@@ -142,9 +156,11 @@ class Scheduler:
         if not ready and decoding and decoding[0].constraint and decoding[0].constraint.is_ready(within=IDLE_WAIT_S):
             ready = decoding[:1]
         for sequence in ready:
-            if sequence.constraint and (error := sequence.constraint.error):
-                sequence.answer.deliver()
-                sequence.answer.fail(RequestError(f"The grammar is too complex to follow ({error:.200}). Simplify it."))
+            if sequence.constraint:
+                with _on_its_own(sequence):
+                    if error := sequence.constraint.error:
+                        sequence.answer.deliver()
+                        raise RequestError(f"The grammar is too complex to follow ({error:.200}). Simplify it.")
         self._release_finished()
         return [sequence for sequence in ready if sequence.is_running]
 
@@ -173,19 +189,20 @@ class Scheduler:
         started = time.perf_counter()
         decoder.launch(plan, batch.needs, batch.slots, length, constraints)
         for sequence in decoding:  # the text of the round before, while a GPU works on this one
-            sequence.answer.deliver()
+            with _on_its_own(sequence):
+                sequence.answer.deliver()
         outcomes = decoder.collect()
 
         self.policy.observe(batch, plan, [len(outcomes[slot].tokens) for slot in slots], time.perf_counter() - started)
         for sequence, slot in zip(decoding, slots, strict=True):
-            self._hand_over(sequence, outcomes[slot], plan, at_once=decoder.backend.device.type == "cpu")
+            with _on_its_own(sequence):
+                self._hand_over(sequence, outcomes[slot], plan, at_once=decoder.backend.device.type == "cpu")
 
     def _hand_over(self, sequence: Sequence, outcome: Outcome, plan: Plan, at_once: bool) -> None:
         foretold = sequence.advance(outcome)
         if not outcome.finite:
             sequence.answer.deliver()
-            sequence.answer.fail(DFlashError(f"The target's logits are not finite. {_OVERFLOW}"))
-            return
+            raise DFlashError(f"The target's logits are not finite. {_OVERFLOW}")
         if not outcome.drafts_finite and not self.drafter_overflowed:
             self.drafter_overflowed = True
             log.warning("The drafter's logits are not finite: the text is right, but comes no sooner. %s", _OVERFLOW)

@@ -1,8 +1,11 @@
 """The one owner of a request's tokens, slot and progress."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.cache.state import SavedPoint
 from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.masks import Constraint
@@ -48,6 +51,15 @@ class Sequence:
         generated = len(self.tokens) - len(self.prompt)
         has_stopped = generated > 0 and self.tokens[-1] in self.answer.stop_ids
         return self.answer.closed or has_stopped or generated >= self.answer.limit
+
+    def end_with(self, error: Exception) -> None:
+        """Something has gone wrong in the work for this request alone. The others go on."""
+        if not isinstance(error, DFlashError):
+            log.error("A request has failed.", exc_info=error)
+            error = RuntimeError(f"The request has failed: {error}")
+        self.spoiled = True
+        with suppress(Exception):  # the fault may lie in how it is sent
+            self.answer.fail(error)
 
     def next_chunk(self, rows: int) -> Chunk:
         """Up to that many tokens of the prompt. A chunk ends where a point is to be saved."""

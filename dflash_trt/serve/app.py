@@ -108,7 +108,7 @@ def _answering(service: Service, kind: type[Call]) -> Handler:
             async for index, update in answers:
                 reply.exchange.count(index, update)
                 reply.add(index, update)
-        except RuntimeError as error:  # the engine has failed, and has logged why
+        except RuntimeError as error:  # the request or the engine has failed, and the log says why
             return transport.error_response(request, error)
         return json_response(reply.whole())
 
