@@ -10,24 +10,32 @@ from dflash_trt.ops.slots import mask_bytes
 
 SLOW_MASK_S = 0.01  # a grammar that takes longer over one mask gets no drafts, and waits on a thread of its own
 
+_DEAD_END = "no text can complete it, as with a pattern that matches nothing or references that go round in a circle"
 _SLOW_WORK = ThreadPoolExecutor(1, "dflash-trt-grammar")
 
 
 class Constraint:
-    """One answer's place in its grammar. Making it works out the first mask, so that is not for the engine's thread."""
+    """One answer's place in its grammar. Making it works out the first mask, so that is not for the engine's thread.
 
-    def __init__(self, matcher: Any, vocab_size: int, stop_ids: frozenset[int]) -> None:
-        self._matcher, self._stop_ids = matcher, stop_ids
+    Drafts are tried on a second matcher, since an error that one causes cannot be taken back.
+    """
+
+    def __init__(self, matcher: Any, vocab_size: int, stop_ids: frozenset[int], can_roll_back: bool) -> None:
+        self._matcher, self._stop_ids, self._can_roll_back = matcher, stop_ids, can_roll_back
+        self._for_drafts: Any = None
         self.next_mask = np.empty(mask_bytes(vocab_size), np.uint8)
         self._pending: Future[None] | None = None
         self._is_slow = False
-        self._fill(self.next_mask)
+        self._fill(self._matcher, self.next_mask)
         self._is_slow = False  # the first takes longer, and says nothing about the others
 
     @property
     def error(self) -> str | None:
         """Why the grammar cannot go on, as when it has passed one of llguidance's limits."""
-        return self._matcher.get_error().partition("\n")[0] if self.is_ready() and self._matcher.is_error() else None
+        if not (self.is_ready() and self._matcher.is_error()):
+            return None
+        reason = self._matcher.get_error().partition("\n")[0]
+        return _DEAD_END if reason.startswith("NoExtension") else reason
 
     def is_ready(self, within: float = 0.0) -> bool:
         """Whether `next_mask` is there, or comes within that many seconds."""
@@ -49,23 +57,30 @@ class Constraint:
         """
         masks[0], reached[0] = self.next_mask, True
 
-        def visit(parent: int) -> None:
+        def visit(matcher: Any, parent: int) -> None:
             for row, token in enumerate(tokens[parent + 1 :], parent + 1):
                 is_allowed = parents[row] == parent and masks[parent, token >> 3] >> (token & 7) & 1
-                if is_allowed and token not in self._stop_ids and not self._is_slow and time.perf_counter() < deadline:
-                    self._matcher.consume_token(token)
-                    self._fill(masks[row])
-                    reached[row] = not self._matcher.is_error()
-                    visit(row)
-                    self._matcher.rollback(1)
+                has_time = not self._is_slow and time.perf_counter() < deadline
+                if is_allowed and token not in self._stop_ids and has_time and not matcher.is_error():
+                    after = matcher if self._can_roll_back else matcher.deep_copy()
+                    after.consume_token(token)
+                    self._fill(after, masks[row])
+                    reached[row] = not after.is_error()
+                    visit(after, row)
+                    after.rollback(1)
 
-        visit(0)
+        if len(tokens) > 1:
+            if self._for_drafts is None or self._for_drafts.is_error():
+                self._for_drafts = self._matcher.deep_copy()
+            visit(self._for_drafts, 0)
 
     def _advance(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
-        self._fill(self.next_mask)
+        if self._for_drafts is not None:
+            self._for_drafts.consume_tokens(tokens)
+        self._fill(self._matcher, self.next_mask)
 
-    def _fill(self, mask: np.ndarray) -> None:
+    def _fill(self, matcher: Any, mask: np.ndarray) -> None:
         started = time.thread_time()
-        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         self._is_slow = time.thread_time() - started > SLOW_MASK_S

@@ -2,8 +2,10 @@
 
 import json
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -12,9 +14,15 @@ from dflash_trt.base.errors import RequestError
 from dflash_trt.base.options import MAX_GRAMMAR_LENGTH, MAX_LISTED_TOKENS, Options
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.text.chat import grammars
+from dflash_trt.text.chat.depth import MAX_DEPTH, nesting
 from dflash_trt.text.chat.lark import Lark
 from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.text.chat.tools import NO_TOOLS, ToolUse
+
+# An overflow in native code would end the process. This is enough for any chain of references that fits the limit on
+# length, even one of a kind that `nesting` does not follow. Only the pages that are touched take memory.
+COMPILING_STACK_BYTES = 256 << 20
+_SIZING_STACK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -70,10 +78,12 @@ class JobMaker:
             source = self._grammar(prompt_ids, options, use)
             if len(source) > MAX_GRAMMAR_LENGTH:
                 raise ValueError(f"it is over the limit of {MAX_GRAMMAR_LENGTH >> 20} MiB")
-            constraint = Constraint(self._compiled(source).deep_copy(), self._vocab_size, stop_ids)
+            # llguidance miscounts when it takes back an ordinary token that a grammar names by its id.
+            can_roll_back = "<[" not in (options.grammar or "")
+            constraint = Constraint(self._compiled(source).deep_copy(), self._vocab_size, stop_ids, can_roll_back)
             if constraint.error:
                 raise ValueError(constraint.error)
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
             reason = " ".join(str(error).split())
             raise RequestError(f"This schema or grammar cannot be enforced: {reason:.300}", field) from None
         return constraint
@@ -95,7 +105,11 @@ class JobMaker:
     def _compile(self, source: str) -> Any:
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._wrapped_vocabulary(), source, log_level=0)
+        if (depth := nesting(source)) > MAX_DEPTH:
+            raise ValueError(
+                f"with its references it nests {depth:,} deep, and the limit is {MAX_DEPTH:,}. Flatten it."
+            )
+        matcher = _on_a_large_stack(partial(LLMatcher, self._wrapped_vocabulary(), source, log_level=0))
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
@@ -113,3 +127,13 @@ class JobMaker:
                     self._chat.tokenizer.backend, self._vocab_size, stops[0] if len(stops) == 1 else stops
                 )
         return self._vocabulary
+
+
+def _on_a_large_stack(work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as thread, _SIZING_STACK:
+        usual = threading.stack_size(COMPILING_STACK_BYTES)
+        try:
+            done = thread.submit(work)
+        finally:
+            threading.stack_size(usual)
+    return done.result()

@@ -4,20 +4,22 @@ import asyncio
 import json
 import re
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 
 import jsonschema
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dflash_trt import Options
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode import masks
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.runtime.loading import Models
+from tests.support.grammars import BY_TOKEN_ID, TOKEN_IDS, TRAP_FOR_DRAFTS, chain_of_arrays, chain_of_rules
 from tests.support.pairs import REFERENCE, recorded
 from tests.support.serving import wait_until
 
@@ -138,3 +140,93 @@ def test_generate_takes_a_schema_or_a_regex(run, exported, tmp_path):
     path.write_text(json.dumps({"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}))
     assert json.loads(run("generate", *flags, "--json-schema", path).stdout) in schema["enum"]
     assert re.fullmatch("[0-9]{4}\n", run("generate", *flags, "--regex", "[0-9]{4}").stdout)
+
+
+DEEP = {
+    "arrays": lambda length: {"json_schema": chain_of_arrays(length // 2)},
+    "arrays in Lark": lambda length: {"grammar": f"start: %json {json.dumps(chain_of_arrays(length // 2))}"},
+    "rules": lambda length: {"grammar": chain_of_rules(length)},
+    "terminals": lambda length: {"grammar": chain_of_rules(length, "R")},
+    "brackets": lambda length: {"grammar": chain_of_rules(length // 4, "R", '"a" ("b" | ("c" | ({})?))')},
+    "GBNF": lambda length: {"grammar": chain_of_rules(length).replace("start", "root").replace(":", " ::=")},
+}
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_depth_is_limited_through_references(engines, kind):
+    with pytest.raises(DFlashError, match=r"limit is 2,048|recursion"):
+        engines[1].generate("Hi", Options(**DEEP[kind](4000)))
+    assert engines[1].generate("Hi", Options(max_new_tokens=4, **DEEP[kind](400 if kind == "GBNF" else 2000))).token_ids
+
+
+def test_references_that_are_not_counted_still_cannot_end_the_process(engines):
+    with suppress(DFlashError):
+        engines[1].generate("Hi", Options(max_new_tokens=2, json_schema=chain_of_arrays(9000, anchored=True)))
+    assert engines[1].generate("Hi", Options(max_new_tokens=2)).token_ids
+
+
+def test_many_definitions_that_refer_to_each_other_are_not_deep(engines):
+    definitions = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i % 7}"}} for i in range(3000)}
+    assert engines[1].generate(
+        "Hi", Options(max_new_tokens=2, json_schema={"$defs": definitions, "$ref": "#/$defs/d9"})
+    )
+
+
+def test_a_rejected_draft_leaves_no_trace(engines):
+    (x,) = engines[0].tokenizer.continuation("x")
+    options = Options(grammar=TRAP_FOR_DRAFTS, logit_bias={x: 100}, max_new_tokens=24, raw=True)
+    assert [engine.generate("Hi", options).text for engine in engines] == ["x" * 24] * 3
+
+
+atoms = st.sampled_from(['"a"', '"é"', "/[b-y]/", "/[^a]{1,2}/", "<[254]>", "<[3]>", "<[65-122]>", "<[128-255]>"])
+expressions = st.recursive(
+    atoms,
+    lambda inner: (
+        st.builds("{} {}".format, inner, inner)
+        | st.builds("({} | {})".format, inner, inner)
+        | st.builds("({}){{1,3}}".format, inner)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=40)
+@given(expressions.map("start: ({})+".format), st.integers(0, 9))
+@example(BY_TOKEN_ID, 0)
+@example('start: first "!"\nfirst[stop="e", max_tokens=9]: /[a-z]*/', 1)  # which llguidance cannot roll back
+def test_any_grammar_gives_the_same_with_speculation(engines, grammar, seed):
+    def outcome(engine):
+        options = Options(grammar=grammar, max_new_tokens=16, seed=seed, temperature=seed % 2, raw=True)
+        try:
+            return engine.generate(TOKEN_IDS * 2, options).token_ids
+        except DFlashError as error:
+            return type(error)
+
+    plain, *others = map(outcome, engines)
+    assert others == [plain, plain] and (grammar != BY_TOKEN_ID or plain[:-1] == TOKEN_IDS)
+
+
+def test_as_many_choices_as_the_manual_allows(engines):
+    choices = [f"{index * 7919 % 4096} is a choice" for index in range(4096)]
+    assert engines[2].generate("Hi", Options(choice=choices)).text in choices
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "integer", "exclusiveMinimum": -(2**64), "exclusiveMaximum": 2**64},
+        {"type": "string", "maxLength": 20.0},
+        {"type": "array", "items": {"const": {"maxItems": 1.5, "maximum": 2**53 - 1}}, "minItems": 1.0, "maxItems": 2.0},
+    ],
+)
+def test_valid_schemas_in_unusual_spellings(engines, schema):
+    jsonschema.validate(json.loads(engines[1].generate("Hi", Options(json_schema=schema)).text), schema)
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"regex": r"[^\s\S]"}, {"json_schema": {"$defs": {"a": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}}]
+)
+def test_a_grammar_that_nothing_satisfies_is_refused_in_words(engines, constraint):
+    with pytest.raises(DFlashError, match="no text can complete it"):
+        engines[0].generate("Hi", Options(**constraint))

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from dflash_trt.base.errors import RequestError
 from dflash_trt.text.chat.lark import SPACE, Lark, any_of, literal
+from dflash_trt.text.chat.schemas import respelt
 from dflash_trt.text.chat.tools import Json, Tool, listed_values
 
 # With the same spaces as a template would write, the next turn's prompt matches the cache.
@@ -218,7 +219,7 @@ def _as_parameters(pattern: str) -> Json:
 def _as_json(g: Lark, tool: Tool, schema: Json) -> str:
     options = SPACED_AS_TEMPLATES | {"lenient": not tool.strict, "coerce_one_of": not tool.strict}
     definitions = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
-    return g.inner({"json_schema": _closed(schema) | definitions | {"x-guidance": options}})
+    return g.inner({"json_schema": respelt(_closed(schema) | definitions) | {"x-guidance": options}})
 
 
 def _closed(schema: Json) -> Json:
@@ -244,7 +245,7 @@ def _parameters(g: Lark, tool: Tool, opening: str, closing: str) -> str:
 
 
 def _bare_value(g: Lark, tool: Tool, name: str, schema: Json, closing: str) -> str:
-    forms = tool.forms(schema)
+    forms = respelt(tool.forms(schema))
     texts = [form for form in forms if "string" in str(form.get("type", "string")) and "$ref" not in form]
     if not texts:
         return f"{_as_json(g, tool, schema)} {g.markup(closing)}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from dflash_trt.text.chat.formats import SPACED_AS_TEMPLATES, Format, Llama
 from dflash_trt.text.chat.lark import SPACE, TEXT, Lark, any_of, literal
+from dflash_trt.text.chat.schemas import respelt
 from dflash_trt.text.chat.tools import Json, ToolUse
 
 # Without a limit, a model that is unsure can write spaces until it runs out of tokens.
@@ -27,9 +28,10 @@ def constraint(
     from llguidance import grammar_from
 
     if schema is not None:
-        return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
+        return {"json_schema": respelt(schema) | {"x-guidance": _JSON_OPTIONS}}
     if choice is not None:
-        return {"lark_grammar": f"start: {any_of(map(literal, choice))}"}
+        # As one terminal, since the parser takes only 2,000 alternatives at a place.
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {any_of(map(literal, choice))}"}
     if regex is None and grammar is None:
         return None
     source = grammar_from("regex", regex) if regex is not None else grammar_from("grammar", str(grammar))

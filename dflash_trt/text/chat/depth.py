@@ -1,0 +1,87 @@
+"""How deeply a grammar nests when its references are followed. llguidance recurses that far as it compiles."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+MAX_DEPTH = 2048
+
+_RULE = re.compile(r"^[ \t]*[?!]?([\w-]+)(?:::_|\.\d+|\[[^\]\n]*\])*[ \t]*:", re.MULTILINE)
+# Text and patterns are matched only to be passed over.
+_PIECE = re.compile(r'"(?:[^"\\\n]|\\.)*"|/(?:[^/\\\n]|\\.)+/|[\w-]+|[()\[\]]')
+Inside = Callable[[Any], Iterator[tuple[Any, int]]]  # a part's own parts, each with how many levels down it lies
+
+
+def nesting(source: str) -> int:
+    """Of llguidance's list of grammars, as JSON."""
+    grammars = json.loads(source)["grammars"]
+    return max(
+        _of_schema(own["json_schema"]) if "json_schema" in own else _of_lark(own["lark_grammar"]) for own in grammars
+    )
+
+
+def _of_schema(schema: Any) -> int:
+    by_id = {id(schema): schema}
+
+    def inside(key: int) -> Iterator[tuple[int, int]]:
+        part = by_id[key]
+        if isinstance(part, dict):
+            part = [*part.values(), _pointed_to(schema, part.get("$ref"))]
+        for child in part if isinstance(part, list) else ():
+            if isinstance(child, dict | list):
+                by_id[id(child)] = child
+                yield id(child), 1
+
+    return _height(id(schema), inside)
+
+
+def _pointed_to(schema: Any, reference: object) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return None
+    with suppress(LookupError, TypeError, ValueError):  # which llguidance then explains
+        for step in unquote(reference).split("/")[1:]:
+            schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]
+        return schema
+    return None
+
+
+def _of_lark(source: str) -> int:
+    _, *named = _RULE.split(source)
+    bodies = dict(zip(named[::2], named[1::2], strict=True))
+
+    def inside(name: str) -> Iterator[tuple[str, int]]:
+        brackets = 0
+        for piece in _PIECE.findall(bodies.get(name, "")):
+            brackets += (piece in "([") - (piece in ")]")
+            if piece in bodies:
+                yield piece, 1 + brackets
+
+    schemas = []
+    for found in re.finditer(r"%json\s*", source):
+        with suppress(json.JSONDecodeError):
+            schemas.append(json.JSONDecoder().raw_decode(source, found.end())[0])
+    return _height("start", inside) + max(map(_of_schema, schemas), default=0)
+
+
+def _height(root: Any, inside: Inside) -> int:
+    """The longest way down that visits no part twice. It uses no recursion, which is what it guards against."""
+    heights, open_parts = {root: 0}, [(root, inside(root), 0)]
+    finished = set()
+    while open_parts:
+        part, children, levels = open_parts[-1]
+        for child, step in children:
+            if child not in heights:
+                heights[child] = 0
+                open_parts.append((child, inside(child), step))
+                break
+            if child in finished:
+                heights[part] = max(heights[part], step + heights[child])
+        else:
+            finished.add(open_parts.pop()[0])
+            if open_parts:
+                parent = open_parts[-1][0]
+                heights[parent] = max(heights[parent], levels + heights[part])
+    return heights[root]

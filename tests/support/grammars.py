@@ -1,0 +1,20 @@
+"""Grammars that have ended a server, or that drafts have broken."""
+
+BIG = " | ".join(f'"w{index}"' for index in range(2100))  # more alternatives than the parser takes at one place
+TRAP_FOR_DRAFTS = f'start: ("x" | /[^x]/ big)*\nbig: {BIG}'
+TOKEN_IDS = [254, 179, 244, 119, 246, 3, 142, 207, 107]
+BY_TOKEN_ID = "start: " + " ".join(f"<[{token}]>" for token in TOKEN_IDS)
+
+
+def chain_of_arrays(length, anchored=False):
+    def link(index):
+        reference = f"#d{index + 1}" if anchored else f"#/$defs/d{index + 1}"
+        return {"type": "array", "items": {"$ref": reference}} if index < length else {"type": "integer"}
+
+    definitions = {f"d{i}": link(i) | ({"$anchor": f"d{i}"} if anchored else {}) for i in range(length + 1)}
+    return {"$defs": definitions, "$ref": "#/$defs/d0"}
+
+
+def chain_of_rules(length, name="r", form='"a" {}'):
+    rules = [f"{name}{index}: {form.format(f'{name}{index + 1}')}" for index in range(length)]
+    return "\n".join([f"start: {name}0", *rules, f'{name}{length}: "b"'])
