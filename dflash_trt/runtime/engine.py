@@ -1,6 +1,7 @@
 """A loaded bundle. One thread owns the models, and any thread may ask it for text."""
 
 import asyncio
+import json
 import queue
 import threading
 import weakref
@@ -21,7 +22,6 @@ from dflash_trt.text.prompts import Prompt
 from dflash_trt.text.tokenizer import Tokenizer
 
 DEFAULT_QUEUE = 256
-MAX_CHARACTERS_PER_TOKEN = 64  # longer text cannot fit, and is refused without being tokenised
 
 
 class Worker(threading.Thread):
@@ -171,8 +171,8 @@ class Engine:
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
         """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
         options = _checked(options)
-        self.require_room(prompt)
         template_options = {**self.template_defaults, **(options.chat_template_kwargs or {})}
+        self.require_room(prompt, template_options)
         ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=template_options)
         self.require_room(ids)
         return ids
@@ -209,13 +209,16 @@ class Engine:
         self._worker.submit(sequences)
         return sequences
 
-    def require_room(self, prompt: object) -> None:
-        """For token ids, or for text or messages before the work of tokenising them."""
-        is_ids = isinstance(prompt, list) and all(isinstance(item, int) for item in prompt[:1])
-        size, most = _characters(prompt), self.max_model_len
-        if size >= (most if is_ids else MAX_CHARACTERS_PER_TOKEN * most):
+    def require_room(self, prompt: object, *beside: object) -> None:
+        """For token ids, or before the work of tokenising text or messages and what stands `beside` them."""
+        most = self.max_model_len
+        if isinstance(prompt, list | tuple) and all(isinstance(item, int) for item in prompt[:1]):
+            size = f"{len(prompt)}" if len(prompt) >= most else None
+        else:
+            size = "far too many" if self.tokenizer.has_far_over(most, _text_in([prompt, beside])) else None
+        if size:
             raise PromptTooLongError(
-                f"The prompt is too long: it has {size if is_ids else 'far too many'} tokens. "
+                f"The prompt is too long: it has {size} tokens. "
                 f"The limit is {most} with the answer: shorten it, or raise --max-model-len.",
                 "prompt",
             )
@@ -256,7 +259,9 @@ def _checked(options: object) -> Options:
     return options or Options()
 
 
-def _characters(prompt: object) -> int:
-    if isinstance(prompt, list):
-        return sum(_characters(i.get("content", i.get("text"))) if isinstance(i, dict) else 1 for i in prompt)
-    return len(prompt) if isinstance(prompt, str) else 0
+def _text_in(value: object) -> str:
+    """All that messages, tools and options hold, wherever it stands."""
+    try:
+        return json.dumps(value, ensure_ascii=False, default=vars, separators=(",", ":"), skipkeys=True)
+    except (TypeError, ValueError, RecursionError):  # which tokenising then explains
+        return ""

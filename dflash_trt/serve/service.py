@@ -70,7 +70,6 @@ class Service:
         if query.messages is None:
             prompts = [engine.encode(prompt, options) for prompt in query.prompts]
         else:
-            engine.require_room(query.messages)
             prompts = [self.encode_chat(query)]
             engine.require_room(prompts[0])
         seeds = [None if options.seed is None else (options.seed + choice) % 2**64 for choice in range(query.n)]
@@ -83,6 +82,7 @@ class Service:
             by_effort.pop("enable_thinking", None)
         template = self.engine.template_defaults | self.defaults.template | by_effort
         template |= query.settings.get("chat_template_kwargs") or {}
+        self.engine.require_room(messages, query.use.tools, template)
         encode = chat.encode_begun if query.continues else chat.encode
         return encode(messages, query.use.tools, template, self.defaults.keep_text)
 

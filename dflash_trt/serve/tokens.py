@@ -27,6 +27,7 @@ def tokenize(service: Service, body: object) -> Json:
     if call.prompt is None:
         ids = service.encode_chat(checked_request(ChatCall, call.model_extra).query())
     else:
+        service.engine.require_room(call.prompt)
         ids = tokenizer.tokenize(call.prompt, add_special_tokens=call.add_special_tokens)
     pieces = tokenizer.backend.convert_ids_to_tokens(ids) if call.return_token_strs else None
     return {"tokens": ids, "count": len(ids), "max_model_len": service.engine.max_model_len, "token_strs": pieces}

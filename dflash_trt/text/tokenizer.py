@@ -25,6 +25,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+# Text is far too long for a prompt if it has this many times the tokens. A template may leave much of it out.
+FAR_OVER = 4
+COUNTED_AT_ONCE = 1 << 14  # characters
+
+
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int, *, checkpoint: str | None = None) -> None:
         """A bundle's tokenizer.json is complete. That of a `checkpoint` may need the model's own class."""
@@ -98,6 +103,18 @@ class Tokenizer:
     def tokenize(self, text: str, *, add_special_tokens: bool) -> list[Any]:
         _require_unicode(text)
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def has_far_over(self, most: int, text: str) -> bool:
+        """Counts piece by piece, so a refusal costs as much as the limit and not as the text."""
+        allowed = FAR_OVER * most + COUNTED_AT_ONCE
+        if len(text) <= 2 * allowed:  # tokenising it for real is cheap enough
+            return False
+        for start in range(0, len(text), COUNTED_AT_ONCE):
+            piece = text[start : start + COUNTED_AT_ONCE].encode(errors="replace").decode()
+            allowed -= len(self.backend.backend_tokenizer.encode_batch_fast([piece], add_special_tokens=False)[0])
+            if allowed < 0:
+                return True
+        return False
 
     def encode_chat(
         self, messages: Sequence[Any], options: Mapping[str, Any], *, keep_text: bool = False, prelude: str = ""

@@ -217,7 +217,12 @@ def test_as_many_choices_as_the_manual_allows(engines):
         {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         {"type": "integer", "exclusiveMinimum": -(2**64), "exclusiveMaximum": 2**64},
         {"type": "string", "maxLength": 20.0},
-        {"type": "array", "items": {"const": {"maxItems": 1.5, "maximum": 2**53 - 1}}, "minItems": 1.0, "maxItems": 2.0},
+        {
+            "type": "array",
+            "items": {"const": {"maxItems": 1.5, "maximum": 2**53 - 1}},
+            "minItems": 1.0,
+            "maxItems": 2.0,
+        },
     ],
 )
 def test_valid_schemas_in_unusual_spellings(engines, schema):

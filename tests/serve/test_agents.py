@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from dflash_trt.serve.dialects.messages import MessagesCall
 from dflash_trt.serve.service import Defaults, Service
 from tests.support.chat_models import chat_model
+from tests.support.grammars import BY_TOKEN_ID, TRAP_FOR_DRAFTS, chain_of_arrays, chain_of_rules
 from tests.support.pairs import copy_pair, edit_json
 from tests.support.serving import serving
 from tests.support.stand_ins.scripted_model import say
@@ -358,3 +359,59 @@ def test_a_soak_loses_nothing_and_keeps_its_memory(server):
     log = server.log.read_text()
     assert "Traceback" not in log and " 500 in " not in log and "secret" not in log
     assert log.count("\n") - lines == 1700
+
+
+HUGE = "word " * 700_000
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"tools": [{"type": "function", "function": WEATHER | {"description": HUGE}}]}),
+        (CHAT, {"tools": [{"type": "function", "function": WEATHER | {"parameters": {"title": HUGE}}}]}),
+        (CHAT, {"chat_template_kwargs": {"note": HUGE}}),
+        (CHAT, {"messages": [{"role": "assistant", "content": "", "reasoning_content": HUGE}, QUESTION]}),
+        ("/tokenize", {"prompt": HUGE}),
+        ("/tokenize", {"messages": [{"role": "user", "content": HUGE}]}),
+        (f"{MESSAGES}/count_tokens", {"system": HUGE}),
+    ],
+)
+def test_far_too_much_text_in_any_field_is_refused_before_it_is_tokenised(server, path, body):
+    status, text = server.fetch(path, {"messages": [QUESTION]} | body, KEY)
+    assert status == 400 and "far too many tokens" in text
+
+
+def test_1000_hostile_requests_leave_the_server_up_and_ordinary_answers_unchanged(exported):
+    kinds = [
+        (
+            400,
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": chain_of_arrays(2000)}}},
+        ),
+        (400, {"structured_outputs": {"grammar": chain_of_rules(4000)}}),
+        (400, {"structured_outputs": {"regex": r"[^\s\S]"}}),
+        (400, {"structured_outputs": {"json": {"$defs": {"a": {"$ref": "#/$defs/a"}}, "$ref": "#/$defs/a"}}}),
+        (400, {"logit_bias": {"true": 1}}),
+        (400, {"tools": [{"type": "function", "function": WEATHER | {"description": HUGE[:200_000]}}]}),
+        (200, {"structured_outputs": {"grammar": TRAP_FOR_DRAFTS}, "logit_bias": {"87": 100}}),  # which is x
+        (200, {"structured_outputs": {"grammar": BY_TOKEN_ID}}),
+        (200, {"structured_outputs": {"choice": [f"w{index}" for index in range(4096)]}}),
+        (200, {"structured_outputs": {"json": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}}),
+    ]
+
+    def ordinary(number):
+        body = {"prompt": list(range(number % 9, 124)), "max_tokens": 8, "seed": number % 9, "temperature": number % 2}
+        return post(server, "/v1/completions", body)["choices"][0]["text"]
+
+    def hostile(number):
+        status, fields = random.Random(number).choice(kinds)
+        body = {"messages": [{"role": "user", "content": f"Hi {number}"}], "max_tokens": 3} | fields
+        assert (reply := server.fetch(CHAT, body))[0] == status, reply
+        return number % 10 or ordinary(number // 10) == alone[number // 10 % 18]
+
+    with (
+        serving(exported(quantize="int8"), "--no-lookup", "--max-num-seqs", 7) as server,
+        ThreadPoolExecutor(10) as pool,
+    ):
+        alone = list(map(ordinary, range(18)))
+        assert all(pool.map(hostile, range(1000)))
+        assert server.fetch("/health")[0] == 200 and "Traceback" not in server.log.read_text()
