@@ -21,7 +21,9 @@ _Recording = list[tuple[torch.cuda.CUDAGraph, Tensor]]
 class GraphRunner:
     def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool) -> None:
         self._signatures, self._limits, self._device = signatures(manifest), limits, device
-        self._largest = (rounds := limits.largest(manifest.depth), rounds | {"B": 1, "S": limits.prefill_rows})
+        rounds = limits.largest(manifest.depth)
+        rounds["S"] += rounds["S"] % 2  # a backend may add a row, to make their number even
+        self._largest = (rounds | {"N": rounds["B"] * rounds["S"]}, rounds | {"B": 1, "S": limits.prefill_rows})
         self._buffers: dict[str, list[Tensor]] = {}
         self._on_host = torch.empty(0)
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None

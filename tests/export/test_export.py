@@ -122,12 +122,33 @@ def test_speculation_is_lossless_against_a_quantised_target(exported, kind, back
     assert (folder / "target.weights").stat().st_size < 0.3 * (exported() / "target.weights").stat().st_size
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_integer_kernels_give_the_same_bits_for_every_plan(exported, kind):
+def take_rows_in_pairs(monkeypatch):
+    """As the kernels for AVX-512 do, whatever this CPU is: a row that is left over gets other last bits."""
+    run = onnx_runtime.OnnxRuntimeBackend._run
+
+    def in_pairs(backend, graph, inputs, state):
+        outputs = run(backend, graph, inputs, state)
+        if graph in ("target", "head") and inputs[0].shape[:-1].numel() % 2:
+            outputs[0].flatten(0, -2)[-1] *= 1 + 2e-7
+        return outputs
+
+    monkeypatch.setattr(onnx_runtime.OnnxRuntimeBackend, "_run", in_pairs)
+
+
+@pytest.mark.parametrize(("kind", "in_pairs"), [("int8", False), ("int4", False), ("int4", True)])
+def test_integer_kernels_give_the_same_bits_for_any_number_of_rows(exported, monkeypatch, kind, in_pairs):
     """They round activations, so any difference would grow."""
+    if in_pairs:
+        take_rows_in_pairs(monkeypatch)
     models, prompt = Models.open(Bundle.open(exported(quantize=kind)), "onnxruntime"), ROW["prompt_ids"]
-    plain, *drafted = (Driver(models, plan).answer(prompt, limit=48, logprobs=1) for plan in (PLAIN, Plan(8), TREE))
+    plans = (PLAIN, Plan(3), Plan(8), TREE, Plan(7, branching=True))
+    plain, *drafted = (Driver(models, plan).answer(prompt, limit=48, logprobs=1) for plan in plans)
     assert all(answer.logprobs == plain.logprobs and len(answer.rounds) < 47 for answer in drafted)
+    for known in range(2, len(prompt), 3):
+        driver = Driver(models)
+        driver.answer(prompt[:known], limit=1)
+        again = driver.answer(prompt, limit=4, logprobs=1)
+        assert again.cached_tokens == known and again.logprobs == plain.logprobs[:4]
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import onnxruntime as ort
 import torch
+import torch.nn.functional as F
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
@@ -38,16 +39,24 @@ class OnnxRuntimeBackend(Backend):
         self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
         self._bindings: dict[object, _Binding] = {}
         self.abilities = Abilities(rounds_activations=_has_integer_kernels(bundle.manifest))
+        self._pads_odd_rows = False
         if _needs_steady_attention(bundle.manifest):
-            self.abilities = replace(
-                self.abilities, tree_barrier=SUM_BLOCK, min_rows=1 if self._lone_rows_are_steady() else 2
-            )
+            # Attention has several rows even in a plain step, if heads share their keys.
+            min_rows = 1 if bundle.manifest.target.heads > bundle.manifest.target.kv_heads else 2
+            self.abilities = replace(self.abilities, tree_barrier=SUM_BLOCK, min_rows=min_rows)
+            self._pads_odd_rows = not self._odd_rows_are_steady()
 
     @property
     def description(self) -> str:
         return f"{super().description}, {self.threads} threads"
 
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        if self._pads_odd_rows and graph in ("target", "head") and inputs[0].shape[:-1].numel() % 2:
+            outputs = self._run(graph, _with_first_row_again(*inputs), state)
+            return [output[..., :-1, :] for output in outputs]
+        return self._run(graph, inputs, state)
+
+    def _run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Sequence[Tensor]:
         key = (graph, tuple(map(Tensor.data_ptr, state)), *(x.shape for x in inputs))
         # Binding every layer's caches takes longer than the rest of a round's bookkeeping.
         found = self._bindings.pop(key) if key in self._bindings else self._bind(graph, inputs, state)
@@ -74,12 +83,11 @@ class OnnxRuntimeBackend(Backend):
         finally:
             torch.set_num_threads(usual)
 
-    def _lone_rows_are_steady(self) -> bool:
-        """Whether this CPU's integer kernel for one row gives the bits of that for several."""
-        target = self.manifest.target
-        rows = torch.randn(2, target.hidden_size, generator=torch.Generator().manual_seed(0))
-        alone = self.run("head", [rows[:1]])[0][0].clone()
-        return target.heads > target.kv_heads and torch.equal(alone, self.run("head", [rows])[0][0])
+    def _odd_rows_are_steady(self) -> bool:
+        """Some CPUs' integer kernels take rows in pairs, and sum a row that is left over in another order."""
+        rows = torch.randn(6, self.manifest.target.hidden_size, generator=torch.Generator().manual_seed(0))
+        in_pairs = self._run("head", [rows], ())[0].clone()
+        return all(torch.equal(self._run("head", [rows[:count]], ())[0], in_pairs[:count]) for count in (1, 3, 5))
 
     def _bind(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> _Binding:
         signature, binding = self.signatures[graph], self._sessions[graph].io_binding()
@@ -91,6 +99,15 @@ class OnnxRuntimeBackend(Backend):
             for name, tensor in zip(names, tensors, strict=True):
                 bind(name, "cpu", 0, int(ONNX_TYPES[tensor.dtype]), tensor.shape, tensor.data_ptr())
         return binding, staged, outputs
+
+
+def _with_first_row_again(rows: Tensor, *layout: Tensor) -> list[Tensor]:
+    """The head's or the target's inputs with one more row, which no other row sees."""
+    order = [*range(rows.shape[-2]), 0]
+    if not layout:
+        return [rows[order]]
+    position, depth, ancestors, span = layout
+    return [rows[:, order], position, depth[:, order], F.pad(ancestors[:, order], (0, 1)), span]
 
 
 def session_options(threads: int) -> Any:
