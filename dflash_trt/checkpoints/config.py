@@ -10,7 +10,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Foreign, checked, without_nulls
 from dflash_trt.checkpoints.known import TRAINED_WITHOUT_THINKING
-from dflash_trt.models.config import not_understood
+from dflash_trt.models.config import TRAINING_NOTES, not_understood
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.config import DrafterConfig
@@ -26,7 +26,6 @@ _LOOK_ALIKES = {
     "Medusa": ("medusa_num_heads",),
 }
 RESIZED_SHARE = 0.125  # of a vocabulary. A fine-tune adds a few tokens, or drops the padding
-_TRAINING_NOTES = {"num_anchors", "max_anchors", "loss_decay_gamma"}
 _DRAFTER_ARCHITECTURES = {name: kind for kind, settings in KINDS.items() for name in settings.architectures}
 
 
@@ -142,11 +141,8 @@ def _parsed_drafter(config: Config) -> tuple[str, DrafterConfig, dict[str, Any]]
             raise DFlashError(
                 f"{config.source} has `{min(stray)}`, so `architectures` must be {other.architectures[0]}."
             )
-    if (
-        unknown := without_nulls(config.labels.dflash_config).keys()
-        - config_class.model_fields.keys()
-        - _TRAINING_NOTES
-    ):
+    others = without_nulls(config.labels.dflash_config).keys() - config_class.model_fields.keys()
+    if unknown := [name for name in others if not TRAINING_NOTES.fullmatch(name)]:
         raise DFlashError(f"{config.source}: {not_understood(min(unknown))}.")
     return kind, checked(config_class, values, config.source), layout_fields
 

@@ -18,6 +18,12 @@ _SOUNDS_LIKE_MATHS = re.compile(
     "rope|rotary|attention|attn|norm|scal(e|ing)|multiplier|window|softcap|bias|expert|_head|head_|clip_|conv_"
 )
 _HARMLESS = re.compile("attention_dropout|output_attentions|_?attn_implementation(_autoset)?")
+# Trainers leave their own settings in a drafter's config.
+TRAINING_NOTES = re.compile(
+    r"(.*_)?(loss|train|training|anchors|dpace|distillation|teacher|warmup|ramp|dropout|gradient|optimizer|epochs|lr|ce"
+    r"|learning_rate|weight_decay|prefix_weight|lambda_base|report_acc|torch_compile|attention_backend|offline)(_.*)?"
+)
+
 # For each type of RoPE, the numbers that it needs and those that it may have.
 _ROPE_FIELDS = {
     "default": ((), ()),
@@ -32,7 +38,7 @@ _ROPE_FIELDS = {
 
 def may_change_the_maths(values: dict[str, Any]) -> list[str]:
     suspects = [name for name, value in values.items() if value and _SOUNDS_LIKE_MATHS.search(name)]
-    return [name for name in suspects if not _HARMLESS.fullmatch(name)]
+    return [name for name in suspects if not (_HARMLESS.fullmatch(name) or TRAINING_NOTES.fullmatch(name))]
 
 
 def not_understood(name: str) -> str:
@@ -193,7 +199,9 @@ class QwenConfig(StackConfig):
 
     def windows(self) -> tuple[int | None, ...]:
         """How many positions each layer sees, its own included. None is all of them."""
-        window = self.sliding_window if self.use_sliding_window else None
+        # A window that is stated for a layer that is said to slide is more specific than the switch.
+        is_stated = "sliding_window" in self.model_fields_set or "use_sliding_window" not in self.model_fields_set
+        window = self.sliding_window if self.use_sliding_window or is_stated else None
         return tuple(window if slides else None for slides in self.sliding_layers())
 
     def target_windows(self) -> tuple[int | None, ...]:

@@ -47,7 +47,7 @@ def transformers_results(
     checkpoint: Checkpoint, manifest: Manifest, tokens: Tensor, columns: slice
 ) -> dict[str, Tensor]:
     """The taps [S, n * H], final hidden states [S, H] and some columns of the logits for tokens [S]."""
-    model = _model_without_weights(checkpoint.config)
+    model = _model_without_weights(checkpoint.config, bool(manifest.target.windows))
     names = {module: f"{path}.weight" for path, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
     stored, dtype = JoinedTensors(checkpoint, manifest.target), manifest.torch_dtype
@@ -105,7 +105,7 @@ def transformers_class(model_type: str) -> Any:
     return AutoModelForCausalLM if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else AutoModelForImageTextToText
 
 
-def _model_without_weights(stated: Config) -> Any:
+def _model_without_weights(stated: Config, has_windows: bool) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     kind = transformers_class(stated.text_values["model_type"])
@@ -116,6 +116,8 @@ def _model_without_weights(stated: Config) -> Any:
         # Transformers 4 knows only the older spelling, and 5 loses the base if a model card's scaling was added.
         values["rope_theta"] = values.get("rope_theta") or rope.get("rope_theta", 10000.0)
         values["rope_scaling"] = values.get("rope_scaling") or rope
+    if has_windows:  # Transformers would drop Qwen's window without this switch, and then fail for want of it
+        values["use_sliding_window"] = True
     config = AutoConfig.for_model(**values)
 
     def to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:

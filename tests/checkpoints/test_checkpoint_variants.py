@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from dflash_trt import DFlashError
 from dflash_trt.checkpoints.config import Config, drafter_settings
 from dflash_trt.export.pair import Pair
+from tests.support.device_checks import check_recorded_rounds
 from tests.support.driving import Driver
 from tests.support.pairs import copy_pair, edit_json, edit_tensors, recorded, torch_models
 
@@ -125,3 +126,18 @@ def test_modelopts_window_is_on_every_layer_and_not_causal(pair):
     config = json.loads((pair / "drafter" / "config.json").read_text())
     config["dflash_config"] |= {"use_swa": True, "swa_window_size": 16, "projector_type": "dflash"}
     assert [(mask.causal, mask.window) for mask in drafter_settings(Config(config, "c")).masks] == [(False, 16)] * 2
+
+
+@pytest.mark.parametrize("switch", [..., False])
+def test_a_layer_that_is_said_to_slide_keeps_its_window_without_the_switch(tmp_path, switch):
+    pair = copy_pair("window", tmp_path)
+    edit_json(pair / "drafter", use_sliding_window=switch)
+    check_recorded_rounds(torch_models(pair), "window")
+
+
+def test_the_notes_of_a_drafters_trainer_are_ignored(tmp_path):
+    notes = {"training_mode": "vp_drafter", "prefix_weight_base": 0.9, "loss_type": "dpace", "dpace_alpha": 0.5}
+    notes |= {"max_total_anchors": 512, "use_fused_linear_ce": True, "dflash_self_logit_distillation": True}
+    pair = copy_pair("qwen3", tmp_path)
+    edit_json(pair / "drafter", dflash_config=notes, attention_backend="flex_attention", l1_loss_scale=0.9)
+    check_recorded_rounds(torch_models(pair), "qwen3", slice(1))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3MoeConfig
 
 from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.backends.torch import backend as pytorch
@@ -89,7 +89,6 @@ def test_dense_layers_among_the_experts(tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensor", "message"),
     [
-        ({"norm_topk_prob": False}, None, "norm_topk_prob"),
         ({"num_experts_per_tok": 9}, None, "at most the 8 experts"),
         ({"num_local_experts": 7}, None, r"has the shape \[8, "),
         (
@@ -123,3 +122,14 @@ def test_a_hybrid_with_experts_is_served_and_benchmarked(exported, run):
     assert reply.choices[0].message.content.strip() == expected.strip() != ""
     flags = ("--max-new-tokens", 12, "--speculation", "chain", "--baselines", "transformers")
     assert "Transformers" in run("bench", folder, "--prompts", REFERENCE / name / "expected.jsonl", *flags).stdout
+
+
+def test_shares_that_do_not_add_up_and_a_dense_layer(tmp_path):
+    pair = copy_pair(NAME, tmp_path)
+    edit_json(pair / "target", norm_topk_prob=..., mlp_only_layers=[1])
+    torch.manual_seed(0)
+    oracle = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(pair / "target", initializer_range=0.2)).eval()
+    oracle.save_pretrained(pair / "target")
+    assert oracle.config.norm_topk_prob is False
+    models = Models.open(Bundle.open(export_bundle(pair / "target", None, pair / "b", dtype="float32")))
+    assert_is_the_targets(oracle, Driver(models).answer(PROMPT, logprobs=0))

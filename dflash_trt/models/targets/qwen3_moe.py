@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from dflash_trt.models.config import ExpertsConfig, StackConfig
 from dflash_trt.models.layers.attention import SelfAttention
@@ -21,7 +21,7 @@ class Qwen3MoeConfig(ExpertsConfig, StackConfig):
     attention_bias: bool = False
     tie_word_embeddings: bool = False
     use_sliding_window: Literal[False] = False
-    norm_topk_prob: Literal[True]  # otherwise the mixing weights would not add up to 1
+    norm_topk_prob: bool = False
     decoder_sparse_step: int = Field(1, ge=1)
     mlp_only_layers: list[int] = Field(default_factory=list)
 
@@ -30,12 +30,23 @@ class Qwen3MoeConfig(ExpertsConfig, StackConfig):
         return tuple(i for i in layers if i in self.mlp_only_layers or (i + 1) % self.decoder_sparse_step)
 
 
+class SharedAmongAll(RoutedMlp):
+    """The softmax is over all experts, so the shares of those that were not chosen are lost."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        scores = self.gate(rows)
+        kept = scores.softmax(-1).topk(self.experts.sizes.chosen).values.sum(-1, keepdim=True)
+        return (self.experts(rows, scores) * kept.to(x.dtype)).view_as(x)
+
+
 class Qwen3Moe(TargetSettings):
     architecture = "Qwen3MoeForCausalLM"
     config_class = Qwen3MoeConfig
 
     experts: ExpertSizes
     dense_layers: tuple[int, ...]
+    shares_add_up: bool = True  # to 1, over the experts that a token has chosen
 
     @classmethod
     def fields_from(cls, config: Qwen3MoeConfig) -> dict[str, Any]:
@@ -46,9 +57,11 @@ class Qwen3Moe(TargetSettings):
             "tied": config.tie_word_embeddings,
             "experts": config.expert_sizes(),
             "dense_layers": config.dense_layers(),
+            "shares_add_up": config.norm_topk_prob,
         }
 
     def layer(self, index: int) -> nn.Module:
         if index in self.dense_layers:
             return super().layer(index)
-        return DecoderLayer(self, SelfAttention(self, None), RoutedMlp(self.hidden_size, self.experts))
+        mlp = RoutedMlp if self.shares_add_up else SharedAmongAll
+        return DecoderLayer(self, SelfAttention(self, None), mlp(self.hidden_size, self.experts))
