@@ -46,6 +46,9 @@ class CachedBundle:
             except Timeout:
                 log.info("Waiting for another process, which is preparing the same model.")
                 lock.acquire()
+            except OSError:
+                if not self.folder.exists():  # where nothing can be written, what is there needs no lock
+                    raise
         try:
             remove_abandoned(self.folder.parent)
             yield

@@ -1,5 +1,6 @@
 """Running a model by its name or folder: its drafter, its limits, and the cache."""
 
+import errno
 import json
 import os
 import subprocess
@@ -123,3 +124,16 @@ def test_thinking_follows_the_drafter(target):
     with load(target, speculation="off") as engine:
         asked = Options(chat_template_kwargs={"enable_thinking": True})
         assert [engine.tokenizer.decode(engine.encode("Hi", own)) for own in (None, asked)] == ["HiFalse", "HiTrue"]
+
+
+def test_a_complete_cache_serves_from_a_read_only_file_system(run, target, monkeypatch):
+    first, real_open = run("generate", target, "Hi", *CHAIN).stdout, os.open
+
+    def read_only(path, flags, *others, **keywords):
+        if str(path).startswith(os.environ["DFLASH_TRT_CACHE"]) and flags & (os.O_RDWR | os.O_WRONLY):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+        return real_open(path, flags, *others, **keywords)
+
+    monkeypatch.setattr(os, "open", read_only)  # permissions would not stop root
+    assert run("generate", target, "Hi", *CHAIN).stdout == first
+    assert "Read-only file system" in run("generate", target, "Hi", "--quantize", "int8", status=1).stderr
