@@ -27,6 +27,7 @@ def export_bundle(
     draft_vocab: int | None = None,
     revision: str | None = None,
     draft_revision: str | None = None,
+    trust_own_definition: bool = False,
 ) -> Path:
     """Write a target and its drafter, each a folder or a hub id, as a bundle, and give its folder.
 
@@ -52,7 +53,7 @@ def export_bundle(
     with staged_folder(output) as folder:
         write_files(folder, pair, manifest)
         log.info("Comparing the target with Transformers, and checking the graphs.")
-        write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer)
+        write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer, trust_own_definition)
         manifest.model_copy(update={"files": file_records(folder)}).write(folder)
         check_export(Bundle.open(folder))
         carry_over(output, folder, ours=[graph + suffix for graph in DRAFTER_GRAPHS for suffix in GRAPH_SUFFIXES])

@@ -31,6 +31,9 @@ DIAGNOSED_PROMPTS = 16
 )
 @click.option("--revision", help="The target's branch, tag or commit on the hub.")
 @click.option("--draft-revision", help="The drafter's branch, tag or commit on the hub.")
+@click.option(
+    "--trust-own-definition", is_flag=True, help="Go on if Transformers cannot run the model to compare with."
+)
 @common.config_option
 def export(**flags: Any) -> None:
     """Write a model and its drafter as a bundle: a folder of ONNX graphs that the other commands take."""
@@ -115,7 +118,8 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     found = findings(opened, models)
     rows = [("files", "hashes", "ok", "as recorded"), *((f.graph, f.check, f.verdict, f.detail) for f in found)]
     common.print_table(models.backend.description, ("Graph", "Check", "Verdict", "Detail"), rows)
-    click.echo(f"The target's stored results are from {origin(opened)}. The drafter's are always dflash-trt's own.")
+    source = origin(opened) or "dflash-trt's own definition, not Transformers"
+    click.echo(f"The target's stored results are from {source}. The drafter's are always dflash-trt's own.")
     if found[-1].verdict == "fault":
         raise DFlashError(
             f"The first fault is in {found[-1]}. Export or build again, with another dtype if it persists."
@@ -138,4 +142,5 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
             raise DFlashError("The drafter overflows on these prompts.")
     if built and models.backend.name != "tensorrt":
         click.echo("The bundle's engines were not run. That takes their GPU, seen by torch; see `dflash-trt doctor`.")
-    click.echo(f"No fault found with {models.backend.description}.")
+    caveat = "" if origin(opened) else " A mistake in dflash-trt's own definition would not have shown."
+    click.echo(f"No fault found with {models.backend.description}.{caveat}")

@@ -18,6 +18,14 @@ NOISE_WEIGHT = 0.7
 SAMPLED_CANDIDATES = 32
 
 
+def embedded_block(tables: Mapping[str, Tensor], block: Tensor) -> Tensor:
+    """The drafter's input [B, K, H] for block [B, K], which is an anchor and then masks."""
+    embeddings = torch.embedding(tables.get("draft_embedding", tables["embedding"]), block)
+    if "mask_embedding" in tables:
+        embeddings[:, 1:] = tables["mask_embedding"]
+    return embeddings
+
+
 class Proposer:
     exact_chains = True  # as the authors draft them, even where that takes a pass over the vocabulary at each depth
 
@@ -27,7 +35,6 @@ class Proposer:
         self.settings = settings = backend.manifest.drafter
         self._head = settings.candidate_head()
         self.state = backend.new_state("drafter", slots)
-        self._embedding = tables.get("draft_embedding", tables["embedding"])
         self._vocabulary = tables.get("draft_vocabulary")
         self._masks = torch.full((slots, settings.block_size), settings.mask_token_id, device=backend.device)
         self._short_span = torch.arange(MIN_SPAN, device=backend.device)
@@ -136,9 +143,7 @@ class Proposer:
         return Candidates(tokens, scores), values.sum((1, 2))
 
     def _run(self, slots: slice, taps: Tensor, position: Tensor, count: Tensor, block: Tensor, span: Tensor) -> Tensor:
-        embeddings = torch.embedding(self._embedding, block).to(self._backend.dtype)
-        if "mask_embedding" in self._tables:
-            embeddings[:, 1:] = self._tables["mask_embedding"]
+        embeddings = embedded_block(self._tables, block).to(self._backend.dtype)
         (hidden,) = self._backend.run("drafter", (taps, position, count, embeddings, span), self.state.tensors(slots))
         self.state.commit(slots, position, Path(count, taps.shape[1]))  # the taps, and never the block
         return hidden

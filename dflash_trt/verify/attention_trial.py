@@ -11,6 +11,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
+from dflash_trt.decode.drafting import embedded_block
 from dflash_trt.engines.build import build_graphs
 from dflash_trt.ops import trials
 from dflash_trt.runtime.loading import read_tensors
@@ -49,7 +50,7 @@ def _trial(bundle: Bundle, record: EngineRecord, device: torch.device) -> float:
     assert manifest.drafter is not None
     tokens = [int(expected["tokens"][CONTEXT])] + [manifest.drafter.mask_token_id] * (manifest.drafter.block_size - 1)
     with backend.active():
-        block = tables.get("draft_embedding", tables["embedding"])[None, tokens].to(device, backend.dtype)
+        block = embedded_block(tables, torch.tensor([tokens])).to(device, backend.dtype)
         taps = expected["taps"][None, :CONTEXT].to(device, backend.dtype)
         position, count = torch.tensor([[0], [CONTEXT]], device=device)
         length, state = min(TIMED_LENGTH, record.limits.max_model_len), backend.new_state("drafter", 1)

@@ -51,10 +51,10 @@ def stored_columns(vocab_size: int) -> slice:
     return slice(None, None, max(1, vocab_size // 256))
 
 
-def relative_error(found: Tensor, expected: Tensor, typical: bool = False) -> float:
-    """That of the worst row, or of the median one."""
+def relative_error(found: Tensor, expected: Tensor, outliers: int = 0) -> float:
+    """That of the worst row, once so many have been left out."""
     errors = (found.float().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
-    return float(errors.median() if typical else errors.max())
+    return float(errors.flatten().topk(outliers + 1).values[-1])
 
 
 def draft_after(decoder: Decoder, taps: Tensor, anchor: int, batch: int, span: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,13 +74,13 @@ def draft_after(decoder: Decoder, taps: Tensor, anchor: int, batch: int, span: T
     return drafter.logits(slots, span, drafter.settings.depth)
 
 
-def origin(bundle: Bundle) -> str:
-    """What computed the target's stored results."""
+def origin(bundle: Bundle) -> str | None:
+    """The Transformers that computed the target's stored results. None if our own definition did."""
     with safe_open(bundle.path(EXPECTED), "pt") as file:
-        return str((file.metadata() or {}).get("origin", "dflash-trt's own definition, not Transformers"))
+        return (file.metadata() or {}).get("origin")
 
 
-def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer, trust_own_definition: bool) -> None:
     """Also refuses a bundle if our definition, with the bundle's weights in float32, differs from Transformers."""
     manifest = bundle.manifest
     length = max(CONTEXT + STEP_ROWS, min(LONG_CONTEXT + STEP_ROWS, manifest.target.max_positions))
@@ -88,7 +88,7 @@ def write_expected(bundle: Bundle, checkpoint: Checkpoint, tokenizer: Tokenizer)
     backend = _streaming_backend(bundle, length)
     models = Models(backend, read_tensors(bundle.path(TABLES)), tokenizer, backend.limits)
     with backend.active():
-        theirs = _from_transformers(checkpoint, bundle, tokens)
+        theirs = _from_transformers(checkpoint, bundle, tokens, trust_own_definition)
         # A mistake in a definition shows within a few rows, and a large model takes minutes for the whole probe.
         ours = _target_results(models, tokens[: CONTEXT + STEP_ROWS] if theirs else tokens)
         expected, decoder = (theirs or ours) | {"tokens": tokens}, models.decoder()
@@ -130,16 +130,18 @@ def _target_results(models: Models, tokens: Tensor) -> dict[str, Tensor]:
     return {"taps": taps[0], "hidden": hidden[0], "logits": backend.target_logits(hidden)[0]}
 
 
-def _from_transformers(checkpoint: Checkpoint, bundle: Bundle, tokens: Tensor) -> dict[str, Tensor] | None:
+def _from_transformers(
+    checkpoint: Checkpoint, bundle: Bundle, tokens: Tensor, may_fail: bool
+) -> dict[str, Tensor] | None:
+    columns = stored_columns(bundle.manifest.target.vocab_size)
     try:
-        return transformers_results(
-            checkpoint, bundle.manifest, tokens, stored_columns(bundle.manifest.target.vocab_size)
-        )
+        return transformers_results(checkpoint, bundle.manifest, tokens, columns)
     except Exception as error:  # the library raises many types for a model that it does not know
-        log.warning(
-            "Transformers cannot run %s (%.200s). So `verify` can only compare with dflash-trt's own definition, "
-            "and would not notice a mistake in it. A newer Transformers may help.",
-            checkpoint.source,
-            f"{type(error).__name__}: {error}",
-        )
+        cause = f"Transformers cannot run {checkpoint.source} ({type(error).__name__}: {error!s:.200})."
+        if not may_fail:
+            raise DFlashError(
+                f"{cause} Nothing would then notice a mistake in dflash-trt's own definition of it. "
+                "Upgrade Transformers, or accept that with `dflash-trt export --trust-own-definition`."
+            ) from None
+        log.warning("%s So `verify` can only compare with dflash-trt's own definition.", cause)
         return None

@@ -19,7 +19,8 @@ from dflash_trt.runtime.loading import Models, largest_tree
 from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
 
 INTEGER_KERNEL_TOLERANCE = 0.25  # ONNX Runtime's also round the activations
-FEW_ROWS, OUTLIER_FACTOR = 5, 4
+ROWS_FOR_AN_OUTLIER = 8
+FEW_ROWS, OUTLIER_FACTOR = 5, 4  # among so few, none is left out, and all get that much more room
 
 # The shape that was run, the name of a stored tensor, what was found, and the rows of it that were expected.
 Comparison = tuple[str, str, Tensor, Tensor | slice | int]
@@ -152,10 +153,12 @@ class GraphChecks:
             if name.endswith("logits"):
                 found = found[..., stored_columns(found.shape[-1])]
             expected = self._expected[name][rows]
-            has_outliers = graph == "target" and self._has_outliers
-            # Among a few rows, even the median may be one of them.
-            limit = self._tolerance * (OUTLIER_FACTOR if has_outliers and found.shape[:-1].numel() < FEW_ROWS else 1)
-            if (error := relative_error(found, expected, typical=has_outliers)) > limit:
+            limit, outliers, count = self._tolerance, 0, found.shape[:-1].numel()
+            if graph == "target" and self._has_outliers and count < FEW_ROWS:
+                limit *= OUTLIER_FACTOR
+            elif graph == "target" and self._has_outliers:
+                outliers = 1 + count // ROWS_FOR_AN_OUTLIER
+            if (error := relative_error(found, expected, outliers)) > limit:
                 return Finding(graph, check, "fault", f"{name} off by {error:.2g} with {shape}; the limit is {limit:g}")
             if name == "logits":
                 self.logit_error = max(self.logit_error, float((found.cpu() - expected).abs().max()))

@@ -194,13 +194,17 @@ def test_the_stored_results_are_those_of_transformers_with_large_weights_streame
     torch.testing.assert_close(stored["logits"], logits, atol=1e-4, rtol=1e-4)
 
 
-def test_it_is_said_when_transformers_cannot_run_the_checkpoint(run, tmp_path, monkeypatch):
+def test_comparing_our_definition_with_itself_takes_a_flag(run, tmp_path, monkeypatch):
     def unknown(*_, **__):
         raise ValueError("Unrecognized model identifier")
 
     monkeypatch.setattr(AutoConfig, "for_model", unknown)
     pair = ("--model", REFERENCE / "qwen3" / "target", "--draft", REFERENCE / "qwen3" / "drafter")
-    assert "Transformers cannot run" in run("export", *pair, "--output", tmp_path / "b").stderr
+    assert "--trust-own-definition" in run("export", *pair, "--output", tmp_path / "b", status=1).stderr
+    assert not list(tmp_path.iterdir())
+    assert (
+        "Transformers cannot run" in run("export", *pair, "--output", tmp_path / "b", "--trust-own-definition").stderr
+    )
     assert "own definition, not Transformers" in run("verify", tmp_path / "b").stdout
 
 
@@ -220,3 +224,17 @@ def test_a_token_within_the_rounding_error_is_a_near_tie(run, exported, monkeypa
 
     monkeypatch.setattr(rounds, "answer_logits", with_a_close_rival)
     assert "A near-tie is rounding" in run("verify", bundle).stdout
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe"])
+def test_in_half_precision_only_a_small_share_of_rows_may_be_wrong(run, exported, monkeypatch, name):
+    bundle, forward = exported(name, dtype="float16"), Target.forward
+    assert "No fault found" in run("verify", bundle, "--backend", "torch").stdout
+
+    def with_two_rows_in_five_wrong(*arguments):
+        hidden, taps, *others = forward(*arguments)
+        is_wrong = torch.arange(taps.shape[1]) % 5 >= 3
+        return hidden, torch.where(is_wrong[:, None], -taps, taps), *others
+
+    monkeypatch.setattr(Target, "forward", with_two_rows_in_five_wrong)
+    assert "The first fault is in target" in run("verify", bundle, "--backend", "torch", status=1).stderr
