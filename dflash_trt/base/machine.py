@@ -1,5 +1,6 @@
 """What this machine has: its processor, its GPU and their memory."""
 
+import gc
 import os
 import platform
 from contextlib import suppress
@@ -54,3 +55,9 @@ def host_memory() -> int:
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             limits.append(int(path.read_text()))
     return int(min(limits) + psutil.swap_memory().total)
+
+
+def release_memory() -> None:
+    """Give back what a backend held once it has been dropped, since TensorRT allocates outside torch."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -51,7 +51,7 @@ class Worker(threading.Thread):
                 error = RuntimeError(f"The engine has failed: {error}")
             self._set_error(error)
         if self._ready.is_set() and self.error:
-            self.scheduler.fail_all(self.error)
+            self.scheduler.close(self.error)
         self._ready.set()
 
     def submit(self, sequences: list[Sequence]) -> None:
@@ -178,7 +178,7 @@ class Engine:
         return ids
 
     def close(self) -> None:
-        """End every open request with an error, and stop the thread."""
+        """End every open request with an error, stop the thread, and free the caches."""
         self._stop()
 
     def __enter__(self) -> "Engine":

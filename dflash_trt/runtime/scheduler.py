@@ -90,9 +90,13 @@ class Scheduler:
                 self._round(decoding)
         self._release_finished()
 
-    def fail_all(self, error: Exception) -> None:
+    def close(self, error: Exception) -> None:
+        """End every request, and let go of the device's state, which the next engine may need the room of."""
         for sequence in [*self._running(), *self._waiting.copy()]:
             sequence.answer.fail(error)
+        for sequence in filter(None, self._slots):
+            sequence.points.clear()
+        del self.decoder, self._placement
 
     def _running(self) -> list[Sequence]:
         return [sequence for sequence in self._slots if sequence and sequence.is_running]

@@ -1,6 +1,8 @@
 """`verify` against planted faults. Each bundle is rehashed, as if a bug had written it that way."""
 
+import gc
 import json
+import weakref
 
 import numpy as np
 import onnx
@@ -10,6 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from dflash_trt import DFlashError, build_engines, export_bundle
+from dflash_trt.backends.base import Backend
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.models.config import StackConfig
 from dflash_trt.models.layers.linear import FusedLinear
@@ -238,3 +241,22 @@ def test_in_half_precision_only_a_small_share_of_rows_may_be_wrong(run, exported
 
     monkeypatch.setattr(Target, "forward", with_two_rows_in_five_wrong)
     assert "The first fault is in target" in run("verify", bundle, "--backend", "torch", status=1).stderr
+
+
+def test_the_checks_hold_one_state_at_a_time(exported, monkeypatch):
+    bundle, alive, most, new_state = Bundle.open(exported("qwen3_5")), weakref.WeakSet(), [], Backend.new_state
+
+    def counted(backend, graph, slots):
+        state = new_state(backend, graph, slots)
+        if graph == "target":
+            alive.add(state)
+            most.append(len(alive))
+        return state
+
+    monkeypatch.setattr(Backend, "new_state", counted)
+    gc.disable()  # nothing may wait for it
+    try:
+        assert findings(bundle, Models.open(bundle))[-1].verdict == "ok"
+    finally:
+        gc.enable()
+    assert most == [1] * 4
