@@ -6,6 +6,7 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.cache.state import ModelState
+from dflash_trt.models.state import update_width
 from dflash_trt.ops.tree.layout import Path, Tree, chain_layout, take_rows
 
 
@@ -15,7 +16,13 @@ class GraphVerifier(Verifier):
     def __init__(self, backend: Backend, embedding: Tensor, slots: int) -> None:
         self._backend, self._embedding, self.min_rows = backend, embedding, backend.abilities.min_rows
         self.state = backend.new_state("target", slots)
-        self._updates: list[Tensor] = []  # the last step's, if the target has recurrent layers
+        # Those of the last step, if the target has recurrent layers. CUDA graphs need them at one address.
+        shape = (
+            slots,
+            backend.limits.largest(backend.manifest.depth)["S"],
+            update_width(backend.manifest.state["target"]),
+        )
+        self._updates = torch.zeros(shape, device=backend.device)
 
     def prefill(
         self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
@@ -33,12 +40,17 @@ class GraphVerifier(Verifier):
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
-        hidden, taps, *self._updates = self._backend.run("target", inputs, self.state.tensors(slice(len(position))))
-        return self._backend.target_logits(hidden), taps
+        hidden, taps, *updates = self._backend.run("target", inputs, self.state.tensors(slice(len(position))))
+        if updates:
+            self._updates[: len(position), : hidden.shape[1]] = updates[0]
+        return hidden, taps
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._backend.target_logits(hidden)
 
     def commit(self, position: Tensor, path: Path) -> None:
         # A row's depth is its final offset, so its RoPE is right wherever it is moved.
-        self.state.commit(slice(len(position)), position, path, *self._updates)
+        self.state.commit(slice(len(position)), position, path, self._updates[: len(position)])
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return torch.embedding(self._embedding, tokens).to(self._backend.dtype)

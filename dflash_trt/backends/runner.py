@@ -11,11 +11,15 @@ from torch import Tensor
 
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.limits import MIN_SPAN, SPARE_ROWS, Limits
+from dflash_trt.bundle.limits import MIN_SPAN, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.ops.rows import DECODE_ROWS
 
-_Recording = list[tuple[torch.cuda.CUDAGraph, Tensor]]
+MOST_SPANS = 6  # that graphs are captured for. Each is half of the next
+SHORTEST_CAPTURED_SPAN = 512
+
+Work = Callable[[], Sequence[Tensor]]
+_Recording = tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]
 
 
 class GraphRunner:
@@ -25,7 +29,10 @@ class GraphRunner:
         rounds["S"] += rounds["S"] % 2  # a backend may add a row, to make their number even
         self._largest = (rounds | {"N": rounds["B"] * rounds["S"]}, rounds | {"B": 1, "S": limits.prefill_rows})
         self._buffers: dict[str, list[Tensor]] = {}
+        self._results: dict[Hashable, Tensor] = {}
         self._on_host = torch.empty(0)
+        halvings = (-(-limits.cache_rows // (64 << times)) * 64 for times in reversed(range(1, MOST_SPANS)))
+        self._captured_spans = [*(span for span in halvings if span >= SHORTEST_CAPTURED_SPAN), limits.cache_rows]
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.captures = cuda_graphs and self.stream is not None
         self.reads_span = True  # if not, attention finds each slot's length on the device
@@ -44,11 +51,15 @@ class GraphRunner:
     def span_for(self, rows: int) -> int:
         if not self.reads_span:
             return MIN_SPAN
-        smallest, significant_bits = (512, 1 if rows < 4096 else 2) if self.captures else (MIN_SPAN, 5)
-        step = max(smallest, 1 << max(0, rows.bit_length() - significant_bits))
-        span, most = -(-rows // step) * step, self._limits.cache_rows
-        is_nearly_all = self.captures and span + SPARE_ROWS >= most  # which is not worth graphs of its own
-        return most if is_nearly_all else min(span, most)
+        if self.captures:
+            return next((span for span in self._captured_spans if span >= rows), self._limits.cache_rows)
+        step = max(MIN_SPAN, 1 << max(0, rows.bit_length() - 5))
+        return min(-(-rows // step) * step, self._limits.cache_rows)
+
+    @property
+    def spans(self) -> list[int]:
+        """All that a captured round can have, the shortest first."""
+        return self._captured_spans if self.reads_span else [MIN_SPAN]
 
     def prefill_rows_for(self, rows: int) -> int:
         if not self.captures:
@@ -75,43 +86,44 @@ class GraphRunner:
         views = [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._buffers[graph], shapes, strict=True)]
         return views[: len(inputs)], views[len(inputs) :]
 
-    def run(self, owner: object, key: Hashable, function: Callable[[], Tensor]) -> Tensor:
-        """As `stages`, for work in one piece."""
-        (result,) = self.stages(owner, key, lambda: (function() for _ in range(1)))
-        return result
+    def run(self, owner: object, stage: str, key: Hashable, work: Work) -> Sequence[Tensor]:
+        """Do work whose shapes and addresses are always the same for this owner, stage and key.
 
-    def stages(self, owner: object, key: Hashable, work: Callable[[], Iterator[Tensor]]) -> Iterator[Tensor]:
-        """Do work whose shapes and addresses are always the same for this key of this owner. Each yield ends a graph.
-
-        The first time it runs as usual, which is the warm-up, and is then recorded. Later it is replayed, and
-        what it yields is overwritten by the next replay of any other work.
+        The first time it runs as usual, which is the warm-up, and is then recorded. Later it is replayed. All of a
+        stage's results of the same shapes lie at one address. So its next run overwrites them, and a later stage
+        can be recorded once for all the keys of this one.
         """
+        if not self.captures or self._paused:
+            return work()
         recorded = self._recorded.setdefault(owner, {})
-        if self.captures and not self._paused and key in recorded:
-            for graph, result in recorded[key]:
-                graph.replay()
-                yield result
-        elif not self.captures or self._paused or self.failed:
-            yield from work()
-        else:
-            self.recording, count = True, 0
-            try:
-                for result in work():
-                    count += 1
-                    yield result
-                if new := self._record(work(), count):
-                    recorded[key] = new
-            finally:
-                self.recording = False
+        if recording := recorded.get((stage, key)):
+            recording[0].replay()
+            return recording[1]
+        self.recording = not self.failed
+        try:
+            results = self._in_place(stage, work())
+            if self.recording and (graph := self._record(lambda: self._in_place(stage, work()))):
+                recorded[stage, key] = graph, results
+        finally:
+            self.recording = False
+        return results
+
+    def _in_place(self, stage: str, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        places = []
+        for index, result in enumerate(results):
+            if (key := (stage, index, result.shape, result.dtype)) not in self._results:
+                self._results[key] = result.new_empty(result.shape)
+            places.append(self._results[key].copy_(result))
+        return places
 
     @contextmanager
     def without_graphs(self) -> Iterator[None]:
         """Launch the same shapes kernel by kernel, to compare."""
-        self._paused = True
+        was_paused, self._paused = self._paused, True
         try:
             yield
         finally:
-            self._paused = False
+            self._paused = was_paused
 
     def fetch(self, result: Tensor) -> Tensor:
         """Start copying a float32 result to the host. The copy is whole after `wait`, and until the next `fetch`."""
@@ -129,18 +141,16 @@ class GraphRunner:
         if self.stream:
             self.stream.synchronize()
 
-    def _record(self, stages: Iterator[Tensor], count: int) -> _Recording | None:
+    def _record(self, work: Work) -> torch.cuda.CUDAGraph | None:
         """Recording launches nothing, so the work's state does not advance a second time."""
         if not self._kept:
             self._pool = torch.cuda.graph_pool_handle()  # shared, since only one piece of work runs at a time
-        recording = []
+        self._kept.append(graph := torch.cuda.CUDAGraph())
         try:
-            for _ in range(count):
-                self._kept.append(graph := torch.cuda.CUDAGraph())
-                with torch.cuda.graph(graph, pool=self._pool, stream=self.stream, capture_error_mode="thread_local"):
-                    recording.append((graph, next(stages)))
+            with torch.cuda.graph(graph, pool=self._pool, stream=self.stream, capture_error_mode="thread_local"):
+                work()
         except RuntimeError as error:
             self.failed = True
             log.warning("CUDA graph capture failed, so new kinds of round are launched kernel by kernel: %s", error)
             return None
-        return recording
+        return graph

@@ -29,7 +29,11 @@ class Verifier(ABC):
 
     @abstractmethod
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
-        """Run a tree at position [B] in the first B slots. Gives logits [B, S, V] and taps [B, S, n * H]."""
+        """Run a tree at position [B] in the first B slots. Gives what `logits` takes, and taps [B, S, n * H]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[B, S, V], from the first result of `step`."""
 
     @abstractmethod
     def commit(self, position: Tensor, path: Path) -> None:

@@ -72,4 +72,6 @@ def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: tor
         position, count = torch.tensor([[CONTEXT - 2 * block_size], [block_size]], device=device)
         inputs = (taps, position, count, block, torch.arange(CONTEXT, device=device))
         state = backend.new_state("drafter", 1).tensors(slice(1))
-        return fastest(lambda: backend.runner.run(backend, 0, lambda: backend.run("drafter", inputs, state)[0]), device)
+        return fastest(
+            lambda: backend.runner.run(backend, "drafter", None, lambda: backend.run("drafter", inputs, state)), device
+        )

@@ -1,7 +1,7 @@
 """Both models in every slot: prefill, and launching rounds of the right shape. The scheduler says what to run."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,12 +13,15 @@ from dflash_trt.backends.verifier import Verifier
 from dflash_trt.cache.state import SavedPoint, SlotMemory
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.masks import Constraint
-from dflash_trt.decode.round import Outcome, Plan, TokenLogprobs, emit, record, run_round
+from dflash_trt.decode.outcome import Outcome, TokenLogprobs, record
+from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.round import Round, emit
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
+from dflash_trt.ops.tree.layout import Tree
 
 MASKS_S = 0.005  # for all the drafts' masks in one round
 
@@ -160,19 +163,23 @@ class Decoder:
         span = self.span_for(length + max(plan.rows, block, self.target.min_rows))
         if self.drafter and not self.drafter.has_room(batch, drafts, plan.rows):
             self.drafter.catch_up(slice(batch), self.slots.length)
-        run = partial(run_round, self.target, self.drafter, self._first_slots[batch], span, plan, needs, backend)
-        # The stopwatch waits for the device, which a CUDA graph cannot.
-        stages = (
-            run() if backend.phases.is_timing else backend.runner.stages(self, (plan, needs, batch, len(span)), run)
+        ask_for_masks = partial(self._ask_for_masks, constraints or {}) if needs.masks else None
+        result = Round(backend, self.target, self.drafter, self._first_slots[batch], plan, needs).run(
+            span, ask_for_masks
         )
-        if needs.masks:
-            rows, wait_for_rows = backend.runner.fetch(next(stages)), backend.runner.mark()
-            next(stages)  # a GPU verifies while the masks are worked out
-            wait_for_rows()
-            with backend.phases("masks"):
-                self._set_masks(rows.long().tolist(), constraints or {})
-        (result,) = stages
         self._launched = drafts, backend.runner.fetch(result)
+
+    def _ask_for_masks(self, constraints: Mapping[int, Constraint | None], tree: Tree) -> Callable[[], None]:
+        runner = self.backend.runner
+        rows = runner.fetch(torch.stack([tree.tokens, tree.parents], dim=1).float())
+        wait_for_rows = runner.mark()
+
+        def set_masks() -> None:
+            wait_for_rows()
+            with self.backend.phases("masks"):
+                self._set_masks(rows.long().tolist(), constraints)
+
+        return set_masks
 
     def _set_masks(self, steps: list[list[list[int]]], constraints: Mapping[int, Constraint | None]) -> None:
         """For each slot's tokens and parents."""

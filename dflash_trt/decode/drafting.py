@@ -93,14 +93,16 @@ class Proposer:
         else:  # format 1 has only the whole drafter. Its draft is not used, so any span does
             self._run(slots, taps, position, count, self._masks[slots], self._short_span)
 
-    def logits(self, slots: Slots, span: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """Inject the first B slots' pending taps and draft: hidden states [B, depth, H] and their logits."""
-        first, settings = slice(len(slots.anchor)), self.settings
+    def draft(self, slots: Slots, span: Tensor) -> Tensor:
+        """Inject the first B slots' pending taps, and give a block's hidden states [B, depth, H]."""
+        first = slice(len(slots.anchor))
         block = torch.cat([slots.anchor[:, None], self._masks[first, 1:]], dim=1)
-        taps, count = self._pending[first, : settings.depth + 1], self._pending_count[first]
-        hidden = self._run(first, taps, slots.length - count, count, block, span)[:, :depth]
-        logits = self._backend.logits("head" if self._vocabulary is None else "draft_head", hidden)
-        return hidden, settings.finished_logits(logits)
+        taps, count = self._pending[first, : self.settings.depth + 1], self._pending_count[first]
+        return self._run(first, taps, slots.length - count, count, block, span)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = "head" if self._vocabulary is None else "draft_head"
+        return self.settings.finished_logits(self._backend.logits(head, hidden))
 
     def width(self, wanted: int, sampled: bool) -> int:
         """How many candidates each depth has, if `wanted` could be used."""
@@ -109,15 +111,13 @@ class Proposer:
         available = self.settings.vocab_size if self._vocabulary is None else len(self._vocabulary)
         return min(available, max(wanted, SAMPLED_CANDIDATES if sampled else 1))
 
-    def propose(
-        self, slots: Slots, span: Tensor, depth: int, tree_rows: int | None, sampled: bool
-    ) -> tuple[Candidates, Tensor]:
-        """The candidates for `depth` positions, and the sum of their logits [B], which shows an overflow.
+    def propose(self, slots: Slots, hidden: Tensor, tree_rows: int | None, sampled: bool) -> tuple[Candidates, Tensor]:
+        """The candidates for hidden [B, depth, H], and the sum of their logits [B], which shows an overflow.
 
         They are for a tree of `tree_rows` rows, or for a chain if that is None.
         """
-        wanted = tree_rows - 1 if tree_rows else 1
-        hidden, logits = self.logits(slots, span, depth)
+        wanted, depth = tree_rows - 1 if tree_rows else 1, hidden.shape[1]
+        logits = self.logits(hidden)
         if self.exact_chains and not tree_rows and not sampled:
             chain = self._head.exact_chain(self._tables, hidden, logits, slots.anchor)
             if chain is not None:
@@ -129,7 +129,7 @@ class Proposer:
         tokens = tokens if self._vocabulary is None else self._vocabulary[tokens]
         scores = self._head.scores(self._tables, hidden, values, tokens, slots.anchor)
         if sampled:
-            positions = slots.length[:, None] + torch.arange(1, depth + 1, device=span.device)
+            positions = slots.length[:, None] + torch.arange(1, depth + 1, device=hidden.device)
             noise = (
                 sampling.gumbel(slots.seed, positions, tokens % self._noise_groups, self._backend.uses("sampling"))
                 * (slots.temperature > 0)[:, None, None]

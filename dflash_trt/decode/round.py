@@ -1,167 +1,115 @@
 """One round: draft, verify, accept, commit. Its shapes are fixed, and it reads no value on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from math import isfinite
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.backends.runner import Work
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.decode.drafting import Proposer
+from dflash_trt.decode.outcome import record
+from dflash_trt.decode.plan import Plan
 from dflash_trt.ops.lookup import lookup
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
 from dflash_trt.ops.tree.layout import Tree
 
+# Given a step's rows before the target has them, it gives a function that sets their masks.
+AskForMasks = Callable[[Tree], Callable[[], None]]
 
-@dataclass(frozen=True)
-class Plan:
-    """How many rows the target verifies, the anchor included, and where they come from. One row is plain decoding."""
 
-    rows: int
-    branching: bool = False
-    lookup: bool = False  # whether the match's continuation is offered, which may run deeper than the drafter
-    skips_drafter: bool = False
+@dataclass
+class Round:
+    """Each stage is a CUDA graph of its own, so the models are captured once for all kinds of sampling."""
 
-    @classmethod
-    def looked_up(cls, rows: int) -> "Plan":
-        return cls(rows, lookup=True, skips_drafter=True)
+    backend: Backend
+    target: Verifier
+    drafter: Proposer | None
+    slots: Slots
+    plan: Plan
+    needs: sampling.Needs
+
+    def run(self, span: Tensor, ask_for_masks: AskForMasks | None) -> Tensor:
+        """Advance the slots that are decoding, and give the round's record (see `Outcome`)."""
+        plan, slots, phase = self.plan, self.slots, self.backend.phases
+        with phase("draft"):
+            block: Sequence[Tensor] = ()
+            if (drafter := self.drafter) and plan.runs_drafter:
+                block = self._stage("drafter", len(span), lambda: [drafter.draft(slots, span)])
+            is_noisy = self.needs.sampling and plan.runs_drafter
+            laid_out = self._stage("layout", (plan, is_noisy), partial(self._lay_out, *block))
+            tree, draft_sum = Tree(*laid_out[:4]), laid_out[4:]
+
+        set_masks = ask_for_masks and ask_for_masks(tree)
+        with phase("verify"):
+            shape = (tree.tokens.shape[1], len(span))
+            hidden, taps = self._stage("target", shape, lambda: self.target.step(tree, slots.length, span))
+        if set_masks:  # a GPU verifies meanwhile
+            set_masks()
+        return self._stage("accept", (plan, self.needs), partial(self._accept, tree, hidden, taps, *draft_sum))[0]
+
+    def _stage(self, name: str, key: Hashable, work: Work) -> Sequence[Tensor]:
+        if self.backend.phases.is_timing:  # the stopwatch waits for the device, which a CUDA graph cannot
+            return work()
+        return self.backend.runner.run(self.target, name, (key, len(self.slots.length)), work)
 
     @property
-    def runs_drafter(self) -> bool:
-        return self.rows > 1 and not self.skips_drafter
+    def _depth(self) -> int:
+        """The most drafts that can be accepted."""
+        if self.plan.lookup or not self.drafter:
+            return self.plan.rows - 1
+        return min(self.plan.rows - 1, self.drafter.settings.depth)
 
-    def __str__(self) -> str:
-        if not self.runs_drafter:
-            return f"lookup:{self.rows}" if self.lookup else "plain"
-        return f"{'tree' if self.branching else 'chain'}:{self.rows}{'+lookup' if self.lookup else ''}"
+    def _lay_out(self, block: Tensor | None = None) -> list[Tensor]:
+        """The fields of the step's `Tree`, and then the sum of the drafter's logits if it has run."""
+        plan, slots, anchor = self.plan, self.slots, self.slots.anchor[:, None]
+        if self.drafter is None or block is None:
+            tokens = anchor.expand(-1, self.target.min_rows)
+            if plan.lookup:
+                tokens = torch.cat([anchor, lookup.continuation(slots, self._depth)], dim=1)
+            return list(vars(trees.chain_of(tokens)).values())
 
-
-PLAIN = Plan(1)
-
-
-def run_round(
-    target: Verifier,
-    drafter: Proposer | None,
-    slots: Slots,
-    span: Tensor,
-    plan: Plan,
-    needs: sampling.Needs,
-    backend: Backend,
-) -> Iterator[Tensor]:
-    """Advance those of `slots` that are decoding, and yield the round's record (see `Outcome`).
-
-    With a grammar it stops twice before that: to give the host the rows' tokens and parents, and for their masks.
-    """
-    phase = backend.phases
-    depth = plan.rows - 1 if plan.lookup or not drafter else min(plan.rows - 1, drafter.settings.depth)
-
-    with phase("draft"):
-        if drafter and plan.runs_drafter:
-            tree, draft_sum = _drafted(drafter, slots, span, plan, depth, needs, backend)
-        elif plan.lookup:
-            tree, draft_sum = (
-                trees.chain_of(torch.cat([slots.anchor[:, None], lookup.continuation(slots, depth)], 1)),
-                None,
-            )
-        else:
-            tree, draft_sum = trees.chain_of(slots.anchor[:, None].expand(-1, target.min_rows)), None
-
-    if needs.masks:
-        yield torch.stack([tree.tokens, tree.parents], dim=1).float()
-
-    with phase("verify"):
-        logits, taps = target.step(tree, slots.length, span)
-    if needs.masks:
-        yield logits
-
-    with phase("accept"):
-        chosen, best = sampling.choose(logits, tree, slots, needs, backend.uses("sampling"))
+        tree_rows = plan.rows if plan.branching else 2 if plan.lookup else None  # lookup always needs probabilities
+        candidates, draft_sum = self.drafter.propose(slots, block[:, : self._depth], tree_rows, self.needs.sampling)
+        if plan.lookup:
+            candidates = lookup.with_continuation(candidates, slots, self._depth, self.backend.uses("lookup"))
         if plan.branching:
-            path = trees.accept_tree(tree, chosen, depth + 1, backend.uses("tree"))
+            tree = trees.best_tree(slots.anchor, candidates, plan.rows, self.backend.uses("tree"))
         else:
-            path = trees.accept_chain(tree, chosen, depth + 1)
-        tokens = path.take(chosen)
-        if needs.masks:
-            path.count = torch.minimum(path.count, path.take(slots.reached).cumprod(1).sum(1))
-        path.count = slots.wanted(tokens, path.count)
+            tree = trees.best_chain(slots.anchor, candidates)
+        return [*vars(tree).values(), draft_sum]
 
-    with phase("commit"):
-        target.commit(slots.length, path)
-        if drafter:
-            drafter.queue_taps(path.take(taps), path.count, drafted=plan.runs_drafter)
-        emit(slots, tokens, path.count, needs, backend)
-        result = record(
-            slots, path.count, draft_sum, tokens, path.take(best), path.take(logits) if needs.logprobs else None
-        )
-    yield result
+    def _accept(self, tree: Tree, hidden: Tensor, taps: Tensor, draft_sum: Tensor | None = None) -> list[Tensor]:
+        backend, slots, needs = self.backend, self.slots, self.needs
+        with backend.phases("verify"):
+            logits = self.target.logits(hidden)
 
+        with backend.phases("accept"):
+            chosen, best = sampling.choose(logits, tree, slots, needs, backend.uses("sampling"))
+            if self.plan.branching:
+                path = trees.accept_tree(tree, chosen, self._depth + 1, backend.uses("tree"))
+            else:
+                path = trees.accept_chain(tree, chosen, self._depth + 1)
+            tokens = path.take(chosen)
+            if needs.masks:
+                path.count = torch.minimum(path.count, path.take(slots.reached).cumprod(1).sum(1))
+            path.count = slots.wanted(tokens, path.count)
 
-def _drafted(
-    drafter: Proposer, slots: Slots, span: Tensor, plan: Plan, depth: int, needs: sampling.Needs, backend: Backend
-) -> tuple[Tree, Tensor]:
-    """The step's rows, and the sum of the drafter's logits."""
-    tree_rows = plan.rows if plan.branching else 2 if plan.lookup else None  # lookup needs probabilities in a chain too
-    candidates, draft_sum = drafter.propose(slots, span, min(depth, drafter.settings.depth), tree_rows, needs.sampling)
-    if plan.lookup:
-        candidates = lookup.with_continuation(candidates, slots, depth, backend.uses("lookup"))
-    if plan.branching:
-        return trees.best_tree(slots.anchor, candidates, plan.rows, backend.uses("tree")), draft_sum
-    return trees.best_chain(slots.anchor, candidates), draft_sum
+        with backend.phases("commit"):
+            self.target.commit(slots.length, path)
+            if self.drafter:
+                self.drafter.queue_taps(path.take(taps), path.count, drafted=self.plan.runs_drafter)
+            emit(slots, tokens, path.count, needs, backend)
+            scored = path.take(logits) if needs.logprobs else None
+            return [record(slots, path.count, draft_sum, tokens, path.take(best), scored)]
 
 
 def emit(slots: Slots, tokens: Tensor, count: Tensor, needs: sampling.Needs, backend: Backend) -> None:
     slots.emit(tokens, count, needs.penalties)
     if slots.keeps_history:
         lookup.note_tokens(slots, tokens, count, backend.uses("lookup"))
-
-
-def record(
-    slots: Slots, count: Tensor, draft_sum: Tensor | None, tokens: Tensor, best: Tensor, logits: Tensor | None
-) -> Tensor:
-    """[B, n, fields] in float32, which holds every token id exactly.
-
-    The sum of the drafts' logits [B] and the target's best logits [B, n] show the host any overflow.
-    """
-    header = (count, count if draft_sum is None else draft_sum, *slots.match.unbind(1))
-    fields = torch.stack([*(part[:, None].expand_as(tokens) for part in header), best.float(), tokens], dim=-1)
-    return fields if logits is None else torch.cat([fields, sampling.log_probabilities(logits, tokens)], dim=-1)
-
-
-@dataclass(frozen=True)
-class TokenLogprobs:
-    """A token's log-probability, and the likeliest (token id, log-probability) pairs at its position."""
-
-    logprob: float
-    top: list[tuple[int, float]]
-
-    @classmethod
-    def read(cls, row: list[float]) -> "TokenLogprobs":
-        """From a row of `sampling.log_probabilities`."""
-        half = len(row) // 2
-        return cls(row[0], list(zip(map(int, row[1 + half :]), row[1 : 1 + half], strict=True)))
-
-
-@dataclass
-class Outcome:
-    """One slot's part of a record, on the host."""
-
-    tokens: list[int]
-    finite: bool
-    drafts_finite: bool
-    logprobs: list[TokenLogprobs]
-    match: tuple[int, int]  # as in `Slots`, for the next round
-
-    @classmethod
-    def read(cls, rows: list[list[float]]) -> "Outcome":
-        count, draft_sum, match_start, match_length = rows[0][:4]
-        rows, logprobs = rows[: int(count)], []
-        for row in rows:
-            logprobs += [TokenLogprobs.read(row[6:])] if row[6:] else []
-        finite = all(isfinite(row[4]) for row in rows)
-        return cls(
-            [int(row[5]) for row in rows], finite, isfinite(draft_sum), logprobs, (int(match_start), int(match_length))
-        )

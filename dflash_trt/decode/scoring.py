@@ -24,8 +24,8 @@ def answer_logits(decoder: Decoder, prompt: list[int], answer: list[int]) -> Ten
         prefill_anew(decoder, 0, prompt[:-1])
         for start in range(0, len(fed), rows):
             tokens = torch.tensor([(fed[start:] + [0] * rows)[:rows]], device=backend.device)
-            logits, _ = decoder.target.step(chain_of(tokens), position, decoder.span_for(len(prompt) + start + rows))
+            hidden, _ = decoder.target.step(chain_of(tokens), position, decoder.span_for(len(prompt) + start + rows))
             decoder.target.commit(position, Path(torch.full_like(position, rows), rows))
             position += rows
-            parts.append(logits[0].to("cpu", copy=True))
+            parts.append(decoder.target.logits(hidden)[0].to("cpu", copy=True))
     return torch.cat(parts)[: len(answer)]

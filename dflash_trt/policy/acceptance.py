@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.plan import Plan
 
 # The drafter's quality is the chance that its first choice is right, given that the drafts before it were.
 QUALITIES = np.linspace(0, 0.98, 25)

@@ -7,7 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.plan import Plan
+from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.ops.lookup.lookup import LONGEST_MATCH
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.sampling.sampling import Needs
@@ -179,20 +180,31 @@ def _odds(match: Match) -> tuple[float, float]:
     return min(round(first, 1), 0.95), 1 - 2.0 ** max(-5, round(np.log2(1 - later + 1e-6)))
 
 
-def candidate_plans(depth: int, largest_tree: int, few: bool = False, lookup_rows: int = 0) -> list[Plan]:
-    """For a drafter of that depth, which is 0 if there is none. Lookup may fill up to `lookup_rows` rows.
+@dataclass(frozen=True)
+class Sizes:
+    """The rows that are worth trying for each kind of plan."""
 
-    On a GPU there are `few`, since each is captured in many shapes and its rows are nearly free.
-    """
-    chain_sizes, tree_sizes = ((4,), (16, DECODE_ROWS)) if few else ((2, 3, 4, 8), (4, 6, 8, 12, 16, 24, DECODE_ROWS))
-    chains = {rows for rows in (*chain_sizes, depth + 1) if 1 < rows <= depth + 1}
-    trees = [rows for rows in tree_sizes if rows <= largest_tree]
+    chains: tuple[int, ...]  # with any, the drafter's whole block is tried too
+    trees: tuple[int, ...]
+    lookup_beside_drafter: tuple[int, ...]
+    lookup_alone: tuple[int, ...]
+
+
+_LOOKUPS = (2, 3, 4, 6, 12, 18, DECODE_ROWS)
+MANY = Sizes((2, 3, 4, 8), (4, 6, 8, 12, 16, 24, DECODE_ROWS), _LOOKUPS, _LOOKUPS)
+FEW = Sizes((4,), (16, DECODE_ROWS), (8,), (4, 16, DECODE_ROWS))  # each is captured, and a GPU's rows are nearly free
+FEWEST = Sizes((), (16,), (16,), (4, 16))  # each is captured for every span
+
+
+def candidate_plans(depth: int, largest_tree: int, sizes: Sizes = MANY, lookup_rows: int = 0) -> list[Plan]:
+    """For a drafter of that depth, which is 0 if there is none. Lookup may fill up to `lookup_rows` rows."""
+    trees = [rows for rows in sizes.trees if rows <= largest_tree]
+    chains = {rows for rows in (*sizes.chains, depth + 1) if 1 < rows <= depth + 1 and (sizes.chains or not trees)}
     if not lookup_rows:
         return [PLAIN, *(Plan(rows) for rows in sorted(chains)), *(Plan(rows, branching=True) for rows in trees)]
-
     # With lookup, a small tree does all that a chain would, and a long match needs no drafter.
     chains = {rows for rows in chains if not trees or rows < trees[0]}
-    alone = {min(rows, lookup_rows) for rows in (((8,) if depth else (4, 16, 32)) if few else (2, 3, 4, 6, 12, 18, 32))}
+    alone = {min(rows, lookup_rows) for rows in (sizes.lookup_beside_drafter if depth else sizes.lookup_alone)}
     return [
         PLAIN,
         *(Plan.looked_up(rows) for rows in sorted(alone)),

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from dflash_trt.base.options import Options
-from dflash_trt.decode.round import Outcome, TokenLogprobs
+from dflash_trt.decode.outcome import Outcome, TokenLogprobs
 from dflash_trt.text.streaming import Detokenizer, StopMatcher
 from dflash_trt.text.tokenizer import Tokenizer
 

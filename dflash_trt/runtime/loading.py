@@ -16,10 +16,11 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.round import PLAIN, Plan
-from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
+from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.warm_up import warm_up
+from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.ops.rows import DECODE_ROWS
-from dflash_trt.policy.choice import Adaptive, Fixed, Policy, candidate_plans
+from dflash_trt.policy.choice import FEW, FEWEST, MANY, Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.policy.costs import cached_costs
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
 from dflash_trt.runtime.scheduler import Scheduler
@@ -95,11 +96,7 @@ class Models:
         def build() -> Scheduler:
             decoder = self.decoder(drafting=speculation != "off", slots=slots, lookup=lookup)
             policy = self._policy(decoder, speculation, verify_rows)
-            if self.backend.runner.stream:  # memory that runs out should do so now, and not under load
-                run_the_largest(decoder, policy.plans, self.limits.max_model_len)
-            if serving and self.backend.runner.captures:
-                capture_every_round(decoder, policy.plans, self.limits.max_model_len)
-                self.backend.save_compiled_kernels()
+            warm_up(decoder, policy.plans, self.limits.max_model_len, serving)
             return Scheduler(decoder, policy, prefix_caching, max_queued)
 
         worker = Worker(self.backend, build)
@@ -117,7 +114,9 @@ class Models:
         if speculation == "auto":
             if decoder.drafter:
                 decoder.drafter.exact_chains = False
-            plans = candidate_plans(depth, largest, self.backend.runner.captures, longest_chain if lookup else 0)
+            runner = self.backend.runner
+            sizes = MANY if not runner.captures else FEWEST if len(runner.spans) > 1 else FEW
+            plans = candidate_plans(depth, largest, sizes, longest_chain if lookup else 0)
             return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
         if speculation == "tree" and not self.backend.abilities.verifies_trees:
             raise DFlashError("This backend's target cannot verify trees. Use --speculation chain or auto.")

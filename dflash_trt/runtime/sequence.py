@@ -9,7 +9,7 @@ from dflash_trt.base.progress import log
 from dflash_trt.cache.state import SavedPoint
 from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.masks import Constraint
-from dflash_trt.decode.round import Outcome
+from dflash_trt.decode.outcome import Outcome
 from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.policy.choice import Track
 from dflash_trt.runtime.answer import Answer

@@ -71,7 +71,8 @@ def draft_after(decoder: Decoder, taps: Tensor, anchor: int, batch: int, span: T
             position += chunk.shape[1]
     drafter.queue_taps(pending.expand(batch, -1, -1), torch.full_like(slots.length, 2), drafted=True)
     slots.length[:], slots.anchor[:] = len(taps), anchor
-    return drafter.logits(slots, span, drafter.settings.depth)
+    hidden = drafter.draft(slots, span)
+    return hidden, drafter.logits(hidden)
 
 
 def origin(bundle: Bundle) -> str | None:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.plan import Plan
 from dflash_trt.decode.scoring import prefill_anew
 from dflash_trt.models.state import update_width
 from dflash_trt.ops.rows import DECODE_ROWS
@@ -110,7 +110,8 @@ class GraphChecks:
             position = self._decoder.slots.length[:batch]
             for plan in self._plans:  # none is committed, so each starts from the same state
                 tree, places = self._layout(position, plan)
-                logits, taps = self._decoder.target.step(tree, position, span)
+                hidden, taps = self._decoder.target.step(tree, position, span)
+                logits = self._decoder.target.logits(hidden)
                 shape, is_real = f"{batch} slots, {plan}, {context} tokens, span {width}", places >= 0
                 yield shape, "taps", taps[is_real], places[is_real].cpu()
                 yield shape, "logits", logits[is_real], places[is_real].cpu()

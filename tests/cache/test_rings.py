@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from dflash_trt import build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.plan import Plan
+from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.runtime.loading import Models
 from tests.support.driving import (
     Cycling,

@@ -17,7 +17,7 @@ from dflash_trt.bench.synthetic import qwen3_manifest, random_weights
 from dflash_trt.bundle.engine_sets import EngineRecord, engine_sets
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.plan import Plan
 from dflash_trt.engines import build, toolchain
 from dflash_trt.engines.prepare import prepared_graph, profiles
 from dflash_trt.export.writer import write_graphs

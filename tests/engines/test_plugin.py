@@ -13,7 +13,7 @@ import torch
 from dflash_trt import DFlashError, build_engines
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.plan import Plan
 from dflash_trt.engines import plugin
 from dflash_trt.ops import trials
 from dflash_trt.ops.launch import Kernel

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from dflash_trt import Options, export_bundle, load
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.plan import Plan
 from tests.support import device_checks
 from tests.support.driving import Driver, record_drafts, same_answer, target_results
 from tests.support.pairs import REFERENCE, authors_run, copy_pair, edit_json, edit_tensors, recorded, torch_models

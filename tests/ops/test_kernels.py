@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from dflash_trt import Options
 from dflash_trt.backends.torch import backend as pytorch
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.round import Plan
+from dflash_trt.decode.plan import Plan
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.ops.attention import launches
 from dflash_trt.ops.experts import routed

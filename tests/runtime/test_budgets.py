@@ -17,8 +17,8 @@ from dflash_trt.bench.synthetic import qwen3_manifest
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.decoder import Chunk
-from dflash_trt.decode.round import Plan
-from dflash_trt.decode.warm_up import capture_every_round, run_the_largest
+from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.warm_up import capture_every_round, run_the_largest_chunks, run_the_largest_round
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.ops.operation import TRITON
 from dflash_trt.ops.sampling.sampling import EVERYTHING, Needs
@@ -181,14 +181,15 @@ def test_every_span_that_a_round_can_need_is_captured(length):
     decoder.launch = lambda plan, needs, batch, held: launched.add((plan, runner.span_for(held + plan.rows)))
     capture_every_round(decoder, [Plan(1), TREE], length)
     assert {(plan, runner.span_for(held + plan.rows)) for plan in (Plan(1), TREE) for held in range(length)} <= launched
-    assert len(launched) <= 2 * 11
+    assert len(launched) <= 2 * 6
 
 
 def test_the_largest_steps_at_start_up_leave_no_trace(exported):
     models, row = Models.open(Bundle.open(exported("window")), max_num_seqs=2), recorded("window")[0]
     driver = Driver(models)
     with models.backend.active():
-        run_the_largest(driver.decoder, [TREE], models.limits.max_model_len)
+        run_the_largest_round(driver.decoder, [TREE], models.limits.max_model_len)
+        run_the_largest_chunks(driver.decoder, models.limits.max_model_len, at_every_span=True)
     assert driver.answer(row["prompt_ids"], limit=48).rounds[:9] == row["rounds"][:9]
 
 

@@ -3,7 +3,8 @@
 import torch
 
 from dflash_trt.base.options import Options
-from dflash_trt.decode.round import PLAIN, Plan
+from dflash_trt.decode.plan import Plan
+from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.ops.tree.trees import Candidates
 from dflash_trt.policy.choice import Fixed
 from dflash_trt.runtime.answer import Answer
@@ -67,8 +68,8 @@ def script_drafter(drafter, sequence, right, wrong=None):
     """Make the first `right` drafts of every round follow `sequence`, and the next one not."""
     truth, real = torch.tensor(sequence + [0] * 200), drafter.propose
 
-    def propose(slots, span, depth, tree_rows, sampled):
-        _, total = real(slots, span, depth, tree_rows, sampled)
+    def propose(slots, hidden, tree_rows, sampled):
+        (_, total), depth = real(slots, hidden, tree_rows, sampled), hidden.shape[1]
         tokens = truth[slots.length[:, None] + torch.arange(1, depth + 1)]
         if right < depth:
             tokens[:, right] = (tokens[:, right] + 1) % 256 if wrong is None else wrong
@@ -79,14 +80,13 @@ def script_drafter(drafter, sequence, right, wrong=None):
 
 def record_drafts(drafter):
     """Gives a list that collects each round's draft logits for slot 0, with the anchor's position."""
-    seen, real = [], drafter.logits
+    seen, real = [], drafter.propose
 
-    def logits(slots, span, depth):
-        hidden, found = real(slots, span, depth)
-        seen.append((int(slots.length[0]), found[0].cpu().clone()))
-        return hidden, found
+    def propose(slots, hidden, *others):
+        seen.append((int(slots.length[0]), drafter.logits(hidden)[0].cpu().clone()))
+        return real(slots, hidden, *others)
 
-    drafter.logits = logits
+    drafter.propose = propose
     return seen
 
 

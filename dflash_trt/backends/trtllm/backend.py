@@ -140,6 +140,10 @@ class TrtLlmVerifier(Verifier):
         logits, taps = self._run(self._inputs(slice(len(position)), position.tolist(), tree.tokens))
         return logits.unflatten(0, tree.tokens.shape), taps.unflatten(0, tree.tokens.shape)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Its engine has the head in it."""
+        return hidden
+
     def commit(self, position: Tensor, path: Path) -> None:
         """A chain's rows are in place, and the next step's start leaves out those that were rejected."""
 
