@@ -57,6 +57,7 @@ class Toolchain:
                     create = import_module("polygraphy.backend.tensorrt_rtx").CreateConfigRTX
                     config = create(compute_capabilities=[divmod(sm, 10)], **options)(builder, network)
                     config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
+                    config.clear_flag(self.trt.BuilderFlag.TF32)  # which keeps ten bits of a float32 product
                 else:
                     config = backend.CreateConfig(**options)(builder, network)
                 engine = backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
