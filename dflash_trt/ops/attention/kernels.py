@@ -42,8 +42,8 @@ def _normed_and_rotated(
     return (own + tl.where(lane < HALF, -other, other)) * size
 
 
-# Sizes that change with every prompt are not worth a compilation each.
-@triton.jit(do_not_specialize=["rows"])
+# Sizes that change with every prompt are not worth a compilation each, nor is the address of an odd slot's position.
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["first_row"])
 def write_kernel(
     _key_cache: tl.tensor,
     _value_cache: tl.tensor,
@@ -109,7 +109,7 @@ def _visible(
     return earlier | ((among_queries >= 0) & tl.where(is_tree, in_tree, in_chain))
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit(do_not_specialize=["rows", "splits"], do_not_specialize_on_alignment=["position", "first_query"])
 def attend_kernel(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
