@@ -7,6 +7,8 @@ from importlib import import_module
 from types import GenericAlias
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from dflash_trt.engines.dtypes import torch_dtype
@@ -19,11 +21,12 @@ NAMESPACE = "dflash"
 
 @cache
 def register(trt: Any, sm: int) -> None:
-    """Only the builder needs this."""
+    """Only the builder needs this. Full TensorRT builds for the GPU at hand, so a process has one `sm`."""
     api = import_module(f"{trt.__name__}.plugin")
     for kernel in PLUGIN_KERNELS:
         parameters = dict.fromkeys(kernel.inputs, api.TensorDesc)
-        parameters |= dict.fromkeys(kernel.fields(), float)
+        # Releases before 11.4 turn a field into a float in a way that NumPy 2.4 refuses, and leave an array alone.
+        parameters |= dict.fromkeys(kernel.fields(), npt.NDArray[np.float32])
         outputs = GenericAlias(tuple, (api.TensorDesc,) * len(kernel.outputs))
         describe = _with_signature(partial(_describe_outputs, trt, api, kernel), parameters, outputs)
         api.register(f"{NAMESPACE}::{kernel.name}")(describe)
@@ -35,14 +38,18 @@ def register(trt: Any, sm: int) -> None:
 
 
 def _with_signature(function: Callable[..., Any], parameters: dict[str, Any], result: Any) -> Callable[..., Any]:
-    """TensorRT learns a plugin's inputs and attributes from its function's annotations, and calls it by position."""
+    """TensorRT learns a plugin's inputs and fields from its function's annotations.
 
-    def call(*arguments: Any) -> Any:
-        return function(arguments)
-
+    It passes the fields by name to one function and by position to the other. `function` gets all in order.
+    """
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     listed = [inspect.Parameter(name, kind, annotation=annotation) for name, annotation in parameters.items()]
-    call.__signature__ = inspect.Signature(listed, return_annotation=result)  # type: ignore[attr-defined]
+    signature = inspect.Signature(listed, return_annotation=result)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return function(signature.bind(*arguments, **keywords).args)
+
+    call.__signature__ = signature  # type: ignore[attr-defined]
     call.__annotations__ = parameters | {"return": result}
     return call
 
@@ -53,7 +60,8 @@ def _plan(kernel: Kernel[Any], arguments: Sequence[Any]) -> Launch:
         [size.constant_value() if axis and size.is_constant else size for axis, size in enumerate(tensor.shape_expr)]
         for tensor in arguments[:count]
     ]
-    return kernel.planned(dict(zip(kernel.fields(), arguments[count:], strict=False)), shapes)
+    fields = {name: value.item() for name, value in zip(kernel.fields(), arguments[count:], strict=False)}
+    return kernel.planned(fields, shapes)
 
 
 def _describe_outputs(trt: Any, api: Any, kernel: Kernel[Any], arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ from dflash_trt.runtime.loading import Models
 from tests.support.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.support.driving import Driver
 from tests.support.pairs import PAIRS, ROOT, recorded
-from tests.support.stand_ins import tensorrt
+from tests.support.stand_ins import plugins, tensorrt
 
 lean = pytest.importorskip("tensorrt_lean")
 pytest.importorskip("triton")
@@ -41,11 +41,11 @@ def through_plugins(one_address, check=lambda *_: None):
 
     def kv_inject(spec, caches, keys, values, first_row, queries, layout):
         def run(name, inputs):
-            made = tensorrt.create_plugin(name, **vars(spec), multiprocessors=6, itemsize=values.itemsize)
+            made = plugins.create_plugin(name, **vars(spec), multiprocessors=6, itemsize=values.itemsize)
             inputs = [tensor.contiguous() for tensor in inputs]
-            outputs = inputs[:2] if name == "KvInject" and one_address else tensorrt.outputs_for(made, inputs)
+            outputs = inputs[:2] if name == "KvInject" and one_address else plugins.outputs_for(made, inputs)
             check(made, inputs, outputs)
-            tensorrt.enqueue(made, inputs, outputs)
+            plugins.enqueue(made, inputs, outputs)
             return outputs
 
         caches[:] = run("KvInject", [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight])
@@ -71,9 +71,9 @@ def test_the_plugins_give_torchs_result_and_count_copied_caches(registered, monk
 def test_each_plugin_takes_only_its_own_types_and_declares_no_alias(registered, dtype):
     def check(made, inputs, outputs):
         assert isinstance(made, lean.IPluginV3) and not hasattr(made, "get_aliased_input")
-        linear = tensorrt.TensorFormat.LINEAR
+        linear = plugins.TensorFormat.LINEAR
         offered = [
-            SimpleNamespace(desc=SimpleNamespace(type=tensorrt.describe(x).type, format=linear))
+            SimpleNamespace(desc=SimpleNamespace(type=plugins.describe(x).type, format=linear))
             for x in inputs + outputs
         ]
         made.configure_plugin(offered[: len(inputs)], offered[len(inputs) :])
@@ -81,7 +81,7 @@ def test_each_plugin_takes_only_its_own_types_and_declares_no_alias(registered, 
             assert made.supports_format_combination(index, offered[: index + 1], len(inputs)), index
             right, tensor.desc.type = tensor.desc.type, lean.DataType.BOOL
             assert not made.supports_format_combination(index, offered, len(inputs))
-            tensor.desc.type, tensor.desc.format = right, tensorrt.TensorFormat.CHW4
+            tensor.desc.type, tensor.desc.format = right, plugins.TensorFormat.CHW4
             assert not made.supports_format_combination(index, offered, len(inputs))
             tensor.desc.format = linear
         checked.append(made.plugin_name)
@@ -121,15 +121,18 @@ def unverified(monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss"])
-def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(own_bundle, monkeypatch, unverified, name):
-    tensorrt.install(monkeypatch, "10.14.1")
+@pytest.mark.parametrize(("name", "is_stored"), [("qwen3_5_moe", True), ("gpt_oss", False)])
+def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(
+    own_bundle, monkeypatch, unverified, name, is_stored
+):
+    tensorrt.install(monkeypatch, "10.14.1" if is_stored else "10.8.0")
     folder, row = own_bundle(name), recorded(name)[0]
     build_engines(folder, kv_inject="plugin", **SMALL)
-    count, calls = 1 + sum(row["rounds"][:2]), (tensorrt.ExpertLists.calls, tensorrt.RoutedProduct.calls)
+    count = 1 + sum(row["rounds"][:2])
+    plugins.calls.clear()
     result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
-    assert (tensorrt.ExpertLists.calls - calls[0], tensorrt.RoutedProduct.calls - calls[1]) == (3 * 4, 3 * 8)
+    assert (plugins.calls["ExpertLists", is_stored], plugins.calls["RoutedProduct", is_stored]) == (3 * 4, 3 * 8)
 
 
 @interpreted
@@ -140,13 +143,13 @@ def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, un
     tensorrt.install(monkeypatch, version)
     folder, row = own_bundle(name), recorded(name)[0]
     build_engines(folder, kv_inject="plugin", **SMALL)
-    count, calls = 1 + sum(row["rounds"][:4]), tensorrt.KvAttend.calls
+    count = 1 + sum(row["rounds"][:4])
+    plugins.calls.clear()
     models = Models.open(Bundle.open(folder), "tensorrt")
     result = Driver(models).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:4])
-    assert (
-        tensorrt.KvAttend.calls - calls == 4 + 6 * 4
-    )  # the target's layers in prefill, and both models' in each round
+    # The target's layers in prefill, and both models' in each round. Only the oldest release cannot store a plugin.
+    assert plugins.calls["KvAttend", version != "10.3.0"] == 4 + 6 * 4
     assert Driver(models, Plan(6, branching=True)).answer(row["prompt_ids"], limit=4).token_ids == row["token_ids"][:4]
     assert models.backend.runner.span_for(10) == models.backend.runner.span_for(150)
 

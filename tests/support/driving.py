@@ -3,8 +3,7 @@
 import torch
 
 from dflash_trt.base.options import Options
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.tree.trees import Candidates
 from dflash_trt.policy.choice import Fixed
 from dflash_trt.runtime.answer import Answer

@@ -1,62 +1,60 @@
-"""Register the plugins that are stored in an engine with NVIDIA's own `tensorrt.plugin`, and ask what a builder would.
+"""Ask each plugin that is stored in an engine what a builder would, with Triton's real compiler, and assemble its PTX.
 
 It runs in a process of its own, where Triton is not interpreting, and prints a line of JSON for each kernel.
 """
 
 import json
 import re
-import sys
-from importlib import import_module
+import subprocess
+import tempfile
 
-import tensorrt_lean as lean
+import pytest
 import torch
+from triton.backends.nvidia.compiler import get_ptxas
 
 from dflash_trt.engines import embedded_plugin
 from dflash_trt.ops.attention.launches import ATTEND, JOIN, WRITE
-from dflash_trt.ops.experts.launches import LIST, ROUTED
-from tests.support.stand_ins import tensorrt
+from dflash_trt.ops.attention.layout import AttentionSpec
+from dflash_trt.ops.experts.launches import LIST, ROUTED, StackSpec
+from dflash_trt.ops.launch import Machine
+from tests.support.stand_ins import plugins, tensorrt
 
-ATTENTION, STACK = (1e-6, 0.1, 0.0, 0.0, 0.0, 132.0, 2.0), (128.0, 1536.0, 8.0, 1.0, 32.0, 0.0, 132.0, 2.0)
+SM = 90
+ATTENTION, STACK = AttentionSpec(1e-6, 0.1), StackSpec(128, 1536, 8, storage=1, groups=32)
+CACHE, ANGLES, KEYS, QUERIES = (2, 8, 4224, 128), (2, 16, 64), (2, 16, 8, 128), (2, 16, 32, 128)
+CASES = (
+    (WRITE, ATTENTION, [CACHE, CACHE, KEYS, KEYS, ANGLES, ANGLES, (2,), (128,)]),
+    (ATTEND, ATTENTION, [CACHE, CACHE, QUERIES, ANGLES, ANGLES, (2,), (2,), (2, 16), (2, 16), (128,)]),
+    (JOIN, ATTENTION, [(2, 16, 32, 17, 128), (2, 16, 32, 17), QUERIES, (1,)]),
+    (LIST, STACK, [(16, 8)]),
+    (ROUTED, STACK, [(128, 128), (128,), (16, 1, 2048), (128 * 1536 * 256,), (128 * 1536, 32), (1,)]),
+)
 
 
-def describe(api, shape, dtype, placeholders=False):
-    description = api.TensorDesc()
-    description.dtype = getattr(lean.DataType, tensorrt.TYPE_NAMES[dtype or torch.bfloat16])
-    sizes = tensorrt.open_shape(torch.empty(shape, device="meta"), has_rows=shape != (16, 1, 2048))
-    description.shape_expr = api.ShapeExprs(len(shape), True) if placeholders else api.ShapeExprs.from_tuple(sizes)
-    return description
+def assemble(ptx):
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(ptx)
+        file.flush()
+        target = re.search(r"\.target (\w+)", ptx)[1]
+        subprocess.run([get_ptxas(SM).path, f"--gpu-name={target}", file.name, "-o", "/dev/null"], check=True)
 
 
 def main():
-    # The lean runtime has the whole module, but not the builder's classes.
-    vars(tensorrt.MODULE).update(IDimensionExpr=tensorrt.Size, ITensor=object, Logger=lean.Logger)
-    sys.modules["tensorrt"] = tensorrt.MODULE
-    api = sys.modules["tensorrt.plugin"] = import_module("tensorrt_lean_bindings.plugin")
-    embedded_plugin.register(tensorrt.MODULE, 90)
-    symbols = import_module("tensorrt_lean_bindings.plugin._tensor").SymIntExpr
-    cache, angles, keys, queries = (2, 8, 4224, 128), (2, 16, 64), (2, 16, 8, 128), (2, 16, 32, 128)
-    for kind, shapes in (
-        (WRITE, [cache, cache, keys, keys, angles, angles, (2,), (128,)]),
-        (ATTEND, [cache, cache, queries, angles, angles, (2,), (2,), (2, 16), (2, 16), (128,)]),
-        (JOIN, [(2, 16, 32, 17, 128), (2, 16, 32, 17), queries, (1,)]),
-        (LIST, [(16, 8)]),
-        (ROUTED, [(128, 128), (128,), (16, 1, 2048), (128 * 1536 * 256,), (128 * 1536, 32), (1,)]),
-    ):
-        fields = STACK if kind in (LIST, ROUTED) else ATTENTION
-        definition, typed = getattr(api.op.dflash, kind.name), list(zip(shapes, kind.inputs.values(), strict=True))
-        symbols._exprBuilder = None
-        types = [out.dtype.name for out in definition.register_func(*(describe(api, *t, True) for t in typed), *fields)]
-        symbols._exprBuilder = tensorrt.IExprBuilder()
-        inputs = [describe(api, *each) for each in typed]
-        outputs = definition.register_func(*inputs, *fields)
-        name, ptx, launch, sizes = definition.aot_impl_func(*inputs, *fields, outputs, 0)
+    tensorrt.as_tensorrt(pytest.MonkeyPatch())
+    embedded_plugin.register(tensorrt.MODULE, SM)
+    for kernel, spec, shapes in CASES:
+        typed = zip(shapes, kernel.inputs.values(), strict=True)
+        inputs = [torch.empty(shape, dtype=dtype or torch.bfloat16, device="meta") for shape, dtype in typed]
+        attributes = {"plugin_namespace": "dflash", "plugin_version": "1", **kernel.fields(spec, Machine(132))}
+        launch = plugins.stored_launch(kernel.name, attributes, inputs)
+        assemble(launch.ptx)
         facts = {
-            "name": name,
-            "types": types,
-            "shapes": [[size._expr.value for size in output.shape_expr] for output in outputs],
-            "grid": [size._expr.value for size in (launch.grid_x, launch.grid_y, launch.grid_z)],
-            "sizes": [size._expr.value for size in sizes],
-            "parameters": len(re.findall(r"\.param .*_param_\d+,?\n", ptx)),
+            "name": launch.kernel,
+            "types": [plugins.TYPE_NAMES[output.dtype] for output in launch.outputs],
+            "shapes": [list(output.shape) for output in launch.outputs],
+            "grid": launch.grid,
+            "sizes": launch.sizes,
+            "parameters": len(re.findall(r"\.param .*_param_\d+,?\n", launch.ptx)),
         }
         print(json.dumps(facts))
 

@@ -3,7 +3,9 @@
 As on a GPU, a replay sees the tensors' current values and none of Python's, and reading a value while recording fails.
 """
 
+import sys
 from contextlib import contextmanager
+from importlib import import_module
 from itertools import cycle
 
 import torch
@@ -98,3 +100,12 @@ def enable_kernels(monkeypatch, faster=True, only=Trial):
     monkeypatch.setattr("dflash_trt.backends.base.verdict_on", verdict_on)
     monkeypatch.setattr(trials, "seconds", lambda run: next(times))
     monkeypatch.setattr("dflash_trt.ops.attention.operation.CONTEXT", 64)
+
+
+def replace_everywhere(monkeypatch, name, function):
+    """In every module of the package that has imported it. All are imported first, or a late one would keep it."""
+    for module in ("api", "named.opening", "verify.building"):
+        import_module(f"dflash_trt.{module}")
+    for module in [module for path, module in sys.modules.items() if path.startswith("dflash_trt.")]:
+        if name in vars(module):
+            monkeypatch.setattr(module, name, function)

@@ -3,167 +3,31 @@
 Its engines hold the graph and the profiles that the real builder would have been handed.
 """
 
-import ctypes
 import enum
 import json
 import math
-import operator
 import sys
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
-import ml_dtypes
-import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
-from dflash_trt import DFlashError
-from dflash_trt.backends import choice
-from dflash_trt.engines import library
+from dflash_trt.base.machine import Gpu
 from dflash_trt.engines import plugin as kv_inject
-from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.engines.toolchain import Toolchain
 from dflash_trt.ops import trials
-from tests.support.stand_ins import cuda
+from tests.support.stand_ins import cuda, plugins
+from tests.support.stand_ins.plugins import TYPE_NAMES, create_plugin, memory, to_numpy, to_torch
 
 SCRATCH = 4096
-TYPE_NAMES = {
-    torch.float32: "FLOAT",
-    torch.float16: "HALF",
-    torch.bfloat16: "BF16",
-    torch.int32: "INT32",
-    torch.int64: "INT64",
-    torch.bool: "BOOL",
-}
 TORCH_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16, 7: torch.int64, 9: torch.bool}
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
-TensorFormat = enum.Enum("TensorFormat", "LINEAR CHW4")  # the lean runtime has no binding for it
-
-
-def memory(address, size):
-    return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
-
-
-def to_numpy(tensor):
-    return (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
-
-
-def to_torch(array):
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
-    return torch.from_numpy(array.copy())
-
-
-def describe(tensor):
-    """A real PluginTensorDesc."""
-    lean = import_module("tensorrt_lean")
-    description = lean.PluginTensorDesc()
-    description.dims = lean.Dims(list(tensor.shape))
-    description.type = getattr(lean.DataType, TYPE_NAMES[tensor.dtype])
-    return description
-
-
-def create_plugin(name, **fields):
-    """Through the real registry and a round trip of serialisation, as when an engine is built and loaded."""
-    lean = import_module("tensorrt_lean")
-    creator = lean.get_plugin_registry().get_creator(name, "1", "")
-    assert creator is not None, "the plugin must be registered first"
-    data = {
-        field.name: np.array([fields[field.name]], np.float32) for field in creator.field_names if field.name in fields
-    }
-    each = [lean.PluginField(name, array, lean.PluginFieldType.FLOAT32) for name, array in data.items()]
-    built = creator.create_plugin("node", lean.PluginFieldCollection(each), lean.TensorRTPhase.BUILD)
-    loaded = creator.create_plugin("node", built.get_fields_to_serialize(), lean.TensorRTPhase.RUNTIME)
-    return loaded.attach_to_context(None)
-
-
-class Size:
-    """An IDimensionExpr. One that is `open` has its value, but does not tell it as a constant."""
-
-    def __init__(self, value, is_open=False):
-        self.value, self.is_open = value, is_open
-
-    def is_constant(self):
-        return not self.is_open
-
-    def get_constant_value(self):
-        assert not self.is_open
-        return self.value
-
-    def is_size_tensor(self):
-        return False
-
-
-class IExprBuilder:
-    def constant(self, value):
-        return Size(value)
-
-    def operation(self, op, first, second):
-        function = {"SUM": operator.add, "SUB": operator.sub, "PROD": operator.mul, "FLOOR_DIV": operator.floordiv}[
-            op.name
-        ]
-        return Size(function(first.value, second.value), first.is_open or second.is_open)
-
-
-def open_shape(tensor, has_rows=True):
-    """Slots and rows are not known when an engine is built."""
-    is_cache = tensor.dim() == 4 and tensor.shape[2] % 64 == 0
-    return [
-        Size(size, axis == 0 or (axis == 1 and has_rows and not is_cache)) for axis, size in enumerate(tensor.shape)
-    ]
-
-
-def outputs_for(plugin, inputs):
-    """Tensors of the types and shapes that the plugin declares."""
-    types = plugin.get_output_data_types([describe(tensor).type for tensor in inputs])
-    shapes = plugin.get_output_shapes(
-        [open_shape(x, plugin.plugin_name.startswith("Kv")) for x in inputs], [], IExprBuilder()
-    )
-    return [
-        torch.zeros([size.value for size in shape], dtype=torch_dtype(kind))
-        for shape, kind in zip(shapes, types, strict=True)
-    ]
-
-
-def enqueue(plugin, inputs, outputs):
-    sides = [[describe(tensor) for tensor in side] for side in (inputs, outputs)]
-    plugin.enqueue(*sides, *([tensor.data_ptr() for tensor in side] for side in (inputs, outputs)), 0, 0)
-
-
-class KvInject(OpRun):
-    op_domain = "dflash"
-    calls = 0
-
-    def _run(self, *arrays, **attributes):
-        type(self).calls += 1
-        plugin, tensors = create_plugin(type(self).__name__, **attributes), [to_torch(array) for array in arrays]
-        outputs = tensors[:2] if type(self) is KvInject else outputs_for(plugin, tensors)
-        enqueue(plugin, tensors, outputs)
-        return tuple(map(to_numpy, outputs))
-
-
-class KvAttend(KvInject):
-    calls = 0
-
-
-class KvJoin(KvInject):
-    calls = 0
-
-
-class ExpertLists(KvInject):
-    calls = 0
-
-
-class RoutedProduct(KvInject):
-    calls = 0
 
 
 class Logger:
@@ -205,11 +69,10 @@ class ICudaEngine:
             assert node.op_type != "Attention" or (len(kept) < len(node.attribute)) == is_float32
             node.ClearField("attribute")
             node.attribute.extend(kept)
-        if any(node.op_type == "KvInject" for node in model.graph.node) and not model.functions:
-            create_plugin("KvInject")
-            self._evaluator = ReferenceEvaluator(
-                model, new_ops=[KvInject, KvAttend, KvJoin, ExpertLists, RoutedProduct]
-            )
+        if ours := [node for node in model.graph.node if node.domain == "dflash" and not model.functions]:
+            if "aot" not in str(ours[0]):
+                create_plugin(ours[0].op_type)
+            self._evaluator = ReferenceEvaluator(model, new_ops=plugins.NODES)
         else:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -340,10 +203,9 @@ class IExecutionContext:
 def _module():
     module = ModuleType("tensorrt")
     module.__spec__ = ModuleSpec("tensorrt", None)
-    for part in (Logger, Runtime, ExecutionContextAllocationStrategy, TensorFormat):
+    for part in (Logger, Runtime, ExecutionContextAllocationStrategy):
         setattr(module, part.__name__, part)
-
-    module.DimsExprs = lambda rank: [None] * rank  # the real one takes only the builder's own expressions
+    vars(module).update(plugins.BUILDERS_CLASSES)
 
     def from_lean(name):
         """The plugin's classes and the registry are NVIDIA's own."""
@@ -358,9 +220,7 @@ def _module():
 MODULE = _module()
 
 
-def _build(toolchain, path, profiles, plugins, sm, timing_cache, bar):
-    if any(attribute.name == "aot" for node in onnx.load(path).graph.node for attribute in node.attribute):
-        raise DFlashError("The stand-in cannot run PTX.")
+def _build(toolchain, path, profiles, plugin_count, sm, timing_cache, bar):
     return json.dumps(profiles).encode() + b"\n" + onnx.load(path).SerializeToString()
 
 
@@ -369,16 +229,22 @@ def host_memory_for_plugins(monkeypatch):
     monkeypatch.setattr(kv_inject, "on_stream", lambda handle: nullcontext())
 
 
+def as_tensorrt(monkeypatch):
+    """With NVIDIA's own `tensorrt.plugin`, which the lean runtime has whole."""
+    monkeypatch.setitem(sys.modules, "tensorrt", MODULE)
+    with monkeypatch.context() as patch:
+        patch.setattr(MODULE, "Logger", import_module("tensorrt_lean").Logger)  # which it logs to as it is imported
+        monkeypatch.setitem(sys.modules, "tensorrt.plugin", import_module("tensorrt_lean_bindings.plugin"))
+
+
 def install(monkeypatch, version="11.1.0", sm=89):
     """Make this machine look like one with a GPU and that release of full TensorRT."""
-    monkeypatch.setitem(sys.modules, "tensorrt", MODULE)
+    as_tensorrt(monkeypatch)
     monkeypatch.setattr(MODULE, "__version__", version, raising=False)
     monkeypatch.setattr(Toolchain, "build", _build)
     monkeypatch.setattr("dflash_trt.engines.toolchain._collecting_logger", lambda trt, messages: None)
-    for module in (library, choice):
-        monkeypatch.setattr(module, "installed_flavours", lambda: ["tensorrt"])
-    for module in (choice, import_module("dflash_trt.api"), import_module("dflash_trt.named.preparing")):
-        monkeypatch.setattr(module, "find_gpu", lambda: choice.Gpu(torch.device("cpu"), sm))
+    cuda.replace_everywhere(monkeypatch, "installed_flavours", lambda: ["tensorrt"])
+    cuda.replace_everywhere(monkeypatch, "find_gpu", lambda: Gpu(torch.device("cpu"), sm))
     host_memory_for_plugins(monkeypatch)
-    monkeypatch.setattr("dflash_trt.engines.embedded_plugin.register", lambda trt, sm: None)
+    monkeypatch.setattr("dflash_trt.ops.compiling.compile_for", plugins.compile_for_the_interpreter)
     monkeypatch.setattr(trials, "seconds", lambda run: 1.0)

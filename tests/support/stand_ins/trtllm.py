@@ -20,7 +20,7 @@ from dflash_trt.backends.trtllm import library as release
 from dflash_trt.checkpoints.config import Config, target_settings
 from dflash_trt.models.layers.rope import rope_weights
 from tests.support.stand_ins import cuda
-from tests.support.stand_ins.tensorrt import TYPE_NAMES
+from tests.support.stand_ins.plugins import TYPE_NAMES
 
 I32, I64 = torch.int32, torch.int64
 INPUTS = {
