@@ -1,6 +1,5 @@
 """Export and build. Each imports only its own stage, so a deployed runtime loads no exporter."""
 
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -8,12 +7,11 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.machine import find_gpu
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
-from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, is_bundle
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
-from dflash_trt.runtime.sizing.plan import Footprint, require_memory_to_build
+from dflash_trt.runtime.sizing.plan import Footprint
 
 
 def export_bundle(
@@ -75,40 +73,13 @@ def build_engines(
     `sm` names another GPU's compute capability, such as 89. `model` is the target's checkpoint, for a
     TensorRT-LLM build on a machine where the bundle's recorded source is not to be found.
     """
-    from dflash_trt.backends.trtllm import build as trtllm
-    from dflash_trt.engines.build import build_engine_set, possible_builds
-    from dflash_trt.verify.attention_trial import builds_by_speed
-    from dflash_trt.verify.checks import check_engines
+    from dflash_trt.verify.building import Builds
 
     _require_choice("kv_inject", kv_inject, ("plugin", "native"))
     _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
-    opened, gpu = Bundle.open(bundle), find_gpu()
-    limits = Limits.resolve(
-        opened.manifest.target, max_model_len, DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
-    )
-    build_target = None
-    if target_backend == "trtllm":
-        trtllm.refuse_unsupported(opened.manifest)
-        build_target = partial(trtllm.build_target, opened.manifest, model, limits.on_gpu(opened.manifest.all_state))
-    records = possible_builds(opened, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend)
-    require_memory_to_build(opened.manifest)
-    device = gpu.device if gpu and gpu.sm == records[0].sm else None
-
-    def build(record: EngineRecord) -> Path:
-        with build_engine_set(opened, record, build_target) as engines:
-            if device:
-                check_engines(opened, engines, device)
-            else:
-                log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")
-        return opened.folder / ENGINES / record.folder_name
-
-    *preferred, last = builds_by_speed(opened, records, device) if device else records[:1]
-    for record in preferred:
-        try:
-            return build(record)
-        except DFlashError as error:
-            log.warning("Leaving out %s: %.300s", record.attention, error)
-    return build(last)
+    opened, slots = Bundle.open(bundle), DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
+    limits = Limits.resolve(opened.manifest.target, max_model_len, slots)
+    return Builds(opened, limits, find_gpu(), target_backend, sm, kv_inject, model).build()
 
 
 def default_dtype() -> str:

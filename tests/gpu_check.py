@@ -19,9 +19,8 @@ from dflash_trt.base.options import Options
 from dflash_trt.bench.synthetic import fastest, qwen3_manifest, random_weights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.decode.decoder import Chunk
-from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.attention import launches
-from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.blocks import Blocks, draft_blocks

@@ -18,11 +18,13 @@ from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines.library import find_engines, installed_flavours
 
+ENGINE_BACKENDS = ("tensorrt", "trtllm")
+
 
 def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
     """What keeps a backend from running on this machine, each with its remedy."""
     found = []
-    if backend in ("tensorrt", "trtllm") and not find_gpu():
+    if backend in ENGINE_BACKENDS and not find_gpu():
         found.append(
             "torch sees no NVIDIA GPU: check the driver and that torch is a CUDA build, or use --backend onnxruntime"
         )
@@ -104,7 +106,7 @@ def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None
             )
         return "torch" if obstacles("onnxruntime", bundle.manifest) else "onnxruntime"
     reasons = []
-    for name in ("tensorrt", "trtllm"):
+    for name in ENGINE_BACKENDS:
         if not obstacles(name):
             try:
                 find_engines(bundle, name, gpu.sm, length, slots)

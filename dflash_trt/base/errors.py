@@ -19,3 +19,7 @@ class PromptTooLongError(RequestError):
 
 class BusyError(DFlashError):
     """The request is fine, but the queue is full or the engine is closing."""
+
+
+class SettingError(DFlashError):
+    """A flag or an argument is at fault, so no other backend is tried."""

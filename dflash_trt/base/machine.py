@@ -3,12 +3,17 @@
 import gc
 import os
 import platform
+import shutil
+import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from dflash_trt.base.versions import VERSION, package_version
+
+_GPU_PACKAGES = ("torch", "triton", "tensorrt", "tensorrt_rtx", "tensorrt_llm", "polygraphy")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -61,3 +66,15 @@ def release_memory() -> None:
     """Give back what a backend held once it has been dropped, since TensorRT allocates outside torch."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def gpu_identity(device: torch.device) -> object:
+    """Everything that decides whether GPU code works on it, and how fast."""
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return card, VERSION, has_c_compiler(), [package_version(name) for name in _GPU_PACKAGES]
+
+
+def has_c_compiler() -> bool:
+    """Triton compiles a launcher for its kernels, against Python's headers."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").is_file()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.errors import SettingError
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring, caches_among
 from dflash_trt.ops.rows import DECODE_ROWS
@@ -35,9 +35,9 @@ class Limits:
         positions = model.max_positions
         length = min(DEFAULT_LENGTH, positions) if max_model_len is None else max_model_len
         if not 2 <= length <= positions:
-            raise DFlashError(f"--max-model-len is {length}. This model takes from 2 to {positions}.")
+            raise SettingError(f"--max-model-len is {length}. This model takes from 2 to {positions}.")
         if not 1 <= max_num_seqs <= MAX_SLOTS:
-            raise DFlashError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
+            raise SettingError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
         return cls(length, max_num_seqs)
 
     def on_gpu(self, states: Iterable[LayerState]) -> "Limits":

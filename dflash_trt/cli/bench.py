@@ -94,7 +94,7 @@ def bench(
     longest = max(flags["context"] or [0]) + flags["max_new_tokens"]
     if flags["context"] and longest > DEFAULT_LENGTH and not flags["max_model_len"]:
         flags["max_model_len"] = longest
-    _, models = common.open_models(bundle, flags, max(flags["concurrency"] or [1]))
+    models = common.open_models(bundle, flags, max(flags["concurrency"] or [1]))
     results = run.benchmark(models, sets, settings)
 
     if as_json:

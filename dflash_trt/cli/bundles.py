@@ -112,7 +112,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
         slots = max(engines.record.limits.max_num_seqs for engines in built)
         if flags["backend"] == "auto":  # falling back to torch would pass engines that cannot even load
             flags["backend"] = built[0].record.target_backend
-    _, models = common.open_models(bundle, flags, slots)
+    models = common.open_models(bundle, flags, slots)
     with models.start("off", slots=1) as engine:
         common.encode_all(engine, entries, Options(raw=raw))
     found = findings(opened, models)

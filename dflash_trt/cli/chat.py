@@ -33,11 +33,11 @@ def chat(bundle: str, system: str | None, **flags: Any) -> None:
 
     MODEL is a Hugging Face id or a checkpoint's folder. BUNDLE is a folder that `export` wrote.
     """
-    opened, models = common.open_models(bundle, flags)
+    opened, engine = common.start(bundle, flags)
     options = common.request_options(flags, common.sampling_defaults(bundle, opened, flags["generation_config"]))
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     history = opening
-    with common.start(models, flags) as engine:
+    with engine:
         log.info("Type a message. Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D ends.")
         for line in _typed_lines():
             if line == "/clear":

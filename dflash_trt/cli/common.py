@@ -18,6 +18,7 @@ from dflash_trt.text.prompts import Entry
 if TYPE_CHECKING:
     from dflash_trt.base.options import Options
     from dflash_trt.bundle.manifest import Bundle
+    from dflash_trt.named.routes import Routes
     from dflash_trt.runtime.engine import Engine
     from dflash_trt.runtime.loading import Models
 
@@ -181,18 +182,31 @@ sampling_options = stacked(
 )
 
 
-def open_models(source: str | Path, flags: dict[str, Any], default_slots: int | None = 1) -> tuple["Bundle", "Models"]:
-    from dflash_trt.named import opening
+def _open_routes(source: str | Path, flags: dict[str, Any], default_slots: int | None) -> tuple["Bundle", "Routes"]:
+    from dflash_trt.named.opening import open_routes
+    from dflash_trt.named.routes import Wishes
 
-    names = ("draft", "quantize", "backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
-    given: dict[str, Any] = {name: flags.get(name) for name in names}
-    bundle, models = opening.open_models(source, default_slots=default_slots, **given)
+    names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
+    wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots)
+    return open_routes(source, flags.get("draft"), flags.get("quantize"), wishes)
+
+
+def open_models(source: str | Path, flags: dict[str, Any], default_slots: int) -> "Models":
+    """For commands that start several engines."""
+    models = _open_routes(source, flags, default_slots)[1].start(lambda models: models)
     log.info("Running on %s.", models.backend.description)
-    return bundle, models
+    return models
 
 
-def start(models: "Models", flags: dict[str, Any], **others: Any) -> "Engine":
-    return models.start(flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], **others)
+def start(
+    source: str | Path, flags: dict[str, Any], default_slots: int | None = 1, **others: Any
+) -> tuple["Bundle", "Engine"]:
+    def start_on(models: "Models") -> "Engine":
+        log.info("Running on %s.", models.backend.description)
+        return models.start(flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], **others)
+
+    bundle, routes = _open_routes(source, flags, default_slots)
+    return bundle, routes.start(start_on)
 
 
 def sampling_defaults(source: str, bundle: "Bundle", generation_config: str | None) -> dict[str, Any]:

@@ -60,8 +60,8 @@ def generate(bundle: str, prompt: str | None, prompts: str | None, as_json: bool
     if longer := [entry.origin for entry in entries if entry.later_turns]:
         log.warning("%s has several turns. Only the first of each record is answered.", longer[0])
     options = common.request_options(flags)
-    _, models = common.open_models(bundle, flags)
-    with common.start(models, flags) as engine:
+    _, engine = common.start(bundle, flags)
+    with engine:
         encoded = common.encode_all(engine, entries, options)
         started, results = time.perf_counter(), []
         for stream in engine.streams(encoded, options):

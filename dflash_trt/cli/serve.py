@@ -60,11 +60,11 @@ def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) 
     from dflash_trt.serve.service import Defaults, Service, default_names
 
     with bind(host, port, has_key=api_key is not None) as listener:  # a port in use shows before the long load
-        opened, models = common.open_models(bundle, flags, default_slots=None)
-        sampling = common.sampling_defaults(bundle, opened, flags["generation_config"])
-        defaults = Defaults(sampling, common.template_options(flags), keep_text=not flags["allow_special_tokens"])
         queueing = {"prefix_caching": flags["prefix_caching"], "max_queued": flags["max_num_queued_reqs"]}
-        with common.start(models, flags, serving=True, **queueing) as engine:
+        opened, engine = common.start(bundle, flags, default_slots=None, serving=True, **queueing)
+        with engine:
+            sampling = common.sampling_defaults(bundle, opened, flags["generation_config"])
+            defaults = Defaults(sampling, common.template_options(flags), keep_text=not flags["allow_special_tokens"])
             service = Service(engine, flags["served_model_name"] or default_names(bundle, opened.manifest), defaults)
             app = create_app(service, api_key, flags["allowed_origins"])
             run_server(service, app, listener, flags["shutdown_timeout"])

@@ -1,7 +1,7 @@
 """Writing a pair's graphs, tables and tokenizer into a folder."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -21,17 +21,23 @@ from dflash_trt.models.layers.weighted import ReadWeight
 
 def write_graphs(folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest) -> None:
     with progress_bar("Exporting", sum(manifest.weight_counts().values()), unit=" weights", unit_scale=True) as bar:
-        for graph, signature in signatures(manifest).items():
-            path = folder / f"{graph}.onnx"
-            with path.with_suffix(".weights").open("wb") as file:
-                weights = WeightsFile(file, readers[graph], manifest.quantization, bar.update)
-                write_graph(path, manifest.module(graph), signature, weights)
-            check_graph(path)
-            if errors := weights.recoding_errors:
-                log.warning(
-                    "%d quantised matrices of the %s were recoded to %s, which changes their weights by %.1f%%.",
-                    *(len(errors), graph, manifest.quantization, 100 * fmean(errors)),
-                )
+        for graph in manifest.graphs:
+            write_graph_files(folder, graph, readers[graph], manifest, bar.update)
+
+
+def write_graph_files(
+    folder: Path, graph: str, read: ReadWeight, manifest: Manifest, advance: Callable[[int], object]
+) -> None:
+    path = folder / f"{graph}.onnx"
+    with path.with_suffix(".weights").open("wb") as file:
+        weights = WeightsFile(file, read, manifest.quantization, advance)
+        write_graph(path, manifest.module(graph), signatures(manifest)[graph], weights)
+    check_graph(path)
+    if errors := weights.recoding_errors:
+        log.warning(
+            "%d quantised matrices of the %s were recoded to %s, which changes their weights by %.1f%%.",
+            *(len(errors), graph, manifest.quantization, 100 * fmean(errors)),
+        )
 
 
 def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:

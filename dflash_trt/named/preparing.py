@@ -1,19 +1,15 @@
 """From a model's name to a bundle that is ready to run. Each step is done once."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from dflash_trt.api import build_engines, default_dtype, export_bundle
-from dflash_trt.backends.choice import obstacles
+from dflash_trt.api import default_dtype, export_bundle
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import Gpu, find_gpu
+from dflash_trt.base.machine import Gpu
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import MANIFEST, Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint, is_hub_id
 from dflash_trt.checkpoints.config import drafter_for, target_settings
 from dflash_trt.checkpoints.known import SHIPPED_DRAFTER, known_drafter
-from dflash_trt.engines.library import find_engines
 from dflash_trt.named.cache import CachedBundle
 from dflash_trt.runtime.sizing.choice import chosen_limits
 from dflash_trt.runtime.sizing.plan import Footprint
@@ -29,11 +25,10 @@ def is_model(source: str | Path) -> bool:
 
 
 def prepared(
-    model: str, draft: str | None, quantize: str | None, backend: str, length: int | None, slots: int | None
-) -> tuple[Bundle, Limits]:
-    """Its bundle, with engines if this device can use them, and the most that the device can hold."""
-    gpu, dtype = find_gpu(), "float32" if backend == "onnxruntime" else default_dtype()
-    gpu = None if backend == "onnxruntime" else gpu
+    model: str, draft: str | None, quantize: str | None, gpu: Gpu | None, length: int | None, slots: int | None
+) -> Bundle:
+    """Its bundle in the cache, for that GPU or else for the CPU."""
+    dtype = default_dtype() if gpu else "float32"
     draft = _drafter_of(model, quantize, dtype) if draft is None else None if draft == NO_DRAFTER else draft
     cached = CachedBundle.of(model, draft, quantize, dtype)
     with cached.locked():
@@ -42,9 +37,9 @@ def prepared(
             log.info("Exporting %s into %s. This is done once.", model, cached.folder)
             bundle = Bundle.open(export_bundle(model, draft, cached.folder, dtype=dtype, quantize=quantize))
             cached.remove_outdated()
-        drafts = "the drafter that comes with dflash-trt" if draft == str(SHIPPED_DRAFTER) else draft
-        log.info("Drafts come from %s.", f"{drafts}, and from lookup" if draft else "lookup alone")
-        return bundle, _limits(bundle, gpu, backend, length, slots)
+    drafts = "the drafter that comes with dflash-trt" if draft == str(SHIPPED_DRAFTER) else draft
+    log.info("Drafts come from %s.", f"{drafts}, and from lookup" if draft else "lookup alone")
+    return bundle
 
 
 def _drafter_of(model: str, quantize: str | None, dtype: str) -> str | None:
@@ -78,27 +73,3 @@ def _planned(model: str, draft: str | None, quantize: str | None, dtype: str) ->
     config = Checkpoint(model).config
     drafter = drafter_for(target_settings(config), Checkpoint(draft).config) if draft else None
     return Footprint.of(planned_manifest(config, drafter, dtype).model_copy(update={"quantization": quantize}))
-
-
-def _limits(bundle: Bundle, gpu: Gpu | None, backend: str, length: int | None, slots: int | None) -> Limits:
-    """Those of engines that are built already, or else new ones, for which engines are then built."""
-    target_backend = "trtllm" if backend == "trtllm" else "tensorrt"
-    wants_engines = gpu and backend != "torch" and not obstacles(target_backend)
-    if gpu and wants_engines:
-        with suppress(DFlashError):
-            built = find_engines(bundle, target_backend, gpu.sm, length, slots).record.limits
-            return Limits(length or built.max_model_len, slots or built.max_num_seqs)
-    limits = chosen_limits(Footprint.of(bundle.manifest), gpu, length, slots)
-    if wants_engines:
-        try:
-            build_engines(
-                bundle.folder,
-                max_model_len=limits.max_model_len,
-                max_num_seqs=limits.max_num_seqs,
-                target_backend=target_backend,
-            )
-        except DFlashError as error:
-            if backend != "auto":
-                raise
-            log.warning("Going on without engines. %s", error)
-    return limits

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import pairwise
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from dflash_trt.base.progress import log
 from dflash_trt.ops.operation import TORCH, TRITON, Trial
 
+TIMED_RUNS = 7
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
@@ -27,10 +30,16 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def seconds(run: Callable[[], object]) -> float:
-    """As part of a CUDA graph, where the time of Python's launches does not count."""
-    from triton.testing import do_bench_cudagraph
-
-    return float(do_bench_cudagraph(run, rep=5, return_mode="median")) / 1e3
+    """As a CUDA graph, where the time of Python's launches does not count."""
+    run()  # which compiles, and allocates what a capture may not
+    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_RUNS + 1)]
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        run()
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
 def verdict_on(trial: Trial, dtype: torch.dtype, device: torch.device) -> Verdict:

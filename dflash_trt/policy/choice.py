@@ -7,8 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.lookup.lookup import LONGEST_MATCH
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.sampling.sampling import Needs

@@ -17,8 +17,7 @@ from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Record, checked
 from dflash_trt.base.versions import VERSION
 from dflash_trt.decode.decoder import Decoder
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.sampling.sampling import Needs
 

@@ -11,14 +11,13 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import route_for
 from dflash_trt.backends.graph_verifier import GraphVerifier
-from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.drafting import Proposer
-from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.decode.warm_up import warm_up
-from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.policy.choice import FEW, FEWEST, MANY, Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.policy.costs import cached_costs
@@ -53,9 +52,9 @@ class Models:
         default_slots: int | None = 1,
     ) -> "Models":
         if backend not in BACKENDS:
-            raise DFlashError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
+            raise SettingError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
         if threads is not None and not 1 <= threads <= 1024:
-            raise DFlashError(f"--threads is {threads}. Give a number from 1 to 1024.")
+            raise SettingError(f"--threads is {threads}. Give a number from 1 to 1024.")
         bundle.require_intact()
         route = route_for(bundle, backend, max_model_len, max_num_seqs, default_slots)
         require_memory_to_run(bundle.manifest, route.allocated_limits, route.device)
@@ -86,10 +85,10 @@ class Models:
     ) -> Engine:
         """For `serving`, every round is captured now. Otherwise each is captured when it is first needed."""
         if speculation not in SPECULATIONS:
-            raise DFlashError(f"There is no speculation {speculation!r}. Choose from {', '.join(SPECULATIONS)}.")
+            raise SettingError(f"There is no speculation {speculation!r}. Choose from {', '.join(SPECULATIONS)}.")
 
         if lookup and speculation == "off":
-            raise DFlashError("--lookup is a kind of speculation. Leave out --speculation off.")
+            raise SettingError("--lookup is a kind of speculation. Leave out --speculation off.")
         if lookup is None:
             lookup = speculation == "auto" or (speculation != "off" and not self.backend.manifest.drafter)
 
@@ -104,7 +103,7 @@ class Models:
 
     def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:
         if rows is not None and speculation in ("auto", "off"):
-            raise DFlashError("--verify-rows goes with --speculation chain or tree.")
+            raise SettingError("--verify-rows goes with --speculation chain or tree.")
         lookup, depth = decoder.slots.keeps_history, decoder.drafter.settings.depth if decoder.drafter else 0
         if not depth and not lookup:
             return Fixed(PLAIN)
@@ -119,7 +118,7 @@ class Models:
             plans = candidate_plans(depth, largest, sizes, longest_chain if lookup else 0)
             return Adaptive(plans, cached_costs(decoder, plans, self.limits.max_model_len), depth)
         if speculation == "tree" and not self.backend.abilities.verifies_trees:
-            raise DFlashError("This backend's target cannot verify trees. Use --speculation chain or auto.")
+            raise SettingError("This backend's target cannot verify trees. Use --speculation chain or auto.")
 
         if not depth:  # lookup alone has a single branch
             most, usual = longest_chain, DEFAULT_TREE_ROWS
@@ -128,7 +127,7 @@ class Models:
         else:
             most, usual = max(depth + 1, longest_chain * lookup), depth + 1
         if rows is not None and not 2 <= rows <= most:
-            raise DFlashError(f"--verify-rows is {rows}. A {speculation} of this drafter has 2 to {most} rows.")
+            raise SettingError(f"--verify-rows is {rows}. A {speculation} of this drafter has 2 to {most} rows.")
         if not depth:
             return Fixed(Plan.looked_up(rows or usual))
         plan = Plan(rows or usual, speculation == "tree", lookup)

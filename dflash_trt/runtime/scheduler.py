@@ -10,8 +10,7 @@ from dflash_trt.base.errors import BusyError, DFlashError, RequestError
 from dflash_trt.base.progress import log
 from dflash_trt.decode.decoder import Chunk, Decoder
 from dflash_trt.decode.outcome import Outcome
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.policy.choice import Batch, Policy
 from dflash_trt.policy.matches import Tally

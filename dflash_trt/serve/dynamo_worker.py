@@ -14,8 +14,10 @@ from typing import Any
 from dflash_trt.base.errors import BusyError, DFlashError, RequestError
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
+from dflash_trt.named.opening import open_routes
+from dflash_trt.named.routes import Wishes
 from dflash_trt.runtime.answer import Update
-from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS, Models
+from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS
 from dflash_trt.runtime.sampling_defaults import checkpoints_sampling
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.query import Query
@@ -131,10 +133,12 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
 
     def _load(self) -> Service:
         flags = self._flags
-        limits = (flags.max_model_len, flags.max_num_seqs, flags.threads)
-        models = Models.open(self._bundle, flags.backend, *limits, default_slots=None)
+        wishes = Wishes(flags.backend, flags.max_model_len, flags.max_num_seqs, flags.threads, default_slots=None)
+        _, routes = open_routes(self._bundle.folder, None, None, wishes)
         defaults = Defaults(checkpoints_sampling(self._bundle) if flags.generation_config == "auto" else {})
-        service = Service(models.start(flags.speculation, serving=True), [self._name], defaults)
+        service = Service(
+            routes.start(lambda models: models.start(flags.speculation, serving=True)), [self._name], defaults
+        )
         service.warm_up()
         return service
 

@@ -1,62 +1,105 @@
-"""Which form of attention to build. The drafter is small and has all of it, so it is built and run in each form."""
+"""Which way of running a model is the fastest here. A few of its layers are built, checked and timed in each."""
 
 import math
 import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from dflash_trt.backends.base import Backend
 from dflash_trt.backends.tensorrt.backend import TensorRtBackend
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import release_memory
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineRecord
-from dflash_trt.bundle.manifest import EXPECTED, TABLES, Bundle
-from dflash_trt.decode.drafting import embedded_block
+from dflash_trt.bundle.graphs import StoredWeights
+from dflash_trt.bundle.manifest import FORMAT_VERSION, Bundle, Manifest
 from dflash_trt.engines.build import build_graphs
+from dflash_trt.export.writer import write_graph_files
+from dflash_trt.models.layers.linear import matrices
 from dflash_trt.ops import trials
-from dflash_trt.runtime.loading import read_tensors
+from dflash_trt.ops.operation import Random
+from dflash_trt.ops.tree.layout import chain_layout
 from dflash_trt.verify.expected import CONTEXT, TOLERANCES, relative_error
 
-TIMED_LENGTH = 4096
+TORCH_ROUTE = "torch"
+# What is timed is an agent's turn: a tool's result is read after a long context, and an answer is written.
+TURN_CONTEXT, TURN_PROMPT, TURN_ROUNDS = 32768, 2000, 60
+ROUND_ROWS = 16
 
 
-def builds_by_speed(bundle: Bundle, records: list[EngineRecord], device: torch.device) -> list[EngineRecord]:
-    """The records that give the stored results, the fastest first.
+def routes_by_speed(bundle: Bundle, records: Sequence[EngineRecord], device: torch.device) -> list[str]:
+    """`TORCH_ROUTE`, and the `attention` of those records that agree with torch, the fastest first."""
+    limits = records[0].limits
+    limits = replace(limits, max_model_len=min(limits.max_model_len, TURN_CONTEXT), max_num_seqs=1, prefill_slots=1)
+    weights, seconds = StoredWeights(bundle, "target"), dict[str, float]()
+    with tempfile.TemporaryDirectory(dir=bundle.folder, prefix=".trial", suffix=".partial") as folder:
+        sample = Bundle(Path(folder), _first_layers(bundle.manifest))
+        write_graph_files(sample.folder, "target", weights, sample.manifest, lambda _: None)
+        expected, torch_seconds = _run(TorchBackend(sample.manifest, {"target": weights}, limits, device))
+        for record in records:
+            if not record.embedded and record.model_copy(update={"embedded": True}).attention in seconds:
+                continue  # the plugin has worked in its better form, and both run the same kernels
+            try:
+                own = record.model_copy(update={"limits": limits})
+                seconds[record.attention] = _engine_seconds(sample, own, device, expected)
+            except Exception as error:  # TensorRT, Triton and a C compiler can each fail in their own way
+                log.warning("Leaving out %s: %.300s", record.attention, error)
+            release_memory()
+    seconds[TORCH_ROUTE] = torch_seconds
+    for route, taken in seconds.items():
+        log.info("With %s, %d layers take %.0f ms of a turn.", route, sample.manifest.target.layers, taken * 1e3)
+    return sorted(seconds, key=seconds.__getitem__)
 
-    They stay as given, with the plugin first, if there is no drafter to try. So they do for a target with experts,
-    where the plugin saves far more than attention takes.
-    """
-    if len(records) == 1 or not bundle.manifest.drafter or bundle.manifest.target.experts:
-        return records
-    seconds: dict[str, tuple[float, EngineRecord]] = {}
-    for record in records:
-        if record.kv_inject in seconds:  # the plugin has worked in its better form, and both run the same kernels
-            continue
-        try:
-            seconds[record.kv_inject] = _trial(bundle, record, device), record
-            log.info("With %s, the drafter takes %.2f ms.", record.attention, seconds[record.kv_inject][0] * 1e3)
-        except Exception as error:  # TensorRT, Triton and a C compiler can each fail in their own way
-            log.warning("Leaving out %s: %.300s", record.attention, error)
-    if not seconds:
-        raise DFlashError("No form of attention works with this TensorRT; see above. Use --backend torch.")
-    return [record for _, record in sorted(seconds.values(), key=lambda entry: entry[0])]
+
+def _first_layers(manifest: Manifest) -> Manifest:
+    """As many as hold every kind of state, with their matrices as the bundle holds them, and no drafter."""
+    states = manifest.state["target"]
+    layers = max(min(2, len(states)), *(states.index(state) + 1 for state in states))
+    formats = {name: own.format(manifest.quantization) for name, own in matrices(manifest.module("target")).items()}
+    changes = {
+        "target": manifest.target.model_copy(update={"layers": layers}),
+        "drafter": None,
+        "format_version": FORMAT_VERSION,
+        "quantization": None,
+        "came_quantised": {"target": {name: format for name, format in formats.items() if format}},
+    }
+    return manifest.model_copy(update=changes).with_declared_state()
 
 
-def _trial(bundle: Bundle, record: EngineRecord, device: torch.device) -> float:
-    manifest, expected, tables = bundle.manifest, read_tensors(bundle.path(EXPECTED)), read_tensors(bundle.path(TABLES))
-    with tempfile.TemporaryDirectory(dir=bundle.folder, prefix=".trial") as folder:
-        engines = build_graphs(bundle, record, ["drafter"], Path(folder))
-        backend = TensorRtBackend(manifest, engines, device, cuda_graphs=False, graphs=["drafter"])
-    assert manifest.drafter is not None
-    tokens = [int(expected["tokens"][CONTEXT])] + [manifest.drafter.mask_token_id] * (manifest.drafter.block_size - 1)
+def _engine_seconds(sample: Bundle, record: EngineRecord, device: torch.device, expected: Tensor) -> float:
+    engines = build_graphs(sample, record, ["target"], sample.folder)
+    found, seconds = _run(TensorRtBackend(sample.manifest, engines, device, cuda_graphs=False, graphs=["target"]))
+    error = relative_error(found, expected, outliers=CONTEXT // 8)
+    if not (found.isfinite().all() and error <= TOLERANCES[sample.manifest.dtype]):
+        raise DFlashError(f"its results are {f'off by {error:.2g}' if math.isfinite(error) else 'not finite'}.")
+    return seconds
+
+
+def _run(backend: Backend) -> tuple[Tensor, float]:
+    """The hidden states of a short prompt, and the seconds of a turn."""
+    device, limits = backend.device, backend.limits
+    chunk_rows = limits.largest_prefill(backend.manifest.depth)["S"]
+    backend.runner.recording = True  # so that TensorRT-RTX compiles each shape's own kernels before it is timed
+
     with backend.active():
-        block = embedded_block(tables, torch.tensor([tokens])).to(device, backend.dtype)
-        taps = expected["taps"][None, :CONTEXT].to(device, backend.dtype)
-        position, count = torch.tensor([[0], [CONTEXT]], device=device)
-        length, state = min(TIMED_LENGTH, record.limits.max_model_len), backend.new_state("drafter", 1)
-        inputs = (taps, position, count, block, torch.arange(max(64, length + len(tokens)), device=device))
-        hidden = backend.run("drafter", inputs, state.tensors(slice(1)))[0][0]
-        if not (error := relative_error(hidden, expected["draft_hidden"])) <= TOLERANCES[manifest.dtype]:
-            raise DFlashError(f"its results are {f'off by {error:.2g}' if math.isfinite(error) else 'not finite'}.")
-        position.fill_(max(0, length - CONTEXT))
-        return trials.seconds(lambda: backend.run("drafter", inputs, state.tensors(slice(1))))
+        state = backend.new_state("target", 1).tensors(slice(1))
+        embeddings = Random(device).normal(1, chunk_rows, backend.manifest.target.hidden_size, dtype=backend.dtype)
+
+        def step(rows: int, end: int) -> Callable[[], Tensor]:
+            position, span = (
+                torch.full((1,), max(0, end - rows), device=device),
+                backend.runner.span_for(max(end, rows)),
+            )
+            inputs = (embeddings[:, :rows], position, *chain_layout(1, rows, device), torch.arange(span, device=device))
+            return lambda: backend.run("target", inputs, state)[0]
+
+        hidden = step(CONTEXT, 0)().to("cpu", torch.float32, copy=True)
+        round_seconds, chunk_seconds = (
+            trials.seconds(step(rows, limits.max_model_len)) for rows in (ROUND_ROWS, chunk_rows)
+        )
+    return hidden, TURN_ROUNDS * round_seconds + TURN_PROMPT / chunk_rows * chunk_seconds

@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from dflash_trt import build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
 from tests.support.driving import (
     Cycling,

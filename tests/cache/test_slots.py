@@ -8,8 +8,7 @@ import torch
 
 from dflash_trt import DFlashError
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
 from tests.support.driving import Cycling, Driver, record_drafts, same_answer, state_of
 from tests.support.pairs import REFERENCE, recorded, torch_models

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.runtime.loading import largest_tree
 from tests.support.driving import Driver
 from tests.support.pairs import PAIRS, REFERENCE, recorded, torch_models

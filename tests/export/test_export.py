@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.backends.onnxruntime import backend as onnx_runtime
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export import graph, writer
-from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.quant import rounding
 from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.sizing.summary import describe_bundle, describe_memory

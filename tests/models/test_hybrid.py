@@ -15,11 +15,10 @@ from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.cache.recurrent_store import RecurrentStore
 from dflash_trt.checkpoints.weights import TargetWeights
-from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export.pair import Pair
 from dflash_trt.models.layers.delta_net import Lineage, delta_rule
 from dflash_trt.models.state import Recurrent
-from dflash_trt.ops.experts.launches import PLAIN
 from dflash_trt.ops.tree.layout import Path
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.teacher import Teacher

@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 
 from dflash_trt import DFlashError, Options, build_engines
 from dflash_trt.checkpoints.config import Config, drafter_settings
-from dflash_trt.decode.plan import Plan
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export.pair import Pair
-from dflash_trt.ops.experts.launches import PLAIN
 from tests.support.driving import Driver
 from tests.support.pairs import REFERENCE, SEQUENTIAL, copy_pair, edit_json, edit_tensors, recorded, torch_models
 from tests.support.stand_ins import cuda

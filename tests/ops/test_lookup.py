@@ -8,8 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.lookup import lookup
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees

@@ -7,8 +7,7 @@ from transformers import AutoModelForCausalLM
 from transformers.generation import logits_process
 
 from dflash_trt import DFlashError, Options
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.sampling import filters, ranking, sampling
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree.layout import Tree

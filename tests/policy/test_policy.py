@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_trt import Options, load
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.tree import trees
 from dflash_trt.policy import costs
 from dflash_trt.policy.acceptance import NO_MATCH, QUALITIES, expected_tokens

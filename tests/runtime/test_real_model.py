@@ -9,8 +9,7 @@ from dflash_trt import DFlashError, export_bundle
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.cli.demo import DRAFTER, TARGET
-from dflash_trt.decode.plan import Plan
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
 from tests.support.driving import Driver
 from tests.support.pairs import ROOT

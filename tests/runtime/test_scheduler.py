@@ -10,7 +10,7 @@ import torch
 
 from dflash_trt import BusyError, DFlashError, Options
 from dflash_trt.decode.decoder import Decoder
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN
 from tests.support.driving import Driver, record_prefills, same_answer
 from tests.support.pairs import REFERENCE, recorded, torch_models
 from tests.support.stand_ins import cuda

@@ -3,7 +3,7 @@
 import pytest
 
 from dflash_trt import DFlashError, Options, load
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.decode.plan import PLAIN
 from tests.support.driving import Driver, script_drafter
 from tests.support.pairs import REFERENCE, copy_pair, edit_json, recorded, torch_models
 

@@ -164,4 +164,4 @@ def _layout(bound: dict[str, Tensor]) -> object:
 def _require(succeeded: bool, action: str) -> None:
     """TensorRT reports failure by its return value, and the reason in its log."""
     if not succeeded:
-        raise RuntimeError(f"TensorRT failed to {action}; its log above says why.")
+        raise DFlashError(f"TensorRT failed to {action}; its log above says why. Try --backend torch.")

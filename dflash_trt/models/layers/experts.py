@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from dflash_trt.models.layers.linear import ExactLinear, Linear
 from dflash_trt.models.layers.mlp import activated
 from dflash_trt.models.layers.weighted import Source
-from dflash_trt.ops.experts.launches import PLAIN
+from dflash_trt.ops.experts.launches import UNPACKED
 from dflash_trt.ops.experts.operation import ExpertsTrial
 from dflash_trt.ops.experts.routed import routed_product
 from dflash_trt.ops.experts.sizes import ExpertSizes
@@ -26,7 +26,9 @@ class StackedLinear(Linear):
     def routed(self, x: Tensor, chosen: Tensor) -> Tensor:
         """x [N, k or 1, inputs] and chosen [N, k] -> [N, k, outputs]."""
         packed = self.packed
-        stack = (packed.kind, packed.codes, packed.scale, packed.zero) if packed else (PLAIN, self.weight, None, None)
+        stack = (
+            (packed.kind, packed.codes, packed.scale, packed.zero) if packed else (UNPACKED, self.weight, None, None)
+        )
         product = routed_product(x, chosen, self.experts, *stack, self.candidate)
         return product if self.bias is None else product + self.bias.view(self.experts, -1)[chosen]
 

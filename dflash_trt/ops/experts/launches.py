@@ -9,8 +9,8 @@ from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, c
 from dflash_trt.quant.kinds import KINDS
 from dflash_trt.quant.packed import Packed
 
-PLAIN = "plain"
-STORAGES = (PLAIN, *KINDS)
+UNPACKED = "plain"
+STORAGES = (UNPACKED, *KINDS)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class ExpertsTrial(Trial):
             matrix = random_matrix(random, self.format, *shape, dtype)
             stack = (matrix.kind, matrix.codes, matrix.scale, matrix.zero)
         else:
-            stack = (launches.PLAIN, random.normal(*shape, dtype=dtype) / 64, None, None)  # type: ignore[assignment]
+            stack = (launches.UNPACKED, random.normal(*shape, dtype=dtype) / 64, None, None)  # type: ignore[assignment]
 
         def work(x: Tensor, chosen: Tensor, candidate: str) -> list[Tensor]:
             return [routed_product(x, chosen, self.experts, *stack, candidate)]

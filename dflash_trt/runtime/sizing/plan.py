@@ -47,6 +47,7 @@ class Footprint:
     table_values: int  # in the embedding, and whatever else a round looks up
     dtype: torch.dtype
     quantization: str | None
+    has_our_kernels: bool = True  # as torch and the plugins have. TensorRT's own operators take more
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":

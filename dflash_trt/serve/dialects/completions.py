@@ -7,7 +7,7 @@ from pydantic import Field
 
 from dflash_trt.base.errors import RequestError
 from dflash_trt.base.validation import expecting
-from dflash_trt.decode.round import TokenLogprobs
+from dflash_trt.decode.outcome import TokenLogprobs
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Exchange, Reply
 from dflash_trt.serve.dialects.choices import Alternatives, ChoicesCall, ChoicesReply

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dflash_trt.decode.round import TokenLogprobs
+from dflash_trt.decode.outcome import TokenLogprobs
 from dflash_trt.text.chat.tools import Json
 from dflash_trt.text.tokenizer import Tokenizer
 

@@ -1,0 +1,72 @@
+"""Building engines that are known to work: the fastest form first, each checked on its GPU if that is here."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from dflash_trt.backends.trtllm import build as trtllm
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import Gpu, release_memory
+from dflash_trt.base.progress import log
+from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord
+from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.engines.build import build_engine_set, possible_builds
+from dflash_trt.runtime.sizing.plan import require_memory_to_build
+from dflash_trt.verify import checks
+from dflash_trt.verify.route_trial import routes_by_speed
+
+
+class Builds:
+    """The forms in which a bundle's engines can be built here."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        limits: Limits,
+        gpu: Gpu | None,
+        target_backend: str,
+        sm: int | None = None,
+        kv_inject: str | None = None,
+        model: str | Path | None = None,
+    ) -> None:
+        self._bundle, manifest = bundle, bundle.manifest
+        self._build_target: Callable[[Path], None] | None = None
+        if target_backend == "trtllm":
+            trtllm.refuse_unsupported(manifest)
+            self._build_target = partial(trtllm.build_target, manifest, model, limits.on_gpu(manifest.all_state))
+        self.records = possible_builds(bundle, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend)
+        self._device = gpu.device if gpu and gpu.sm == self.records[0].sm else None
+        require_memory_to_build(manifest)
+
+    def by_speed(self) -> list[str]:
+        """As `routes_by_speed`. The GPU must be here."""
+        assert self._device is not None
+        return routes_by_speed(self._bundle, self.records, self._device)
+
+    def build(self, ranking: Sequence[str] | None = None) -> Path:
+        """The first in the ranking that works. Without one they are timed, if there is anything to choose."""
+        records = self.records
+        if ranking is None and self._device and len({record.kv_inject for record in records}) > 1:
+            ranking = self.by_speed()
+        if ranking is not None:
+            records = [record for route in ranking for record in records if record.attention == route]
+        if not records:
+            raise DFlashError("No form of attention works with this TensorRT; see above. Use --backend torch.")
+        *preferred, last = records if self._device else records[:1]
+        for record in preferred:
+            try:
+                return self._build(record)
+            except Exception as error:  # TensorRT, Triton and a C compiler can each fail in their own way
+                log.warning("Leaving out %s: %.300s", record.attention, error)
+            release_memory()
+        return self._build(last)
+
+    def _build(self, record: EngineRecord) -> Path:
+        with build_engine_set(self._bundle, record, self._build_target) as engines:
+            if self._device:
+                checks.check_engines(self._bundle, engines, self._device)
+                release_memory()
+            else:
+                log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")
+        return self._bundle.folder / ENGINES / record.folder_name
