@@ -13,7 +13,16 @@ import torch
 
 from dflash_trt.base.versions import VERSION, package_version
 
-_GPU_PACKAGES = ("torch", "triton", "tensorrt", "tensorrt_rtx", "tensorrt_llm", "polygraphy")
+_GPU_PACKAGES = (
+    "torch",
+    "triton",
+    "tensorrt",
+    "tensorrt_rtx",
+    "tensorrt_llm",
+    "polygraphy",
+    "fla-core",
+    "humming-kernels",
+)
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 

@@ -25,6 +25,7 @@ MODEL_TYPE = None  # of a port that has the type of the model's activations
 class Machine:
     multiprocessors: int = 1
     itemsize: int = 2  # of the model's type
+    is_plugin: bool = True  # whose outputs' shapes are settled before its inputs' are known
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Kernel(Generic[Spec]):
         inputs = [given[name] for name in self.inputs]
         dtype, device = self.model_type_among([tensor.dtype for tensor in inputs]) or torch.float32, inputs[0].device
         shapes = {name: tensor.shape for name, tensor in given.items()}
-        launch = self.plan(spec, shapes, Machine(multiprocessors(device), dtype.itemsize))
+        launch = self.plan(spec, shapes, Machine(multiprocessors(device), dtype.itemsize, is_plugin=False))
         outputs = [
             given[self.in_place[name]] if name in self.in_place else inputs[0].new_empty(shape, dtype=own or dtype)
             for (name, own), shape in zip(self.outputs.items(), launch.output_shapes, strict=True)
@@ -116,3 +117,8 @@ def ceil_div(size: Any, by: Any) -> Any:
 
 def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 4
+
+
+def power_of_2(size: int) -> int:
+    """The least that holds it."""
+    return 1 << (size - 1).bit_length()

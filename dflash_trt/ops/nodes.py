@@ -36,6 +36,7 @@ class Node:
     body: Callable[[ir.Node], ir.Graph]  # in standard operators. It suits every call in a graph
     for_tensorrt: Callable[[Builder, ir.Node, Lowering], list[ir.Value] | None]  # None leaves it to the body
     state_outputs: int = 0  # how many of its first outputs are state, written in place
+    gives_update: bool = False  # as its last output, for the commit
 
     def function(self, call: ir.Node) -> ir.Function:
         attributes = [ir.Attr(name, attribute.type, None) for name, attribute in call.attributes.items()]

@@ -1,17 +1,51 @@
 """The record of an operation, which export, the plugin, the torch backend, `doctor` and the tests all read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.ops.delta.spec import DeltaSpec
 from dflash_trt.ops.launch import Kernel
 
 TORCH, TRITON = "torch", "triton"
 Work = Callable[[str], list[Tensor]]  # the same work, done by the candidate that is named
+
+
+# Candidates and routes are compared on an agent's turn: a tool's result is read, and an answer is written.
+TURN_PROMPT_ROWS, TURN_ROUNDS, ROUND_ROWS = 2048, 60, 16
+
+
+def prompt_rows(device: torch.device) -> int:
+    """Those of a prompt in a trial. On a CPU, kernels only run in Triton's interpreter."""
+    return 100 if device.type == "cpu" else TURN_PROMPT_ROWS
+
+
+@dataclass(frozen=True)
+class Case:
+    work: Work
+    times_a_turn: float
+    bytes_read: int = 0  # that no candidate can do without, if that is what limits its speed
+
+    @classmethod
+    def of_a_round(cls, work: Work, bytes_read: int = 0, repeats: int = 1) -> "Case":
+        """The work is that of `repeats` rounds."""
+        return cls(work, TURN_ROUNDS / repeats, bytes_read)
+
+    @classmethod
+    def of_a_prompt(cls, work: Work, rows: int) -> "Case":
+        return cls(work, TURN_PROMPT_ROWS / rows)
+
+
+@dataclass(frozen=True)
+class RoundSizes:
+    """What the operations of the round itself depend on."""
+
+    vocab_size: int
+    recurrent: DeltaSpec | None
 
 
 class Trial(ABC):
@@ -21,16 +55,20 @@ class Trial(ABC):
     def __str__(self) -> str:
         """Its name in a report."""
 
+    def libraries(self, may_round: bool) -> Mapping[str, str]:
+        """Candidates beside torch and Triton, with the module that each needs. Some may round the activations."""
+        return {}
+
     @abstractmethod
-    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
-        """Work on random inputs. A candidate must agree with torch in all of it, and the first is timed."""
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
+        """Work on random inputs. A candidate must agree with torch in all of it."""
 
 
 @dataclass(frozen=True)
 class Operation:
     name: str  # which is also its folder's
     examples: tuple[Trial, ...]  # at the sizes of real models, for `doctor` and for compiling without a GPU
-    in_a_round: Callable[[int], Trial] | None = None  # its trial for a vocabulary, if the round itself uses it
+    in_a_round: Callable[[RoundSizes], Trial | None] | None = None  # its trial, if the round itself uses it
     kernels: tuple[Kernel[Any], ...] = ()  # those that can be plugins. With any, its folder has a `graph.py`
 
 

@@ -1,7 +1,9 @@
 """No kernel is trusted. On the device at hand, each is checked against its torch function and timed against it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import pairwise
 from statistics import median
@@ -9,11 +11,21 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
+from dflash_trt.base.machine import gpu_identity, has_c_compiler
 from dflash_trt.base.progress import log
-from dflash_trt.ops.operation import TORCH, TRITON, Trial
+from dflash_trt.base.validation import Record, checked
+from dflash_trt.ops.operation import TORCH, TRITON, Case, Trial
 
 TIMED_RUNS = 7
+COPIED_BYTES = 256 << 20  # to measure the bandwidth
+NO_COMPILER = (
+    "Triton needs a C compiler and Python's headers (on Debian or Ubuntu: apt install gcc python3-dev). Without its "
+    "kernels, expect a quantised model or a mixture of experts to run about ten times slower"
+)
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+_ROUNDED_TOLERANCE = 4e-2  # of a candidate that rounds the activations
 
 
 @dataclass(frozen=True)
@@ -22,11 +34,21 @@ class Verdict:
     reason: str
 
 
+class Showing(Record):
+    """How one candidate did."""
+
+    turn_s: float = 0  # of its work in an agent's turn
+    bandwidth_share: float = 0  # in a round, if reading is what limits it
+    failure: str | None = None
+
+
 def obstacle(device: torch.device) -> str | None:
     """Why no kernel can be tried there."""
     if device.type != "cuda":
         return "kernels need a GPU"
-    return None if find_spec("triton") else "Triton is not installed"
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    return None if has_c_compiler() else NO_COMPILER
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -42,27 +64,77 @@ def seconds(run: Callable[[], object]) -> float:
     return median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
-def verdict_on(trial: Trial, dtype: torch.dtype, device: torch.device) -> Verdict:
+@cache
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second that a plain copy moves."""
+    source, copy = torch.empty(2, COPIED_BYTES, dtype=torch.uint8, device=device)
+    return 2 * COPIED_BYTES / seconds(lambda: copy.copy_(source))
+
+
+def verdict_on(
+    trial: Trial, dtype: torch.dtype, device: torch.device, may_round: bool = False, afresh: bool = False
+) -> Verdict:
+    """The fastest candidate that is right. Unless `afresh`, what an earlier start found on this device stands."""
     if reason := obstacle(device):
         return Verdict(TORCH, reason)
-    try:
-        with torch.no_grad():
-            works = trial.cases(dtype, device)
-            if not all(_agree(*pair) for work in works for pair in zip(work(TRITON), work(TORCH), strict=True)):
-                log.warning(
-                    "The kernel for %s gives wrong results on this GPU, and is not used. Please report it.", trial
-                )
-                return Verdict(TORCH, "the kernel gives other results than torch")
-            speed_up = seconds(lambda: works[0](TORCH)) / seconds(lambda: works[0](TRITON))
-    except Exception as error:  # a missing C compiler, an assembler that does not know the GPU, and more
-        log.warning("The kernel for %s cannot run, so torch does its work more slowly: %.200s", trial, error)
-        return Verdict(TORCH, f"the kernel cannot run: {error!s:.200}")
-    reason = f"the kernel is right, and runs at {speed_up:.2f} times the speed of torch"
-    return Verdict(TRITON if speed_up > 1 else TORCH, reason)
+    libraries = [name for name, module in trial.libraries(may_round).items() if find_spec(module)]
+    cases, showings = cache(lambda: trial.cases(dtype, device)), {}
+    for candidate in (TORCH, TRITON, *libraries):
+        path = (
+            cache_folder() / "trials" / f"{fingerprint(gpu_identity(device), repr(trial), str(dtype), candidate)}.json"
+        )
+        with suppress(DFlashError):
+            if not afresh:
+                showings[candidate] = checked(Showing, read_json_object(path), path)
+                continue
+        rounds = candidate in libraries and candidate not in trial.libraries(False)
+        try:
+            showings[candidate] = _showing(cases(), candidate, device, _ROUNDED_TOLERANCE if rounds else 0)
+        except torch.OutOfMemoryError:  # which says nothing about the next start
+            showings[candidate] = Showing(failure="had too little memory for its trial")
+            continue
+        except Exception as error:  # an assembler that does not know the GPU, sizes that a library lacks, and more
+            showings[candidate] = Showing(failure=f"cannot run: {error!s:.200}")
+        with suppress(DFlashError):  # a read-only home only means trying again
+            write_json(path, showings[candidate].model_dump())
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # which raises if CUDA is now broken, so that no other candidate gets the blame
+    return _decided(trial, showings)
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
+def _showing(cases: Sequence[Case], candidate: str, device: torch.device, least_tolerance: float) -> Showing:
+    with torch.no_grad():
+        for case in cases if candidate != TORCH else ():
+            pairs = zip(case.work(candidate), case.work(TORCH), strict=True)
+            if not all(_agree(found, expected, least_tolerance) for found, expected in pairs):
+                return Showing(failure="gives other results than torch")
+        times = [seconds(partial(case.work, candidate)) for case in cases]
+    turn_s = sum(time * case.times_a_turn for time, case in zip(times, cases, strict=True))
+    read = cases[0].bytes_read
+    return Showing(turn_s=turn_s, bandwidth_share=read and read / times[0] / bandwidth(device))
+
+
+def _decided(trial: Trial, showings: dict[str, Showing]) -> Verdict:
+    right = {name: showing for name, showing in showings.items() if not showing.failure}
+    best = min(right, key=lambda name: right[name].turn_s, default=TORCH)
+    if best == TORCH and (failure := showings[TRITON].failure):
+        log.warning("The kernel for %s %s, so torch does its work more slowly. Please report it.", trial, failure)
+    reasons = []
+    for name, showing in showings.items():
+        if showing.failure:
+            reasons.append(f"{name} {showing.failure}")
+        elif name != TORCH:
+            speed = f" at {right[TORCH].turn_s / showing.turn_s:.2f} times the speed of torch" if TORCH in right else ""
+            share = f", with {showing.bandwidth_share:.0%} of the card's bandwidth" if showing.bandwidth_share else ""
+            reasons.append(f"{name} is right{speed}{share}")
+    return Verdict(best, "; ".join(reasons))
+
+
+def _agree(found: Tensor, expected: Tensor, least_tolerance: float) -> bool:
     if not expected.is_floating_point():
         return torch.equal(found, expected)
-    error = (found.float() - expected.float()).norm(dim=-1)
-    return bool((error <= _TOLERANCES[expected.dtype] * expected.float().norm(dim=-1)).all())
+    error, tolerance = (
+        (found.float() - expected.float()).norm(dim=-1),
+        max(_TOLERANCES[expected.dtype], least_tolerance),
+    )
+    return bool((error <= tolerance * expected.float().norm(dim=-1)).all())

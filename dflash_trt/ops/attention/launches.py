@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout
-from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div
+from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div, power_of_2
 
 SHORTEST_SPLIT = 256  # keys. A shorter split would write more than it reads
 
@@ -19,7 +19,7 @@ def _head_constants(spec: AttentionSpec, cache: Sequence[Any], cos: Sequence[Any
 
 
 def _padded(head_size: int) -> int:
-    return max(16, 1 << (head_size - 1).bit_length())
+    return max(16, power_of_2(head_size))
 
 
 def _plan_write(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launch:

@@ -8,10 +8,10 @@ from torch import Tensor
 from dflash_trt.ops.attention import attention, launches
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import AttentionSpec, tree_layout
-from dflash_trt.ops.operation import TORCH, Operation, Random, Trial, Work
+from dflash_trt.ops.operation import ROUND_ROWS, TORCH, Case, Operation, Random, Trial, Work, prompt_rows
 from dflash_trt.ops.tree.layout import chain_layout, comb_layout
 
-CONTEXT = 4096
+CONTEXT = 32768
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,13 @@ class AttentionTrial(Trial):
         window = f" and a window of {self.spec.window}" if self.spec.window else ""
         return f"attention with {self.heads} heads of {self.head_size}{window}"
 
-    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
-        """A tree, and a chunk of a prompt."""
-        return [self._case(*comb_layout(16, device), dtype), self._case(*chain_layout(1, 100, device), dtype)]
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
+        rows = min(prompt_rows(device), 512)  # torch's mask for a whole chunk would take gigabytes
+        seen_bytes = 2 * min(CONTEXT, self.spec.window or CONTEXT) * self.kv_heads * self.head_size * dtype.itemsize
+        return [
+            Case.of_a_round(self._case(*comb_layout(ROUND_ROWS, device), dtype), seen_bytes),
+            Case.of_a_prompt(self._case(*chain_layout(1, rows, device), dtype), rows),
+        ]
 
     def _case(self, depth: Tensor, ancestors: Tensor, dtype: torch.dtype) -> Work:
         spec, device, rows = self.spec, depth.device, depth.shape[1]
@@ -40,10 +44,10 @@ class AttentionTrial(Trial):
         keys = Rows(key, angles.cos(), angles.sin(), norm_weight)
         queries = Rows(query, keys.cos, keys.sin, norm_weight, random.normal(self.heads) if spec.sinks else None)
 
-        cache_rows = (min(CONTEXT, spec.window) if spec.ring else CONTEXT) + 128
+        cache_rows = (min(CONTEXT, spec.window) if spec.ring else CONTEXT) + rows
         caches = list(random.normal(2, 1, self.kv_heads, cache_rows, self.head_size, dtype=dtype))
         position = torch.full((1,), CONTEXT - 3, device=device)
-        layout = tree_layout(spec, position, depth, ancestors, torch.arange(CONTEXT + 128, device=device))
+        layout = tree_layout(spec, position, depth, ancestors, torch.arange(CONTEXT + rows, device=device))
 
         def work(candidate: str) -> list[Tensor]:
             inject = (attention if candidate == TORCH else launches).kv_inject

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.ops.lookup import lookup
-from dflash_trt.ops.operation import TORCH, Operation, Trial, Work
+from dflash_trt.ops.operation import TORCH, Case, Operation, Trial, Work
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
 
@@ -18,8 +18,8 @@ class LookupTrial(Trial):
     def __str__(self) -> str:
         return "lookup"
 
-    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
-        return [_lookup_case(device)]
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
+        return [Case.of_a_round(_lookup_case(device))]
 
 
 def _lookup_case(device: torch.device) -> Work:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.base.options import Options
-from dflash_trt.ops.operation import TORCH, Operation, Trial, Work
+from dflash_trt.ops.operation import TORCH, Case, Operation, Trial, Work
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
@@ -26,8 +26,8 @@ class SamplingTrial(Trial):
     def __str__(self) -> str:
         return "sampling"
 
-    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
-        return [_sampling_case(self.vocab_size, device)]
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
+        return [Case.of_a_round(_sampling_case(self.vocab_size, device))]
 
 
 def _sampling_case(vocab_size: int, device: torch.device) -> Work:
@@ -47,4 +47,6 @@ def _sampling_case(vocab_size: int, device: torch.device) -> Work:
     return work
 
 
-SAMPLING = Operation("sampling", examples=(SamplingTrial(151936),), in_a_round=SamplingTrial)
+SAMPLING = Operation(
+    "sampling", examples=(SamplingTrial(151936),), in_a_round=lambda sizes: SamplingTrial(sizes.vocab_size)
+)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash_trt.ops.operation import TORCH, Operation, Trial, Work
+from dflash_trt.ops.operation import TORCH, Case, Operation, Trial, Work
 from dflash_trt.ops.tree import trees
 
 ROWS, DEPTH = 16, 7
@@ -16,8 +16,8 @@ class TreeTrial(Trial):
     def __str__(self) -> str:
         return "tree"
 
-    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
-        return [_tree_case(parents, device) for parents in (1, ROWS)]
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
+        return [Case.of_a_round(_tree_case(parents, device)) for parents in (1, ROWS)]
 
 
 def _tree_case(parents: int, device: torch.device) -> Work:

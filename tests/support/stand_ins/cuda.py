@@ -3,10 +3,12 @@
 As on a GPU, a replay sees the tensors' current values and none of Python's, and reading a value while recording fails.
 """
 
+import os
 import sys
+import tempfile
 from contextlib import contextmanager
 from importlib import import_module
-from itertools import cycle
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -91,14 +93,16 @@ def enable_graphs(monkeypatch, backend):
 
 def enable_kernels(monkeypatch, faster=True, only=Trial):
     """Let kernels stand trial on the CPU, in Triton's interpreter. Its times mean nothing, so `faster` decides."""
-    times = cycle([2.0, 1.0] if faster else [1.0, 2.0])  # torch is timed first
-    monkeypatch.setattr(trials, "obstacle", lambda device: None)
 
     def verdict_on(trial, *where):
         return trials.verdict_on(trial, *where) if isinstance(trial, only) else trials.Verdict(TORCH, "left out")
 
+    monkeypatch.setattr(trials, "obstacle", lambda device: None)
     monkeypatch.setattr("dflash_trt.backends.base.verdict_on", verdict_on)
-    monkeypatch.setattr(trials, "seconds", lambda run: next(times))
+    monkeypatch.setattr(trials, "seconds", lambda run: 1.0 if run.args == (TORCH,) else 0.5 if faster else 2.0)
+    remembered = Path(tempfile.mkdtemp(dir=os.environ["DFLASH_TRT_CACHE"]))
+    monkeypatch.setattr(trials, "cache_folder", lambda: remembered)
+    monkeypatch.setattr(trials, "bandwidth", lambda device: 1e9)
     monkeypatch.setattr("dflash_trt.ops.attention.operation.CONTEXT", 64)
 
 
