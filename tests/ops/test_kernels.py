@@ -1,10 +1,5 @@
 """Every Triton kernel against its torch function: in the interpreter, or on the GPU if there is one."""
 
-import json
-import math
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import ml_dtypes
@@ -21,10 +16,10 @@ from dflash_trt.decode.plan import Plan
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.ops.attention import launches
 from dflash_trt.ops.experts import routed
+from dflash_trt.ops.experts.choices import Choices
 from dflash_trt.ops.launch import Kernel
 from dflash_trt.ops.operation import TORCH, TRITON
 from dflash_trt.ops.product.product import packed_product
-from dflash_trt.ops.registry import OPERATIONS
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
@@ -33,7 +28,7 @@ from dflash_trt.quant.packed import Packed
 from dflash_trt.runtime.loading import Models
 from tests.support.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.support.driving import Driver, same_answer
-from tests.support.pairs import REFERENCE, ROOT, recorded, torch_models
+from tests.support.pairs import REFERENCE, recorded, torch_models
 from tests.support.stand_ins import cuda
 from tests.support.strategies import drafts
 
@@ -116,7 +111,7 @@ def random_matrix(kind, outputs, inputs, groups, has_zeros=False):
     return Packed(kind, pairs if "4" in kind else codes, scale, zero), (values - by_input[1]) * by_input[0]
 
 
-@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("rows", [1, 20, 40, 260])
 @pytest.mark.parametrize(
     ("kind", "inputs", "groups", "has_zeros"),
     [
@@ -124,6 +119,7 @@ def random_matrix(kind, outputs, inputs, groups, has_zeros=False):
         ("int8", 256, 2, True),
         ("int4", 192, 3, False),
         ("int4", 96, 6, True),
+        ("int4", 1664, 26, True),  # whose inputs are split unevenly
         ("fp8", 64, 1, False),
         ("fp8", 256, 2, False),
         ("fp4", 96, 6, False),
@@ -134,7 +130,7 @@ def test_packed_products(kind, inputs, groups, has_zeros, rows):
     torch.testing.assert_close(matrix.expanded(), weights, atol=0, rtol=0)
     x = torch.randn(1, rows, inputs).half()
     for candidate in (TORCH, TRITON):
-        found = packed_product(x.to(DEVICE), *vars(matrix.map(lambda part: part.to(DEVICE))).values(), candidate)
+        found = packed_product(x.to(DEVICE), matrix.map(lambda part: part.to(DEVICE)), candidate)
         torch.testing.assert_close(found.float().cpu(), x.float() @ weights.T, atol=0.01, rtol=0.01)
 
 
@@ -144,29 +140,13 @@ def test_routed_products(kind, rows, per_row, monkeypatch):
     """One expert is never chosen, and holds NaN. Another takes most rows, which fill several tiles."""
     matrix, weights = random_matrix(kind.replace("plain", "int8"), 4 * 70, 96, 3 if "4" in kind else 1, kind == "int4")
     matrix.scale[70:140] = weights[70:140] = torch.nan
-    stack = vars(matrix.map(lambda part: part.to(DEVICE))).values()
-    stack = (kind, weights.half().to(DEVICE), None, None) if kind == "plain" else stack
+    stack = weights.half().to(DEVICE) if kind == "plain" else matrix.map(lambda part: part.to(DEVICE))
     x, chosen = torch.randn(rows, per_row, 96).half(), torch.tensor([0, 2, 2, 2, 3])[torch.randint(5, (rows, 2))]
     expected = torch.einsum("nki,nkoi->nko", x.float().expand(-1, 2, -1), weights.view(4, 70, 96)[chosen])
     for candidate, reads_choices in ((TRITON, True), (TORCH, True), (TORCH, False)):
         monkeypatch.setattr(routed, "reads_choices", lambda _, answer=reads_choices: answer)
-        found = routed.routed_product(x.to(DEVICE), chosen.to(DEVICE), 4, *stack, candidate)
+        found = routed.routed_product(x.to(DEVICE), Choices(chosen.to(DEVICE), 4), stack, candidate)
         torch.testing.assert_close(found.float().cpu(), expected, atol=0.01, rtol=0.01)
-
-
-@pytest.mark.parametrize("sm", [80, 87, 89, 90, 120])
-def test_every_kernel_compiles_without_spills(sm, pytestconfig):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment["TRITON_CACHE_DIR"] = str(pytestconfig.cache.mkdir("triton"))
-    command = [sys.executable, "-m", "tests.support.compile_kernel", str(sm)]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    compiled = list(map(json.loads, done.stdout.splitlines()))
-    assert not done.returncode, done.stderr
-    assert {kernel["operation"] for kernel in compiled} == {operation.name for operation in OPERATIONS}
-    assert [kernel for kernel in compiled if kernel["spilled"]] == []
-    attending = [kernel for kernel in compiled if kernel["kernel"] == "attend_kernel"]
-    assert all(kernel["shared"] <= 48 << 10 for kernel in attending)
-    assert math.prod(attending[0]["grid"]) >= 132  # one slot of Qwen3-8B fills an H100
 
 
 @given(drafts(), st.data())

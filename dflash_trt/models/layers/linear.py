@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from dflash_trt.models.layers.weighted import Source, Weighted
 from dflash_trt.ops.operation import Operating, Trial
+from dflash_trt.ops.product.library import Reordered
 from dflash_trt.ops.product.operation import ProductTrial
-from dflash_trt.ops.product.product import packed_product
+from dflash_trt.ops.product.product import held_for, packed_product
 from dflash_trt.quant import rounding
 from dflash_trt.quant.packed import MatrixFormat, Packed
 
@@ -15,7 +16,8 @@ class Linear(nn.Linear, Weighted, Operating):
     may_be_quantised = True
     came_as: MatrixFormat | None = None  # how the checkpoint holds it, if that is quantised
     held_as: MatrixFormat | None = None  # how a backend is to keep it, if that is packed
-    packed: Packed | None = None
+    packed: Packed | Reordered | None = None
+    experts: int | None = None  # if it is a stack of their matrices
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias)
@@ -25,9 +27,9 @@ class Linear(nn.Linear, Weighted, Operating):
         return ProductTrial(self.held_as, self.out_features, self.in_features) if self.held_as else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if (matrix := self.packed) is None:
+        if self.packed is None:
             return super().forward(x)
-        product = packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, self.candidate)
+        product = packed_product(x, self.packed, self.candidate)
         return product if self.bias is None else product + self.bias
 
     def keeps_its_codes(self, quantize: str | None) -> bool:
@@ -45,7 +47,7 @@ class Linear(nn.Linear, Weighted, Operating):
     def pack(self, matrix: Packed) -> None:
         """Hold a quantised matrix in place of the weight."""
         del self.weight
-        self.packed = matrix
+        self.packed = held_for(self.candidate, matrix, self.experts)
 
     def reset_parameters(self) -> None:
         """The weight is left empty, since a checkpoint or the trainer always fills it."""

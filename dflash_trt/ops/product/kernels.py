@@ -1,57 +1,93 @@
-"""The product with a packed matrix as a Triton kernel, which expands each tile of weights in registers."""
+"""The product with a packed matrix as a Triton kernel, which expands each tile of weights in registers.
 
-import torch
+The weights are the left operand, which tensor cores take from registers, and a round's 16 rows fill the right one.
+"""
+
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from dflash_trt.quant.packed import Packed
 
 
 @triton.jit
-def _values(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Bytes [COLUMNS, n] as float32. Floats are decoded from their bits, since older GPUs have no such types."""
+def _nibble_values(codes: tl.tensor, KIND: tl.constexpr, HALF_TYPE: tl.constexpr) -> tl.tensor:
+    """Bytes [COLUMNS, n] as [COLUMNS, 2n] in a 16-bit type. Both of a byte's values are made at once, from bits."""
+    IS_BRAIN: tl.constexpr = tl.bfloat16 == HALF_TYPE
+    byte, SPREAD = codes.to(tl.uint32), 0x1001  # which puts the high nibble at the bottom of the upper half
+    if KIND == "int4":  # with 8 added, three bits up in the mantissa of 2.0
+        pair = (byte * (SPREAD << 3) + 0x40404040) & 0x40784078
+    else:  # the exponent's two lowest bits and the mantissa's highest, and then the sign
+        PLACE: tl.constexpr = 6 if IS_BRAIN else 9
+        pair = (byte * (SPREAD << PLACE)) & (0x00070007 << PLACE) | (byte * (SPREAD << 12)) & 0x80008000
+    values = tl.interleave(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(HALF_TYPE, bitcast=True)
     if KIND == "int4":
-        signed = codes.to(tl.int8, bitcast=True)
-        values = tl.interleave((signed << 4) >> 4, signed >> 4).to(tl.float32)
-    elif KIND == "fp4":
-        code = tl.interleave(codes & 15, codes >> 4).to(tl.uint16)
-        values = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+        UNITS: tl.constexpr = 8 if IS_BRAIN else 64  # in 1.0
+        return tl.fma(values, tl.full([], UNITS, HALF_TYPE), tl.full([], -2 * UNITS - 8, HALF_TYPE))
+    else:  # noqa: RET505, since Triton would go on to compile what follows a return
+        return values * tl.full([], 2.0**126 if IS_BRAIN else 2.0**14, HALF_TYPE)
+
+
+@triton.jit
+def _values(codes: tl.tensor, KIND: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Floats are decoded from their bits, since older GPUs have no such types."""
+    if KIND == "int8":
+        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
     elif KIND == "fp8":
         code = codes.to(tl.uint16)
-        values = ((code & 127) << 7 | (code & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        values = ((code & 127) << 7 | (code & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True) * 256
     else:
-        values = codes.to(tl.int8, bitcast=True).to(tl.float32)
-    return values
+        values = _nibble_values(codes, KIND, tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16)
+    return values.to(TYPE)
 
 
 @triton.jit
-def expanded_tile(
+def tile_product(
+    x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     output: tl.tensor,
-    is_output: tl.tensor,
-    first: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
     KIND: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
-    COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[COLUMNS, STEP] in float32: the weights of output [COLUMNS, 1], from input `first` on."""
-    IN_A_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
-    byte = first // IN_A_BYTE + tl.arange(0, STEP // IN_A_BYTE)[None, :]
-    stored = tl.load(codes + output * (INPUTS // IN_A_BYTE) + byte, is_output & (byte < INPUTS // IN_A_BYTE), other=0)
+    """[COLUMNS, ROWS] in float32: the weights of output [COLUMNS, 1] times the rows at x [1, ROWS], over some inputs.
 
+    All of those outputs and rows must exist, so that the loop needs no masks for them.
+    """
+    COLUMNS: tl.constexpr = output.shape[0]
+    TYPE: tl.constexpr = x.dtype.element_ty
+    IN_A_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
     SHARED: tl.constexpr = STEP if GROUPS == 1 else min(STEP, INPUTS // GROUPS)  # inputs with one scale
-    weights = _values(stored, KIND).reshape(COLUMNS, STEP // SHARED, SHARED)
-    group = (first + tl.arange(0, STEP // SHARED)[None, :] * SHARED) // (INPUTS // GROUPS)
-    place, exists = output * GROUPS + group, is_output & (group < GROUPS)
-    if HAS_ZEROS:
-        weights -= tl.load(zeros + place, exists, other=0.0).to(tl.float32)[:, :, None]
-    return (weights * tl.load(scales + place, exists, other=0.0).to(tl.float32)[:, :, None]).reshape(COLUMNS, STEP)
+    lane, byte = tl.arange(0, STEP), tl.arange(0, STEP // IN_A_BYTE)[None, :]
+    own_codes, own_groups = codes + output * (INPUTS // IN_A_BYTE) + byte, output * GROUPS
+    group_starts = tl.arange(0, STEP // SHARED)[None, :] * SHARED
+
+    # Each step loads the scales of the next, so that none is waited for.
+    groups = own_groups + tl.minimum((start + group_starts) // (INPUTS // GROUPS), GROUPS - 1)
+    if KIND != "plain":
+        scale, zero = tl.load(scales + groups), tl.load(zeros + groups)
+    total = tl.zeros([COLUMNS, x.shape[1]], tl.float32)
+    for first in range(start, end, STEP):
+        first = tl.multiple_of(first, STEP)
+        if INPUTS % STEP == 0:
+            stored, part = tl.load(own_codes + first // IN_A_BYTE), tl.load(x + first + lane[:, None])
+        else:
+            stored = tl.load(own_codes + first // IN_A_BYTE, first + byte * IN_A_BYTE < INPUTS, other=0)
+            part = tl.load(x + first + lane[:, None], first + lane[:, None] < INPUTS, other=0.0)
+        if KIND == "plain":
+            weights = stored
+        else:
+            grouped = _values(stored, KIND, TYPE).reshape(COLUMNS, STEP // SHARED, SHARED)
+            if HAS_ZEROS:
+                grouped -= zero.to(TYPE)[:, :, None]
+            weights = (grouped * scale.to(TYPE)[:, :, None]).reshape(COLUMNS, STEP)
+            groups = own_groups + tl.minimum((first + STEP + group_starts) // (INPUTS // GROUPS), GROUPS - 1)
+            scale, zero = tl.load(scales + groups), tl.load(zeros + groups)
+        total = tl.dot(weights, part, total, input_precision="ieee")
+    return total
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -61,8 +97,10 @@ def product_kernel(
     scales: tl.tensor,
     zeros: tl.tensor,
     result: tl.tensor,
+    partial: tl.tensor,
+    arrivals: tl.tensor,
     rows: tl.tensor,
-    outputs: tl.tensor,
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
     KIND: tl.constexpr,
@@ -70,39 +108,30 @@ def product_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, INPUTS, STEP):
-        column = first + tl.arange(0, STEP)[None, :]
-        weights = expanded_tile(
-            codes, scales, zeros, output, output < outputs, first, INPUTS, GROUPS, KIND, HAS_ZEROS, COLUMNS, STEP
-        )
-        part = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), other=0.0)
-        total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
-    inside = (row < rows) & (tl.trans(output) < outputs)
-    tl.store(result + row * outputs + tl.trans(output), total.to(result.dtype.element_ty), inside)
+    """One program for each tile of the result and each split of the inputs.
 
+    Of a tile's programs, the last to arrive adds up their parts in a fixed order, so the result is always the same.
+    """
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    SPAN: tl.constexpr = (INPUTS + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
+    start = tl.program_id(2) * SPAN
+    own_rows, own_outputs = x + tl.minimum(row, rows - 1) * INPUTS, tl.minimum(output, OUTPUTS - 1).to(tl.int64)
+    end = tl.minimum(start + SPAN, INPUTS)
+    total = tile_product(own_rows, codes, scales, zeros, own_outputs, start, end, INPUTS, GROUPS, KIND, HAS_ZEROS, STEP)
 
-def product(x: Tensor, matrix: Packed) -> Tensor:
-    """As `product.packed_product`. Groups of inputs must have a size that is a power of two."""
-    flat = x.reshape(-1, x.shape[-1]).contiguous()
-    (rows, inputs), (outputs, groups) = flat.shape, matrix.scale.shape
-    # A round has few rows and is bound by reading the weights, which takes many narrow programs.
-    tile_rows, columns, step = (16, 32, 128) if rows <= 32 or x.dtype == torch.float32 else (128, 128, 64)
-    zeros = matrix.scale if matrix.zero is None else matrix.zero  # without zeros, it is not read
-    result = flat.new_empty(rows, outputs)
-    product_kernel[(triton.cdiv(rows, tile_rows), triton.cdiv(outputs, columns))](
-        *(flat, matrix.codes, matrix.scale, zeros, result, rows, outputs),
-        INPUTS=inputs,
-        GROUPS=groups,
-        KIND=matrix.kind,
-        HAS_ZEROS=matrix.zero is not None,
-        ROWS=tile_rows,
-        COLUMNS=columns,
-        STEP=step,
-        num_warps=4 if tile_rows == 16 else 8,
-        num_stages=3 if x.dtype.itemsize == 2 else 1,
-    )
-    return result.view(*x.shape[:-1], outputs)
+    place, inside = row.to(tl.int64) * OUTPUTS + output, (row < rows) & (output < OUTPUTS)
+    if SPLITS == 1:
+        tl.store(result + place, total.to(result.dtype.element_ty), inside)
+    else:
+        tl.store(partial + tl.program_id(2) * rows * OUTPUTS + place, total, inside)
+        tl.debug_barrier()  # all its threads have stored before one of them says so
+        arrived = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(arrived, 1, sem="acq_rel") == SPLITS - 1:
+            total = tl.zeros_like(total)
+            for split in tl.static_range(SPLITS):
+                total += tl.load(partial + split * rows * OUTPUTS + place, inside, other=0.0, cache_modifier=".cg")
+            tl.store(result + place, total.to(result.dtype.element_ty), inside)
+            tl.store(arrived, 0)  # for the next launch

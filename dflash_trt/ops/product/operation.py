@@ -1,15 +1,22 @@
 """The record of the packed product, and its trial."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from dflash_trt.ops.operation import Operation, Random, Trial, Work
-from dflash_trt.ops.product.product import packed_product
+from dflash_trt.ops.launch import ceil_div
+from dflash_trt.ops.operation import ROUND_ROWS, Case, Operation, Random, Trial, prompt_rows
+from dflash_trt.ops.product import library
+from dflash_trt.ops.product.product import held_for, packed_product
 from dflash_trt.quant.kinds import FP4, FP8, INT4, INT8, KINDS
 from dflash_trt.quant.packed import MatrixFormat, Packed
+
+BEYOND_ANY_CACHE = 192 << 20  # bytes. In a model, no matrix is still in the L2 cache when its turn comes again
+MOST_COPIES = 64
+MOST_LAYER_OUTPUTS = 65536
 
 
 def random_matrix(random: Random, format: MatrixFormat, outputs: int, inputs: int, dtype: torch.dtype) -> Packed:
@@ -30,15 +37,24 @@ class ProductTrial(Trial):
     def __str__(self) -> str:
         return f"a matrix of {self.outputs} x {self.inputs} in {self.format}"
 
-    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Work]:
-        """The rows of a round and of a prompt."""
+    def libraries(self, may_round: bool) -> Mapping[str, str]:
+        return library.candidates(may_round)
+
+    def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
+        """A round's rows through several such matrices, and a prompt's through one."""
         random = Random(device)
-        matrix = random_matrix(random, self.format, self.outputs, self.inputs, dtype)
+        size = round(self.outputs * self.inputs * self.format.bytes_per_weight(dtype.itemsize))
+        count = min(ceil_div(BEYOND_ANY_CACHE, size), MOST_COPIES) if device.type == "cuda" else 1
+        matrices = [random_matrix(random, self.format, self.outputs, self.inputs, dtype) for _ in range(count)]
+        held = cache(lambda candidate: [held_for(candidate, matrix) for matrix in matrices])
 
-        def work(x: Tensor, candidate: str) -> list[Tensor]:
-            return [packed_product(x, matrix.kind, matrix.codes, matrix.scale, matrix.zero, candidate)]
+        def work(x: Tensor, matrix_count: int, candidate: str) -> list[Tensor]:
+            return [packed_product(x, matrix, candidate) for matrix in held(candidate)[:matrix_count]]
 
-        return [partial(work, random.normal(rows, self.inputs, dtype=dtype)) for rows in (16, 200)]
+        few, many = (random.normal(rows, self.inputs, dtype=dtype) for rows in (ROUND_ROWS, prompt_rows(device)))
+        cases = [Case.of_a_round(partial(work, few, count), count * size, repeats=count)]
+        is_head = self.outputs > MOST_LAYER_OUTPUTS  # which gets only the last row of a prompt
+        return cases if is_head else [*cases, Case.of_a_prompt(partial(work, many, 1), len(many))]
 
 
 PRODUCT = Operation(

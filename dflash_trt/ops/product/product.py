@@ -4,22 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_trt.ops.launch import kernels_of
-from dflash_trt.ops.operation import TORCH
+from dflash_trt.ops.operation import TORCH, TRITON
+from dflash_trt.ops.product import launches
+from dflash_trt.ops.product.library import HUMMING_INT8, Reordered
 from dflash_trt.quant.packed import Packed
 
 
-@torch.library.custom_op("dflash_trt::packed_product", mutates_args=())
-def packed_product(x: Tensor, kind: str, codes: Tensor, scale: Tensor, zero: Tensor | None, candidate: str) -> Tensor:
-    """x [..., inputs] -> [..., outputs]. It is one operation, so that torch.compile leaves it whole."""
-    matrix = Packed(kind, codes, scale, zero)
-    if candidate != TORCH:
-        return kernels_of("product").product(x, matrix)
+def held_for(candidate: str, matrix: Packed, experts: int | None = None) -> Packed | Reordered:
+    """The matrix in the form that the candidate reads."""
+    return matrix if candidate in (TORCH, TRITON) else Reordered(matrix, experts, candidate == HUMMING_INT8)
+
+
+def packed_product(x: Tensor, matrix: Packed | Reordered, candidate: str) -> Tensor:
+    """x [..., inputs] -> [..., outputs]."""
+    if isinstance(matrix, Reordered):
+        return matrix.product(x)
+    if candidate == TRITON:
+        return launches.product(x, matrix)
     return torch.cat([F.linear(x, part.expanded(x.dtype)) for part in matrix.split()], dim=-1)
-
-
-@packed_product.register_fake
-def _shape_of_product(
-    x: Tensor, kind: str, codes: Tensor, scale: Tensor, zero: Tensor | None, candidate: str
-) -> Tensor:
-    return x.new_empty(*x.shape[:-1], codes.shape[0])
