@@ -18,16 +18,11 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, *context: Any) -> Tensor:
         """hidden [B, S, H]. The `context` is for the attention."""
-        return self.finish(hidden, self.self_attn(self.start(hidden), *context))
-
-    # These two touch no state, so the torch backend compiles them.
-
-    def start(self, hidden: Tensor) -> Tensor:
-        return self.input_layernorm(hidden)
+        return self.finish(hidden, self.self_attn(self.input_layernorm(hidden), *context))
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
-        hidden = hidden + attended
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        normed, hidden = self.post_attention_layernorm.of_sum(hidden, attended)
+        return hidden + self.mlp(normed)
 
 
 class SandwichLayer(DecoderLayer):

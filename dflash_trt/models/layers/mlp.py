@@ -1,24 +1,34 @@
 """The gated feed-forward block."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_trt.models.layers.linear import FusedLinear, Linear
 from dflash_trt.models.settings import StackSettings
+from dflash_trt.ops.gate.gate import GateSpec, gated
+from dflash_trt.ops.gate.operation import GateTrial
+from dflash_trt.ops.operation import TORCH, Operating
 
 
-def activated(gate: Tensor, activation: str) -> Tensor:
-    return F.gelu(gate, approximate="tanh") if activation == "gelu" else F.silu(gate)
+class Gate(Operating):
+    def __init__(self, spec: GateSpec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    @property
+    def trial(self) -> GateTrial:
+        return GateTrial(self.spec)
+
+    def forward(self, gate: Tensor, value: Tensor) -> Tensor:
+        return gated(self.spec, gate, value, self.candidate != TORCH)
 
 
 class Mlp(nn.Module):
     def __init__(self, settings: StackSettings, width: int | None = None) -> None:
         super().__init__()
         hidden, inner, bias = settings.hidden_size, width or settings.intermediate_size, settings.mlp_bias
-        self.activation = settings.activation
+        self.gated = Gate(GateSpec(settings.activation))
         self.gate_up_proj = FusedLinear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
         self.down_proj = Linear(inner, hidden, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj.parts(x)
-        return self.down_proj(activated(gate, self.activation) * up)
+        return self.down_proj(self.gated(*self.gate_up_proj.parts(x)))

@@ -1,22 +1,33 @@
 """Root-mean-square normalisation."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_trt.models.layers.weighted import Source, Weighted
+from dflash_trt.ops.norm import norm
+from dflash_trt.ops.norm.operation import NormTrial
+from dflash_trt.ops.operation import TORCH, Operating
 
 
-class RMSNorm(Weighted):
-    """In float32 whatever the model's type, since the squares of real activations overflow float16."""
-
+class RMSNorm(Weighted, Operating):
     def __init__(self, size: int, epsilon: float, offset: float = 0.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
         self.epsilon, self.offset = epsilon, offset
 
+    @property
+    def trial(self) -> NormTrial:
+        return NormTrial(len(self.weight))
+
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight, self.epsilon).to(x.dtype)
+        return norm.normed(x, self.weight, self.epsilon, self.candidate != TORCH)
+
+    def of_sum(self, x: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of their sum, and that sum."""
+        return norm.sum_normed(x, added, self.weight, self.epsilon, self.candidate != TORCH)
+
+    def gated(self, heads: Tensor, gate: Tensor) -> Tensor:
+        return norm.normed_and_gated(heads, gate, self.weight, self.epsilon, self.candidate != TORCH)
 
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
         """The offset is added once, as the checkpoint is read."""

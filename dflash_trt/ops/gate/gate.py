@@ -1,0 +1,30 @@
+"""The gate in torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash_trt.ops.launch import kernels_of
+
+
+@dataclass(frozen=True)
+class GateSpec:
+    """With gate a and value b, "clamped" is a·sigmoid(alpha·a)·(b + 1), with a up to `limit` and b within ±`limit`."""
+
+    activation: Literal["silu", "gelu", "sigmoid", "clamped"]
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+def gated(spec: GateSpec, gate: Tensor, value: Tensor, fused: bool) -> Tensor:
+    """Both have one shape, of three or four axes, and any strides."""
+    if fused:
+        return kernels_of("gate").gated(spec, gate, value)
+    if spec.activation == "clamped":
+        gate = gate.clamp(max=spec.limit)
+        return gate * (spec.alpha * gate).sigmoid() * (value.clamp(-spec.limit, spec.limit) + 1)
+    if spec.activation == "gelu":
+        return F.gelu(gate, approximate="tanh") * value
+    return (F.silu(gate) if spec.activation == "silu" else gate.sigmoid()) * value

@@ -1,0 +1,1 @@
+"""Root-mean-square normalisation, with the sum before it or the gate after it."""
