@@ -1,5 +1,6 @@
 """Putting ONNX Runtime's own operators in place of `Experts`, whose body would copy the weights for every row."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from dflash_trt.quant.stored_matrix import StoredMatrix, retyped
 _MICROSOFT = "com.microsoft"
 _UINT8 = ir.DataType.UINT8
 _STACKS = ("gate_up", "down")
+_LEAST_SHARE, _NOT_CHOSEN = 1e-30, -1e4
 
 
 def fuse_experts(model: ir.Model, hidden_size: int) -> None:
@@ -24,7 +26,7 @@ def fuse_experts(model: ir.Model, hidden_size: int) -> None:
         shapes = [(sizes.count, 2 * sizes.width, hidden_size), (sizes.count, hidden_size, sizes.width)]
         biases = [given.get(f"{name}_bias") for name in _STACKS]
         biases = [bias and g.reshape(g.cast(bias, FLOAT), sizes.count, -1) for bias in biases]
-        inputs: list[Any] = [g.op("Cast", given["x"], dtype=FLOAT, to=int(FLOAT)), given["scores"]]
+        inputs: list[Any] = [g.op("Cast", given["x"], dtype=FLOAT, to=int(FLOAT)), _scores(g, given, sizes)]
 
         first, second = (StoredMatrix.behind(model.graph, given[name]) for name in _STACKS)
         if first and second and _suit_qmoe(first, second):
@@ -37,8 +39,16 @@ def fuse_experts(model: ir.Model, hidden_size: int) -> None:
             for name, shape, bias in zip(_STACKS, shapes, biases, strict=True):
                 inputs += [g.reshape(g.op("Cast", given[name], to=int(FLOAT)), *shape), bias]
             (mixed,) = g.node("MoE", inputs, 1, _MICROSOFT, **_settings(sizes))
-        result = g.cast(mixed, node.outputs[0].dtype)
+        all_shares = g.op("ReduceSum", given["shares"], g.constant([1]))
+        result = g.cast(g.op("Mul", mixed, all_shares), node.outputs[0].dtype)
         ir.convenience.replace_nodes_and_values(model.graph, node, [node], g.nodes, node.outputs, [result])
+
+
+def _scores(g: Builder, given: Mapping[str, ir.Value], sizes: ExpertSizes) -> ir.Value:
+    """These operators route by themselves. From such scores they make our choices, with shares that add up to 1."""
+    shape = g.op("Concat", g.size(given["x"], 0), g.constant([sizes.count]), axis=0)
+    logs = g.op("Log", g.op("Max", given["shares"], g.constant(_LEAST_SHARE, FLOAT)))
+    return g.op("ScatterElements", g.op("Expand", g.constant(_NOT_CHOSEN, FLOAT), shape), given["chosen"], logs, axis=1)
 
 
 def _settings(sizes: ExpertSizes) -> dict[str, Any]:

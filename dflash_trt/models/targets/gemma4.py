@@ -179,7 +179,9 @@ class LayerWithExperts(Gemma4Layer):
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, 1)
-        routed = self.experts(self.pre_feedforward_layernorm_2(rows), self.router(rows), self.router.per_expert_scale)
+        best, chosen = self.router(rows).topk(self.experts.sizes.chosen)
+        shares = best.softmax(-1) * self.router.per_expert_scale[chosen]
+        routed = self.experts(self.pre_feedforward_layernorm_2(rows), chosen, shares)
         dense = self.post_feedforward_layernorm_1(super().feed_forward(hidden))
         return dense + self.post_feedforward_layernorm_2(routed.view_as(hidden))
 

@@ -33,11 +33,9 @@ class Qwen3MoeConfig(ExpertsConfig, StackConfig):
 class SharedAmongAll(RoutedMlp):
     """The softmax is over all experts, so the shares of those that were not chosen are lost."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, 1)
-        scores = self.gate(rows)
-        kept = scores.softmax(-1).topk(self.experts.sizes.chosen).values.sum(-1, keepdim=True)
-        return (self.experts(rows, scores) * kept.to(x.dtype)).view_as(x)
+    def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        shares, chosen = scores.softmax(-1).topk(self.experts.sizes.chosen)
+        return chosen, shares
 
 
 class Qwen3Moe(TargetSettings):

@@ -10,16 +10,15 @@ import onnx_ir as ir
 from dflash_trt.base.onnx_builder import FLOAT, INT32, INT64, OPSET, Builder
 from dflash_trt.ops.experts.launches import LIST, ROUTED, STORAGES, StackSpec
 from dflash_trt.ops.experts.sizes import ExpertSizes
-from dflash_trt.ops.nodes import Lowering, Node, named, traced_size
+from dflash_trt.ops.nodes import Lowering, Node, named
 from dflash_trt.quant.stored_matrix import StoredMatrix, retyped
 
 EXPERTS_NODE = "Experts"
 
 
 def expert_inputs(node: ir.Node) -> dict[str, ir.Value]:
-    """Of an `Experts` node. The biases and the gains are there only if the layer has them."""
-    biases = ("gate_up_bias", "down_bias") if node.attributes.get_int("biased") else ()
-    return named(node, ("x", "scores", "gate_up", "down", *biases, "gains"))
+    """Of an `Experts` node. The biases are there only if the layer has them."""
+    return named(node, ("x", "chosen", "shares", "gate_up", "down", "gate_up_bias", "down_bias"))
 
 
 def expert_sizes(node: ir.Node) -> ExpertSizes:
@@ -50,7 +49,7 @@ def mixture(
     g: Builder, given: Mapping[str, ir.Value], sizes: ExpertSizes, hidden_size: int, multiply: Multiply
 ) -> ir.Value:
     """The result for a node's `expert_inputs`."""
-    best, chosen = g.node("TopK", [given["scores"], g.constant([sizes.chosen])], 2, axis=-1)
+    chosen = given["chosen"]
     chosen.dtype = INT64
 
     def through(name: str, rows: ir.Value, outputs: int, inputs: int) -> ir.Value:
@@ -63,10 +62,7 @@ def mixture(
     pairs = through("gate_up", g.unsqueeze(given["x"], 1), 2 * sizes.width, hidden_size)
     gate, up = g.split(g.reshape(pairs, 0, 0, sizes.width, 2), [1, 1])
     results = through("down", g.reshape(_gated(g, gate, up, sizes), 0, 0, sizes.width), hidden_size, sizes.width)
-    shares = g.op("Softmax", best, axis=-1)
-    if "gains" in given:
-        shares = g.op("Mul", shares, g.op("Gather", given["gains"], chosen, axis=0))
-    weighted = g.op("Mul", results, g.unsqueeze(shares, 2))
+    weighted = g.op("Mul", results, g.unsqueeze(given["shares"], 2))
     return g.cast(g.op("ReduceSum", weighted, g.constant([1]), keepdims=0), given["x"].dtype)
 
 
@@ -84,7 +80,7 @@ def _gated(g: Builder, gate: ir.Value, up: ir.Value, sizes: ExpertSizes) -> ir.V
 def _body(call: ir.Node) -> ir.Graph:
     given, g = expert_inputs(call), Builder()
     inputs = {name: ir.val(name, value.dtype) for name, value in given.items()}
-    result = mixture(g, inputs, expert_sizes(call), traced_size(given["x"], 1), by_gathering)
+    result = mixture(g, inputs, expert_sizes(call), call.attributes["hidden_size"].as_int(), by_gathering)
     return ir.Graph(list(inputs.values()), [result], nodes=g.nodes, opset_imports={"": OPSET})
 
 

@@ -6,7 +6,7 @@ A pair is a row with one of the experts that it chose.
 import triton
 import triton.language as tl
 
-from dflash_trt.ops.product.kernels import expanded_tile
+from dflash_trt.ops.product.kernels import tile_product
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -37,33 +37,28 @@ def routed_kernel(
     GROUPS: tl.constexpr,
     KIND: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
-    ROWS: tl.constexpr,
+    FEW_ROWS: tl.constexpr,
+    MANY_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """One program for each expert and tile of outputs. SHARING adjacent pairs have the same row of x."""
+    """One program for each expert and tile of outputs. SHARING adjacent pairs have the same row of x.
+
+    It takes its expert's pairs in large tiles, unless MANY_ROWS is 0, and the last few in a small one.
+    """
     expert = tl.program_id(1)
     output = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    in_stack, is_output = expert.to(tl.int64) * OUTPUTS + output, output < OUTPUTS
+    in_stack = expert.to(tl.int64) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
     # The stack comes as 32-bit words, since TensorRT hands a plugin no quantised type.
-    typed = stack.to(x.dtype) if KIND == "plain" else stack.to(tl.pointer_type(tl.uint8))
+    codes = stack.to(x.dtype) if KIND == "plain" else stack.to(tl.pointer_type(tl.uint8))
     # The builder tries the kernel with arbitrary lists, so nothing in them is trusted.
     start, end = 0, tl.minimum(tl.load(counts + expert), pairs)
-    while start < end:
-        place = start + tl.arange(0, ROWS)[:, None]
-        pair = tl.load(lists + expert * pairs + place, place < end, other=-1).to(tl.int64)
-        exists = (pair >= 0) & (pair < pairs)
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for first in range(0, INPUTS, STEP):
-            column = first + tl.arange(0, STEP)[None, :]
-            if KIND == "plain":
-                weights = tl.load(typed + in_stack * INPUTS + column, is_output & (column < INPUTS), other=0.0)
-            else:
-                weights = expanded_tile(
-                    typed, scales, zeros, in_stack, is_output, first, INPUTS, GROUPS, KIND, HAS_ZEROS, COLUMNS, STEP
-                )
-            part = tl.load(x + pair // SHARING * INPUTS + column, exists & (column < INPUTS), other=0.0)
-            total = tl.dot(part, tl.trans(weights.to(part.dtype)), total, input_precision="ieee")
-        inside = exists & tl.trans(is_output)
-        tl.store(result + pair * OUTPUTS + tl.trans(output), total.to(result.dtype.element_ty), inside)
-        start += ROWS
+    for is_small in tl.static_range(0 if MANY_ROWS else 1, 2):
+        while start + (0 if is_small else FEW_ROWS) < end:
+            place = start + tl.arange(0, FEW_ROWS if is_small else MANY_ROWS)[None, :]
+            pair = tl.load(lists + expert * pairs + place, place < end, other=-1).to(tl.int64)
+            exists = (pair >= 0) & (pair < pairs)
+            rows = x + tl.where(exists, pair, 0) // SHARING * INPUTS
+            total = tile_product(rows, codes, scales, zeros, in_stack, 0, INPUTS, INPUTS, GROUPS, KIND, HAS_ZEROS, STEP)
+            tl.store(result + pair * OUTPUTS + output, total.to(result.dtype.element_ty), exists & (output < OUTPUTS))
+            start += FEW_ROWS if is_small else MANY_ROWS

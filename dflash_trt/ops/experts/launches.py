@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div
+from dflash_trt.ops.product.launches import step_for
 from dflash_trt.quant.kinds import KINDS
 from dflash_trt.quant.packed import Packed
 
 UNPACKED = "plain"
 STORAGES = (UNPACKED, *KINDS)
+FEW_ROWS, MANY_ROWS, COLUMNS = 16, 64, 64  # of a tile
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,17 @@ def _plan_list(spec: StackSpec, shapes: Shapes, machine: Machine) -> Launch:
 
 def _plan_product(spec: StackSpec, shapes: Shapes, machine: Machine) -> Launch:
     rows, per_row, inputs = shapes["x"]
-    pairs = rows * spec.chosen
-    # In a round, an expert seldom has more than one small tile of rows. A kernel stored in an engine has only that.
-    is_prompt = isinstance(pairs, int) and pairs > 16 * spec.experts and machine.itemsize == 2
-    tile_rows, columns, step = (64, 64, 64) if is_prompt else (16, 32, 128)
+    pairs, is_half = rows * spec.chosen, machine.itemsize == 2
+    # In a round, an expert seldom has more than one small tile of rows. A kernel stored in an engine serves both.
+    is_round = isinstance(pairs, int) and pairs <= FEW_ROWS * spec.experts // 2
+    has_large_tiles = is_half and not is_round
+    step = step_for(inputs, spec.groups) if is_half and is_round and spec.storage else 64 if is_half else 32
     constants = {"OUTPUTS": spec.width, "INPUTS": inputs, "SHARING": spec.chosen if per_row == 1 else 1}
     constants |= {"GROUPS": spec.groups, "KIND": STORAGES[spec.storage], "HAS_ZEROS": spec.has_zeros}
-    constants |= {"ROWS": tile_rows, "COLUMNS": columns, "STEP": step}
-    grid, stages = (ceil_div(spec.width, columns), spec.experts), 3 if machine.itemsize == 2 else 1
-    return Launch(grid, {"pairs": pairs}, constants, [(rows, spec.chosen, spec.width)], stages=stages)
+    constants |= {"FEW_ROWS": FEW_ROWS, "MANY_ROWS": MANY_ROWS if has_large_tiles else 0}
+    constants |= {"COLUMNS": COLUMNS, "STEP": step}
+    grid = ceil_div(spec.width, COLUMNS), spec.experts
+    return Launch(grid, {"pairs": pairs}, constants, [(rows, spec.chosen, spec.width)], stages=3 if is_half else 1)
 
 
 LIST = Kernel(
@@ -68,15 +72,14 @@ ROUTED = Kernel(
 )
 
 
-def product(x: Tensor, chosen: Tensor, stack: Tensor | Packed, experts: int) -> Tensor:
+def product(x: Tensor, lists: Tensor, counts: Tensor, chosen: int, stack: Tensor | Packed) -> Tensor:
     """As `routed.routed_product`."""
     codes = stack.codes if isinstance(stack, Packed) else stack
-    spec, scale, zero = StackSpec(experts, len(codes) // experts, chosen.shape[1]), x, x  # which are then not read
+    spec, scale, zero = StackSpec(len(counts), len(codes) // len(counts), chosen), x, x  # which are then not read
     if isinstance(stack, Packed):
         spec = replace(
             spec, storage=STORAGES.index(stack.kind), groups=stack.scale.shape[1], has_zeros=stack.zero is not None
         )
         scale, zero = stack.scale, stack.scale if stack.zero is None else stack.zero
-    lists, counts = LIST(spec, chosen=chosen.contiguous())
     words = codes.view(-1).view(torch.int32)
     return ROUTED(spec, lists=lists, counts=counts, x=x.contiguous(), stack=words, scale=scale, zero=zero)[0]

@@ -5,30 +5,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_trt.ops.experts import launches
-from dflash_trt.ops.operation import TORCH
+from dflash_trt.ops.experts.choices import Choices
+from dflash_trt.ops.operation import TRITON
+from dflash_trt.ops.product.library import Reordered
 from dflash_trt.quant.packed import Packed
 
 
-@torch.library.custom_op("dflash_trt::routed_product", mutates_args=())
-def routed_product(
-    x: Tensor,
-    chosen: Tensor,
-    experts: int,
-    kind: str,
-    codes: Tensor,
-    scale: Tensor | None,
-    zero: Tensor | None,
-    candidate: str,
-) -> Tensor:
-    """x [N, k or 1, inputs] times the matrices of the experts chosen [N, k] -> [N, k, outputs].
+def routed_product(x: Tensor, choices: Choices, stack: Tensor | Packed | Reordered, candidate: str) -> Tensor:
+    """x [N, k or 1, inputs] times the matrices of the experts that each row has chosen -> [N, k, outputs]."""
+    chosen = choices.chosen
+    if isinstance(stack, Reordered):
+        order, starts = choices.by_expert
+        products = stack.grouped_product(x.flatten(0, 1)[order // (chosen.shape[1] // x.shape[1])], starts)
+        return torch.empty_like(products).index_copy_(0, order, products).unflatten(0, chosen.shape)
+    if candidate == TRITON:
+        return launches.product(x, *choices.lists, chosen.shape[1], stack)
 
-    The stack is given as the fields of `Packed`. With no scales, `codes` are the weights themselves.
-    """
-    stack = codes if scale is None else Packed(kind, codes, scale, zero)
-    if candidate != TORCH:
-        return launches.product(x, chosen, stack, experts)
-
-    x, outputs = x.expand(*chosen.shape, -1), len(codes) // experts
+    x, outputs = (
+        x.expand(*chosen.shape, -1),
+        len(stack.codes if isinstance(stack, Packed) else stack) // choices.experts,
+    )
 
     def matrix(expert: int) -> Tensor:
         rows = slice(expert * outputs, (expert + 1) * outputs)
@@ -39,7 +35,7 @@ def routed_product(
         for expert in chosen.unique().tolist():
             result[chosen == expert] = F.linear(x[chosen == expert], matrix(expert))
     else:
-        for expert in range(experts):
+        for expert in range(choices.experts):
             result = torch.where(chosen[:, :, None] == expert, F.linear(x, matrix(expert)), result)
     return result
 
@@ -47,8 +43,3 @@ def routed_product(
 def reads_choices(device: torch.device) -> bool:
     """A CUDA graph cannot wait to learn which experts were chosen. So without the kernel, a GPU runs them all."""
     return device.type == "cpu"
-
-
-@routed_product.register_fake
-def _shape_of_product(x: Tensor, chosen: Tensor, experts: int, kind: str, codes: Tensor, *_: object) -> Tensor:
-    return x.new_empty(*chosen.shape, codes.shape[0] // experts)

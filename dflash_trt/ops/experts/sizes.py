@@ -11,7 +11,7 @@ class ExpertSizes(Record):
     count: int = Field(ge=1, le=4096)  # in each layer
     chosen: int = Field(ge=1, le=4096)  # by each token
     width: int = Field(ge=1, le=1 << 19)  # of one expert's inner layer
-    # With gate a and up b. "clamped" is a·sigmoid(alpha·a)·(b + 1), after a is cut off at `limit` and b at ±`limit`.
+    # As in `GateSpec`.
     activation: Literal["silu", "gelu", "clamped"] = "silu"
     alpha: float = 1.0
     limit: float = 0.0
