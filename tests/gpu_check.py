@@ -72,7 +72,7 @@ def run_pytest():
 
 
 def report_costs(manifest, contexts, device):
-    limits = Limits(max(contexts) + 64, 1).on_gpu(())
+    limits = Limits(max(contexts) + 64, 1).on_gpu()
     readers = {graph: random_weights(manifest, graph, device) for graph in manifest.graphs}
     backend = TorchBackend(manifest, readers, limits, device)
     decoder = Models(backend, {"embedding": readers["head"]("lm_head.weight")}, None, limits).decoder()
@@ -138,7 +138,6 @@ def main():
     device = "cpu" if tiny else "cuda"
     check_correctness(device)
     status = run_pytest()
-    torch.compiler.reset()  # the tiny pairs have used up the limit on recompiling
     manifest = qwen3_manifest("8B", "float32", **TOY) if tiny else qwen3_manifest("8B")
     report_costs(manifest, (32, 64) if tiny else CONTEXTS, torch.device(device))
     sys.exit(status)

@@ -17,7 +17,8 @@ from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.cache.state import ModelState
-from dflash_trt.ops.operation import TORCH, Trial
+from dflash_trt.models.state import Recurrent
+from dflash_trt.ops.operation import TORCH, RoundSizes, Trial
 from dflash_trt.ops.registry import OPERATIONS
 from dflash_trt.ops.trials import Verdict, verdict_on
 
@@ -26,14 +27,21 @@ class Backend(ABC):
     name: str
     abilities = Abilities()
 
-    def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool = True) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        limits: Limits,
+        device: torch.device,
+        cuda_graphs: bool = True,
+        with_plugins: bool = False,
+    ) -> None:
         self.manifest, self.limits, self.device = manifest, limits, device
-        self.dtype, self.signatures = manifest.torch_dtype, signatures(manifest)
+        self.dtype, self.signatures = manifest.torch_dtype, signatures(manifest, with_plugins)
         self.verdicts: dict[Trial, Verdict] = {}
         self._round_kernels: set[str] = set()
         self._shared_state: dict[tuple[str, int], ModelState] | None = None
         self.phases = Phases(device)
-        self.runner = GraphRunner(manifest, limits, device, cuda_graphs)
+        self.runner = GraphRunner(self.signatures, manifest.depth, limits, device, cuda_graphs)
 
     @abstractmethod
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
@@ -69,8 +77,11 @@ class Backend(ABC):
         return self.verdicts[trial].candidate
 
     def try_round_kernels(self) -> None:
+        recurrent = next((state.spec for state in self.manifest.all_state if isinstance(state, Recurrent)), None)
         for operation in OPERATIONS:
-            trial = operation.in_a_round and operation.in_a_round(self.manifest.target.vocab_size)
+            trial = operation.in_a_round and operation.in_a_round(
+                RoundSizes(self.manifest.target.vocab_size, recurrent)
+            )
             if trial and self.candidate_for(trial) != TORCH:
                 self._round_kernels.add(operation.name)
 

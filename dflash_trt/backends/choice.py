@@ -91,7 +91,7 @@ def route_for(bundle: Bundle, name: str, length: int | None, slots: int | None, 
     if not gpu or name == "onnxruntime":
         return Route(name, torch.device("cpu"), limits)
     if name == "torch":
-        return Route(name, gpu.device, limits.on_gpu(manifest.all_state))
+        return Route(name, gpu.device, limits.on_gpu())
     engines = find_engines(bundle, name, gpu.sm, length, slots)
     built = engines.record.limits
     limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))

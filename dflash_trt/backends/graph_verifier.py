@@ -7,6 +7,7 @@ from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.cache.state import ModelState
 from dflash_trt.models.state import update_width
+from dflash_trt.ops.rows import LONGEST_ROUND
 from dflash_trt.ops.tree.layout import Path, Tree, chain_layout, take_rows
 
 
@@ -27,9 +28,13 @@ class GraphVerifier(Verifier):
     def prefill(
         self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
     ) -> tuple[Tensor | None, Tensor]:
-        inputs = (self._embed(tokens), position, *chain_layout(len(tokens), tokens.shape[1], tokens.device), span)
-        hidden, taps, *updates = self._backend.run("target", inputs, self.state.tensors(slots))
-        self.state.commit(slots, position, Path(count, tokens.shape[1]), *updates)
+        backend, (batch, rows) = self._backend, tokens.shape
+        depth, ancestors = chain_layout(batch, rows, tokens.device)
+        if backend.abilities.carries_memory and self._updates.shape[2] and rows > LONGEST_ROUND:
+            depth = torch.where(depth < count[:, None], depth, -1)
+        inputs = (self._embed(tokens), position, depth, ancestors, span)
+        hidden, taps, *updates = backend.run("target", inputs, self.state.tensors(slots))
+        self.state.commit(slots, position, Path(count, rows), next(iter(updates), None), backend.uses("delta"))
         self._prefilled = hidden
         if not wants_logits:
             return None, taps
@@ -42,7 +47,7 @@ class GraphVerifier(Verifier):
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
         hidden, taps, *updates = self._backend.run("target", inputs, self.state.tensors(slice(len(position))))
         if updates:
-            self._updates[: len(position), : hidden.shape[1]] = updates[0]
+            self._updates[: len(position), : hidden.shape[1]] = updates[0][:, : hidden.shape[1]]
         return hidden, taps
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -50,7 +55,9 @@ class GraphVerifier(Verifier):
 
     def commit(self, position: Tensor, path: Path) -> None:
         # A row's depth is its final offset, so its RoPE is right wherever it is moved.
-        self.state.commit(slice(len(position)), position, path, self._updates[: len(position)])
+        self.state.commit(
+            slice(len(position)), position, path, self._updates[: len(position)], self._backend.uses("delta")
+        )
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return torch.embedding(self._embedding, tokens).to(self._backend.dtype)

@@ -1,7 +1,7 @@
 """The one owner of CUDA graphs, and of the buffers whose addresses they remember."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.graph_io import signatures
+from dflash_trt.bundle.graph_io import Signature
 from dflash_trt.bundle.limits import MIN_SPAN, Limits
-from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.ops.rows import DECODE_ROWS
 
 MOST_SPANS = 6  # that graphs are captured for. Each is half of the next
@@ -23,9 +22,11 @@ _Recording = tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]
 
 
 class GraphRunner:
-    def __init__(self, manifest: Manifest, limits: Limits, device: torch.device, cuda_graphs: bool) -> None:
-        self._signatures, self._limits, self._device = signatures(manifest), limits, device
-        rounds = limits.largest(manifest.depth)
+    def __init__(
+        self, signatures: Mapping[str, Signature], depth: int, limits: Limits, device: torch.device, cuda_graphs: bool
+    ) -> None:
+        self._signatures, self._limits, self._device = signatures, limits, device
+        rounds = limits.largest(depth)
         rounds["S"] += rounds["S"] % 2  # a backend may add a row, to make their number even
         self._largest = (rounds | {"N": rounds["B"] * rounds["S"]}, rounds | {"B": 1, "S": limits.prefill_rows})
         self._buffers: dict[str, list[Tensor]] = {}

@@ -72,6 +72,9 @@ class Builder:
     def split(self, x: ir.Value, sizes: Sequence[int]) -> list[ir.Value]:
         return self.node("Split", [x, self.constant(list(sizes))], len(sizes), axis=-1)
 
+    def sum(self, x: ir.Value, axis: int) -> ir.Value:
+        return self.op("ReduceSum", x, self.constant([axis]), keepdims=0)
+
     def size(self, x: ir.Value, axis: int) -> ir.Value:
         """The length of one axis, as a vector of one element."""
         return self.slice(self.op("Shape", x, dtype=INT64), 0, axis, axis + 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import inside, read_json_object, write_json
 from dflash_trt.base.validation import Record, checked
-from dflash_trt.bundle.graph_io import Port, Signature
+from dflash_trt.bundle.graph_io import Port, Signature, signatures
 from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
@@ -36,6 +36,9 @@ class EngineRecord(Record):
     def reads_span(self, manifest: Manifest) -> bool:
         """The plugin reads each slot's length on the device."""
         return self.kv_inject == "native" or not manifest.traits.attends_in_our_node
+
+    def signatures(self, manifest: Manifest) -> dict[str, Signature]:
+        return signatures(manifest, with_plugins=self.kv_inject == "plugin")
 
     def inputs_of(self, signature: Signature, manifest: Manifest) -> dict[str, Port]:
         return {

@@ -14,6 +14,7 @@ from torch import Tensor
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, Shape, update_width
+from dflash_trt.ops.rows import LONGEST_ROUND
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Signature:
     outputs: dict[str, Port]
     layers: tuple[LayerState, ...] = ()
     stack: StackSettings | None = None
+    writes_memory: bool = False  # of recurrent layers, as our plugin does
 
     @cached_property
     def state(self) -> dict[str, Port]:
@@ -45,7 +47,8 @@ class Signature:
     @cached_property
     def caches(self) -> dict[str, Port]:
         """The tensors that a step writes. Each is also an output, with `new_` before its name, in the same memory."""
-        return {name: port for name, port in self.state.items() if "_cache_" in name}
+        written = ("key_cache", "value_cache", *["memory"] * self.writes_memory)
+        return {name: port for name, port in self.state.items() if name.startswith(written)}
 
     def caches_of(self, state: Sequence[Tensor]) -> list[Tensor]:
         return [tensor for name, tensor in zip(self.state, state, strict=True) if name in self.caches]
@@ -59,7 +62,7 @@ class Signature:
         return self.outputs | {f"new_{name}": port for name, port in self.caches.items()}
 
 
-def signatures(manifest: Manifest) -> dict[str, Signature]:
+def signatures(manifest: Manifest, with_plugins: bool = False) -> dict[str, Signature]:
     dtype, drafter, hidden = manifest.torch_dtype, manifest.drafter, manifest.target.hidden_size
     rows, taps = Port(dtype, ("B", "S", hidden)), Port(dtype, ("B", "S", manifest.tap_width))
     per_slot, span = Port(torch.int64, ("B",)), Port(torch.int64, ("W",))
@@ -70,13 +73,15 @@ def signatures(manifest: Manifest) -> dict[str, Signature]:
 
     target_state = manifest.state["target"]
     width = update_width(target_state)
-    updates = {"updates": Port(torch.float32, ("B", "S", width))} if width else {}
+    writes_memory = with_plugins and manifest.traits.has_delta_node
+    updates = {"updates": Port(torch.float32, ("B", LONGEST_ROUND if writes_memory else "S", width))} if width else {}
     every = {
         "target": Signature(
             {"embeddings": rows, "position": per_slot, "depth": depth, "ancestors": ancestors, "span": span},
             {"hidden": rows, "taps": taps, **updates},
             target_state,
             manifest.target,
+            writes_memory,
         ),
         "head": head(manifest.target.vocab_size),
     }

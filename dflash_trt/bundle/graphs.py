@@ -53,7 +53,7 @@ def read_graph(bundle: Bundle, graph: str) -> ir.Model:
     if foreign or locations - {own.name}:
         raise DFlashError(f"{path} refers to data outside {own.name}, which is not followed. Export the bundle anew.")
     parsed = ir.from_proto(model)
-    older.adapt_graph(parsed, bundle.manifest.format_version)
+    older.adapt_graph(parsed, bundle.manifest.format_version, bundle.manifest.target.hidden_size)
     return parsed
 
 
@@ -70,6 +70,8 @@ class StoredWeights:
     def __call__(self, name: str) -> Tensor:
         if packed := self.packed(name):
             return packed.expanded()
+        if name not in self._tensors and (parts := older.earlier_parts(name)):
+            return torch.cat(list(map(self, parts)))
         tensor = self._read(name)
         return tensor.T[self._outputs] if tensor.dim() == 2 and is_transposed(name) else tensor
 

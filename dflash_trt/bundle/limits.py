@@ -9,10 +9,12 @@ import torch
 from dflash_trt.base.errors import SettingError
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring, caches_among
+from dflash_trt.ops.delta.spec import LONGEST_SOLVED
 from dflash_trt.ops.rows import DECODE_ROWS
 
 PREFILL_ROWS = 256  # a chunk of a prompt on a CPU
-GPU_PREFILL_ROWS = 1024  # with fewer, a GPU waits for the weights and not for the arithmetic
+GPU_PREFILL_ROWS = 2048  # with fewer, a GPU waits for the weights, and above all for those of experts
+MASKED_PREFILL_ROWS = 1024  # where attention reads a mask, which grows with them
 MOST_PACKED = 4  # short prompts that share a chunk on a GPU
 LARGE_BATCH = 8  # slots. Engines for more have a profile that is tuned for many rows
 MIN_SPAN = 32
@@ -40,11 +42,14 @@ class Limits:
             raise SettingError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
         return cls(length, max_num_seqs)
 
-    def on_gpu(self, states: Iterable[LayerState]) -> "Limits":
-        is_hybrid = any(isinstance(state, Recurrent) for state in states)
-        rows = Recurrent.longest_step if is_hybrid else GPU_PREFILL_ROWS
+    def on_gpu(self, prefill_rows: int = GPU_PREFILL_ROWS) -> "Limits":
         # A prefill profile for one slot, beside a round's for several, makes an engine hold its weights twice.
-        return replace(self, prefill_rows=rows, prefill_slots=min(self.max_num_seqs, MOST_PACKED))
+        return replace(self, prefill_rows=prefill_rows, prefill_slots=min(self.max_num_seqs, MOST_PACKED))
+
+    def without_our_kernels(self, states: Iterable[LayerState]) -> "Limits":
+        """On a GPU."""
+        is_hybrid = any(isinstance(state, Recurrent) for state in states)
+        return self.on_gpu(LONGEST_SOLVED if is_hybrid else MASKED_PREFILL_ROWS)
 
     @property
     def packed_rows(self) -> int:

@@ -27,7 +27,7 @@ from dflash_trt.models.targets.base import Target, TargetSettings
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.quant.packed import MatrixFormat
 
-FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 2
+FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 3
 MANIFEST, TABLES, EXPECTED, TOKENIZER = "manifest.json", "tables.safetensors", "expected.safetensors", "tokenizer"
 DRAFTER_GRAPHS, GRAPH_SUFFIXES = ("drafter", "context", "draft_head"), (".onnx", ".weights")
 DEPTH_WITHOUT_DRAFTER = 15
@@ -50,7 +50,7 @@ class Source(Record):
 
 
 class Manifest(Record):
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     dtype: Dtype
     quantization: Quantization | None
     target: SerializeAsAny[TargetSettings]

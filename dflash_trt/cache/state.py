@@ -6,12 +6,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle.limits import PREFILL_ROWS, SPARE_ROWS, Limits
+from dflash_trt.bundle.limits import GPU_PREFILL_ROWS, MOST_PACKED, SPARE_ROWS, Limits
 from dflash_trt.cache.recurrent_store import RecurrentStore
 from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring
 from dflash_trt.ops.tree.layout import Path
 
-JUNK_ROWS = SPARE_ROWS + PREFILL_ROWS  # how far past a slot's tokens rejected drafts and padding can reach
+JUNK_ROWS = (
+    SPARE_ROWS + GPU_PREFILL_ROWS // MOST_PACKED
+)  # how far past a slot's tokens rejected drafts and padding can reach
 # A copy of all that cannot be taken back to an earlier length. It is kept on the host, and never changed.
 SavedPoint = dict[LayerState, Tensor]
 
@@ -124,12 +126,14 @@ class ModelState:
             self._views[key] = [tensor[slots] for tensor in self._tensors]
         return self._views[key]
 
-    def commit(self, slots: slice, position: Tensor, path: Path, updates: Tensor | None = None) -> None:
+    def commit(
+        self, slots: slice, position: Tensor, path: Path, updates: Tensor | None = None, fused: bool = False
+    ) -> None:
         """Make the accepted rows of the step at position [B] final. A count of 0 changes nothing."""
         for store in self.stores.values():
             if isinstance(store, RecurrentStore):
                 assert updates is not None
-                store.commit(slots, path, updates)
+                store.commit(slots, path, updates, fused)
             else:
                 store.commit(slots, position, path)
 

@@ -41,10 +41,17 @@ def possible_builds(
         "version": toolchain.version,
         "sm": sm,
         "target_backend": target_backend,
-        "limits": limits.on_gpu(manifest.all_state),
         "graph_hashes": {graph: bundle.graph_hash(graph) for graph in manifest.graphs},
     }
-    return [EngineRecord(**common, kv_inject=form, embedded=embedded, files={}) for form, embedded in forms]
+
+    def limits_of(form: str) -> Limits:
+        is_all_ours = form == "plugin" and target_backend == "tensorrt" and manifest.traits.has_delta_node
+        return limits.on_gpu() if is_all_ours else limits.without_our_kernels(manifest.all_state)
+
+    return [
+        EngineRecord(**common, limits=limits_of(form), kv_inject=form, embedded=embedded, files={})
+        for form, embedded in forms
+    ]
 
 
 def _forms_that_run(manifest: Manifest, forms: list[tuple[str, bool]], sm: int) -> list[tuple[str, bool]]:

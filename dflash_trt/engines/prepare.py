@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import InlinePass, NameFixPass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass, InlinePass, NameFixPass, RemoveUnusedNodesPass
 
 from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, Builder
 from dflash_trt.bundle.engine_sets import EngineRecord
@@ -22,12 +22,15 @@ Profile = dict[str, tuple[Shape, ...]]
 
 
 def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered: bool) -> ir.Model:
-    model, signature = read_graph(bundle, graph), signatures(bundle.manifest)[graph]
+    model, signature = read_graph(bundle, graph), record.signatures(bundle.manifest)[graph]
     fixed = record.limits.state_sizes(signature.layers)
     for value in (*model.graph.inputs, *model.graph.outputs):
         # The in-place cache update needs a static length already when it is parsed.
         value.shape = ir.Shape([fixed.get(str(size), size) for size in value.shape or ()])
     _replace_our_nodes(model, bundle.manifest, record)
+    for value in model.graph.outputs:
+        if port := signature.outputs.get(value.name or ""):  # a plugin's updates have other rows than the body's
+            value.shape = ir.Shape(port.shape)
     if lowered and signature.stack:
         lower(model.graph, signature.stack, ONNX_TYPES[bundle.manifest.torch_dtype])
     RemoveUnusedNodesPass()(model)
@@ -59,6 +62,7 @@ def _replace_our_nodes(model: ir.Model, manifest: Manifest, record: EngineRecord
         model.functions.clear()
     else:
         InlinePass()(model)
+        CommonSubexpressionEliminationPass()(model)  # each recurrent layer has worked out the same lineage
 
 
 def _plugin_attributes(embedded: bool) -> dict[str, object]:

@@ -5,7 +5,7 @@ A step only adds rows beside what is remembered. The commit that follows it make
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -13,6 +13,7 @@ from torch import nn
 
 from dflash_trt.base.validation import Record
 from dflash_trt.models.settings import HeadCount, HeadSize, Positions, StackSettings
+from dflash_trt.ops.delta.spec import DeltaSpec
 
 Shape = tuple[int | str, ...]
 
@@ -65,10 +66,8 @@ class Ring(_KeysAndValues):
 class Recurrent(Record):
     """A matrix for each value head, and the convolution's last inputs. Neither can be taken back.
 
-    So a step only reads them. It gives an update for each row, and the commit applies those of the accepted rows.
+    So a round only reads them. It gives an update for each row, and the commit applies those of the accepted rows.
     """
-
-    longest_step: ClassVar[int] = 256  # rows. A step's work grows with their cube
 
     kind: Literal["recurrent"] = "recurrent"
     key_heads: HeadCount
@@ -78,26 +77,13 @@ class Recurrent(Record):
     tail_rows: int = Field(ge=1, le=16)
 
     @property
-    def key_width(self) -> int:
-        return self.key_heads * self.key_size
-
-    @property
-    def value_width(self) -> int:
-        return self.value_heads * self.value_size
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_width + self.value_width
-
-    @property
-    def update_parts(self) -> list[int]:
-        """The widths of a row's keys, corrections, logarithms of decay, and inputs to the convolution."""
-        return [self.key_width, self.value_width, self.value_heads, self.channels]
+    def spec(self) -> DeltaSpec:
+        return DeltaSpec(**self.model_dump(exclude={"kind"}))
 
     def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
         return {
             "memory": (torch.float32, (self.value_heads, self.key_size, self.value_size)),
-            "tail": (torch.float32, (self.tail_rows, self.channels)),
+            "tail": (torch.float32, (self.tail_rows, self.spec.channels)),
         }
 
 
@@ -110,7 +96,7 @@ def caches_among(states: Iterable[LayerState]) -> list[Cache | Ring]:
 
 def update_width(states: Iterable[LayerState]) -> int:
     """The values that a step gives for each row, over all recurrent layers."""
-    return sum(sum(state.update_parts) for state in states if isinstance(state, Recurrent))
+    return sum(sum(state.spec.update_parts) for state in states if isinstance(state, Recurrent))
 
 
 def attention_state(settings: StackSettings, window: int | None) -> Cache | Ring:

@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 from dflash_trt.base.files import cache_folder, fingerprint
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import explaining_write_errors, remove_abandoned, remove_folder
-from dflash_trt.bundle.manifest import FORMAT_VERSION
 from dflash_trt.checkpoints.checkpoint import is_hub_id
+
+_NAMING = 2  # part of every name since release 0.2.0. With another, all models would be exported again
 
 
 def bundles_folder() -> Path:
@@ -31,7 +32,7 @@ class CachedBundle:
             source if is_hub_id(source) else Path(source).expanduser().resolve() for source in (model, draft) if source
         ]
         label = re.sub(r"[^\w.-]", "_", Path(sources[0]).name, flags=re.ASCII).lstrip(".")[:80]
-        settings = fingerprint(sources, quantize, dtype, FORMAT_VERSION)[:8]
+        settings = fingerprint(sources, quantize, dtype, _NAMING)[:8]
         files = fingerprint([_files_of(source) for source in sources if isinstance(source, Path)])[:8]
         return cls(bundles_folder() / f"{label}-{settings}.{files}")
 

@@ -5,8 +5,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from dflash_trt.ops.attention.operation import ATTENTION
+from dflash_trt.ops.delta.operation import DELTA
 from dflash_trt.ops.experts.operation import EXPERTS
+from dflash_trt.ops.gate.operation import GATE
 from dflash_trt.ops.lookup.operation import LOOKUP
+from dflash_trt.ops.norm.operation import NORM
 from dflash_trt.ops.product.operation import PRODUCT
 from dflash_trt.ops.sampling.operation import SAMPLING
 from dflash_trt.ops.tree.operation import TREE
@@ -16,8 +19,11 @@ if TYPE_CHECKING:
 
 OPERATIONS = (
     ATTENTION,
+    DELTA,
     EXPERTS,
     PRODUCT,
+    NORM,
+    GATE,
     SAMPLING,
     TREE,
     LOOKUP,

@@ -121,7 +121,7 @@ def _streaming_backend(bundle: Bundle, length: int) -> StreamingBackend:
     for graph in manifest.graphs:
         readers[graph] = StoredWeights(bundle, graph, stored_columns(sizes.get(graph) or 0))
     exact = manifest.model_copy(update={"dtype": "float32"})
-    return StreamingBackend(exact, readers, Limits(length, 1).on_gpu(()), torch.device("cpu"))
+    return StreamingBackend(exact, readers, Limits(length, 1).on_gpu(), torch.device("cpu"))
 
 
 def _target_results(models: Models, tokens: Tensor) -> dict[str, Tensor]:

@@ -17,35 +17,33 @@ from dflash_trt.base.machine import release_memory
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.graphs import StoredWeights
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import FORMAT_VERSION, Bundle, Manifest
 from dflash_trt.engines.build import build_graphs
 from dflash_trt.export.writer import write_graph_files
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.ops import trials
-from dflash_trt.ops.operation import Random
+from dflash_trt.ops.operation import ROUND_ROWS, TURN_PROMPT_ROWS, TURN_ROUNDS, Random
 from dflash_trt.ops.tree.layout import chain_layout
 from dflash_trt.verify.expected import CONTEXT, TOLERANCES, relative_error
 
 TORCH_ROUTE = "torch"
-# What is timed is an agent's turn: a tool's result is read after a long context, and an answer is written.
-TURN_CONTEXT, TURN_PROMPT, TURN_ROUNDS = 32768, 2000, 60
-ROUND_ROWS = 16
+TURN_CONTEXT = 32768  # the tokens before the turn that is timed
 
 
 def routes_by_speed(bundle: Bundle, records: Sequence[EngineRecord], device: torch.device) -> list[str]:
     """`TORCH_ROUTE`, and the `attention` of those records that agree with torch, the fastest first."""
-    limits = records[0].limits
-    limits = replace(limits, max_model_len=min(limits.max_model_len, TURN_CONTEXT), max_num_seqs=1, prefill_slots=1)
+    limits = Limits(min(records[0].limits.max_model_len, TURN_CONTEXT), 1)
     weights, seconds = StoredWeights(bundle, "target"), dict[str, float]()
     with tempfile.TemporaryDirectory(dir=bundle.folder, prefix=".trial", suffix=".partial") as folder:
         sample = Bundle(Path(folder), _first_layers(bundle.manifest))
         write_graph_files(sample.folder, "target", weights, sample.manifest, lambda _: None)
-        expected, torch_seconds = _run(TorchBackend(sample.manifest, {"target": weights}, limits, device))
+        expected, torch_seconds = _run(TorchBackend(sample.manifest, {"target": weights}, limits.on_gpu(), device))
         for record in records:
             if not record.embedded and record.model_copy(update={"embedded": True}).attention in seconds:
                 continue  # the plugin has worked in its better form, and both run the same kernels
             try:
-                own = record.model_copy(update={"limits": limits})
+                own = record.model_copy(update={"limits": replace(limits, prefill_rows=record.limits.prefill_rows)})
                 seconds[record.attention] = _engine_seconds(sample, own, device, expected)
             except Exception as error:  # TensorRT, Triton and a C compiler can each fail in their own way
                 log.warning("Leaving out %s: %.300s", record.attention, error)
@@ -98,8 +96,8 @@ def _run(backend: Backend) -> tuple[Tensor, float]:
             inputs = (embeddings[:, :rows], position, *chain_layout(1, rows, device), torch.arange(span, device=device))
             return lambda: backend.run("target", inputs, state)[0]
 
-        hidden = step(CONTEXT, 0)().to("cpu", torch.float32, copy=True)
+        hidden = step(min(CONTEXT, chunk_rows), 0)().to("cpu", torch.float32, copy=True)
         round_seconds, chunk_seconds = (
             trials.seconds(step(rows, limits.max_model_len)) for rows in (ROUND_ROWS, chunk_rows)
         )
-    return hidden, TURN_ROUNDS * round_seconds + TURN_PROMPT / chunk_rows * chunk_seconds
+    return hidden, TURN_ROUNDS * round_seconds + TURN_PROMPT_ROWS / chunk_rows * chunk_seconds

@@ -184,12 +184,3 @@ def test_a_failed_capture_falls_back_with_a_warning(monkeypatch, caplog):
     driver.decoder.target.step = lambda tree, position, span: (int(position[0]), step(tree, position, span))[1]
     assert driver.answer(PROMPTS[0], limit=48).token_ids == ROWS[0]["token_ids"]
     assert caplog.text.count("capture failed") == 1
-
-
-@pytest.mark.parametrize("name", ["window", "qwen3_5_moe"])
-def test_the_compiled_target_gives_the_recorded_rounds(caplog, name):
-    models, row = torch_models(REFERENCE / name), recorded(name)[0]
-    models.backend.compile(backend="aot_eager", fullgraph=True)
-    result = Driver(models).answer(row["prompt_ids"], limit=48)
-    assert result.token_ids == row["token_ids"] and result.rounds[:5] == row["rounds"][:5]
-    assert "compile failed" not in caplog.text

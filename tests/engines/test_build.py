@@ -318,7 +318,7 @@ def test_with_8_slots_an_engine_holds_its_weights_once(tmp_path, only_rtx, monke
     monkeypatch.setattr(toolchain, "_collecting_logger", verbose_logger)
     for graph in ("target", "drafter"):
         messages.clear()
-        build.build_graphs(Bundle(tmp_path, manifest), record_for(Limits(4096, 8).on_gpu(())), [graph], tmp_path)
+        build.build_graphs(Bundle(tmp_path, manifest), record_for(Limits(4096, 8).on_gpu()), [graph], tmp_path)
         (held,) = re.findall(r"Total Weights Memory: (\d+)", " ".join(messages))
         assert int(held) == pytest.approx((tmp_path / f"{graph}.weights").stat().st_size, rel=0.02)
 

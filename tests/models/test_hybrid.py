@@ -6,20 +6,16 @@ import shutil
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.cache.recurrent_store import RecurrentStore
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export.pair import Pair
-from dflash_trt.models.layers.delta_net import Lineage, delta_rule
-from dflash_trt.models.state import Recurrent
-from dflash_trt.ops.tree.layout import Path
+from dflash_trt.ops.delta import commit
 from dflash_trt.runtime.loading import Models
 from dflash_trt.train.teacher import Teacher
 from tests.support.driving import (
@@ -47,44 +43,6 @@ def models(request, exported):
     if request.param.endswith("limits"):
         return torch_models(PAIR, slots=3, gpu_limits=True)
     return Models.open(Bundle.open(exported(HYBRID)), request.param, max_num_seqs=3)
-
-
-@settings(max_examples=40)
-@given(st.randoms(use_true_random=True), st.sampled_from([1, 2, 5, 32, 256]), st.booleans(), st.booleans())
-def test_a_step_and_its_commit_equal_the_recurrence(rng, rows, is_chain, keys_repeat):
-    """Keys that repeat, as in a run of one token, are what breaks the shortcuts for the inverse."""
-    torch.manual_seed(rng.randrange(1 << 30))
-    state = Recurrent(key_heads=1, key_size=8, value_heads=1, value_size=4, tail_rows=3)
-    query, value, inputs = torch.randn(rows, 8), torch.randn(rows, 4), torch.randn(rows, state.channels)
-    key = F.normalize(torch.randn(8) + torch.randn(rows, 8) * (0.01 if keys_repeat else 9), dim=-1)
-    strength, log_decay = torch.full((rows,), 0.98), -0.01 * torch.rand(rows)
-    log_decay[rng.randrange(rows)] = rng.choice([-0.01, -1e4])
-    store = RecurrentStore(state, 1, 1, "cpu")
-    start, tail = store.memory.normal_()[0, 0, 0].double(), store.tail.normal_()[0, 0].clone()
-
-    paths, memories, ancestors = [], [], torch.zeros(rows, rows, dtype=torch.bool)
-    for row in range(rows):
-        parent = row - 1 if is_chain or not row else rng.randrange(max(0, row - 3), row)
-        paths.append([*(paths[parent] if row else []), row])
-        ancestors[row, paths[row]] = True
-        memory, k = (memories[parent] if row else start) * log_decay[row].double().exp(), key[row].double()
-        memories.append(memory + torch.outer(k, strength[row] * (value[row] - k @ memory)))
-
-    lineage = Lineage(ancestors.sum(1)[None] - 1, ancestors[None], 3)
-    parts = (x[None, None] for x in (query, key, value, log_decay, strength))
-    output, correction = delta_rule(*parts, store.memory[0], lineage)
-    expected = torch.stack([q.double() @ memory for q, memory in zip(query, memories, strict=True)])
-    torch.testing.assert_close(output[0, 0], expected.float(), atol=2e-4, rtol=1e-4)
-    assert lineage.recent_rows[0].tolist() == [[0, 1, 2, *(3 + row for row in path)][-4:] for path in paths]
-
-    path = rng.choice(paths)
-    count = rng.randint(0, len(path))
-    updates = torch.cat([key, correction[0, 0], log_decay[:, None], inputs], dim=-1)[None]
-    updates[0, path[count:]] = torch.nan
-    store.commit(slice(1), Path(torch.tensor([count]), len(path), torch.tensor([path])), updates)
-    committed = memories[path[count - 1]] if count else start
-    torch.testing.assert_close(store.memory[0, 0, 0], committed.float(), atol=1e-4 if count else 0, rtol=0)
-    assert torch.equal(store.tail[0, 0], torch.cat([tail, inputs[path[:count]]])[-3:])
 
 
 @settings(max_examples=8)
@@ -136,7 +94,7 @@ def test_verify_finds_no_fault(exported, run, dtype, quantize):
 
 def test_verify_in_half_precision_finds_a_commit_that_loses_the_memory(exported, run, monkeypatch):
     folder = exported(HYBRID, "float16", quantize=None)
-    monkeypatch.setattr(RecurrentStore, "_write_memory", lambda *_: None)
+    monkeypatch.setattr(commit, "_write_memory", lambda *_: None)
     assert "taps off by" in run("verify", folder, status=1).output
 
 

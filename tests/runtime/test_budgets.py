@@ -67,7 +67,7 @@ def measure(monkeypatch):
     monkeypatch.setattr("dflash_trt.backends.base.verdict_on", lambda *_: Verdict(TRITON, ""))
 
     def measured(slots, work, lookup=False):
-        modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu(())
+        modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu()
         backend = TorchBackend(MANIFEST, {g: module.get_parameter for g, module in modules.items()}, limits, META)
         decoder = Models(backend, {"embedding": modules["head"].lm_head.weight}, None, limits).decoder(lookup=lookup)
         meter, run = Meter(), backend.run
@@ -175,7 +175,7 @@ def test_after_start_up_200_mixed_requests_cause_no_capture_and_no_new_context(o
 
 @pytest.mark.parametrize("length", [600, 4096, 9000, 40960])
 def test_every_span_that_a_round_can_need_is_captured(length):
-    runner = GraphRunner(MANIFEST, Limits(length, 1), META, cuda_graphs=True)
+    runner = GraphRunner({}, MANIFEST.depth, Limits(length, 1), META, cuda_graphs=True)
     runner.captures, launched = True, set()
     decoder = SimpleNamespace(backend=SimpleNamespace(runner=runner), slot_count=1, batch_for=int, collect=list)
     decoder.launch = lambda plan, needs, batch, held: launched.add((plan, runner.span_for(held + plan.rows)))

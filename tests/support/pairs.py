@@ -32,7 +32,7 @@ def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gp
     """A pair on the torch backend, straight from its checkpoints."""
     pair, limits = Pair(folder / "target", folder / "drafter"), Limits(length, slots)
     manifest = pair.manifest("float32")
-    limits = limits.on_gpu(manifest.all_state) if gpu_limits or device != "cpu" else limits
+    limits = limits.on_gpu() if gpu_limits or device != "cpu" else limits
     backend = TorchBackend(manifest, pair.readers(), limits, torch.device(device), 1, cuda_graphs)
     return Models(backend, {name: table.to(device) for name, table in pair.tables().items()}, pair.tokenizer, limits)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ class TensorRtBackend(Backend):
         graphs: Sequence[str] | None = None,
     ) -> None:
         record = engines.record
-        super().__init__(manifest, record.limits, device, cuda_graphs)
+        super().__init__(manifest, record.limits, device, cuda_graphs, with_plugins=record.kv_inject == "plugin")
+        self.abilities = replace(self.abilities, carries_memory=self.signatures["target"].writes_memory)
         self.engine_set, self._trt = engines, import_tensorrt(record.flavour)
         self.runner.reads_span = record.reads_span(manifest)
         if record.kv_inject == "plugin" and not record.embedded:

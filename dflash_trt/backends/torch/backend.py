@@ -1,19 +1,18 @@
-"""The torch definition itself: compiled and captured on a GPU, and the oracle on a CPU."""
+"""The torch definition itself: with kernels and CUDA graphs on a GPU, and the oracle on a CPU."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend
-from dflash_trt.base.progress import log
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.layers.attention import Attention
-from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.ops.operation import TORCH, Operating
@@ -31,6 +30,7 @@ class HasPackedWeights(Protocol):
 
 class TorchBackend(Backend):
     name = "torch"
+    abilities = Abilities(carries_memory=True)
 
     def __init__(
         self,
@@ -54,8 +54,8 @@ class TorchBackend(Backend):
             layer for model in self.modules.values() for layer in model.modules() if isinstance(layer, Attention)
         ]
         self.runner.reads_span = any(layer.candidate == TORCH for layer in attention)
-        if device.type == "cuda" and "target" in self.modules:
-            self.compile()
+        if self.runner.reads_span and self.runner.stream:  # a mask for a whole chunk of a long prompt takes gigabytes
+            self.limits = replace(limits, prefill_rows=min(limits.prefill_rows, PREFILL_ROWS))
 
     @property
     def description(self) -> str:
@@ -80,13 +80,6 @@ class TorchBackend(Backend):
         expanded = sum(self.manifest.weight_counts().values()) * self.dtype.itemsize
         return self.device.type != "cpu" or expanded > MOST_EXPANDED_BYTES
 
-    def compile(self, **options: Any) -> None:
-        """Fuse the small operations of the target's layers. All layers share the compiled code."""
-        compiled = cache(lambda function: _compiled(function, options))
-        for layer in self.modules["target"].modules():
-            for name in ("start", "finish") if isinstance(layer, DecoderLayer) else ():
-                setattr(layer, name, compiled(getattr(type(layer), name)).__get__(layer))
-
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         with self.phases(f"{graph} graph"):
             if graph == "context":
@@ -104,21 +97,3 @@ class TorchBackend(Backend):
                 yield
         finally:
             torch.set_num_threads(usual)
-
-
-def _compiled(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    """The compiled function, or the plain one from the moment that compiling fails."""
-    from torch._dynamo.exc import TorchDynamoException
-
-    current = torch.compile(function, dynamic=True, **options)
-
-    def call(*arguments: Any) -> Any:
-        nonlocal current
-        try:
-            return current(*arguments)
-        except TorchDynamoException as error:  # a Jetson often has no C compiler for Triton
-            log.warning("torch.compile failed, so the target runs uncompiled, more slowly: %.200s", error)
-            current = function
-            return function(*arguments)
-
-    return call

@@ -10,10 +10,11 @@ from dflash_trt.models.config import FULL, RopeConfig, StackConfig
 from dflash_trt.models.layers.attention import SelfAttention, Step
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.delta_net import DeltaNet
-from dflash_trt.models.layers.mlp import Mlp
-from dflash_trt.models.settings import HeadCount, HeadSize
+from dflash_trt.models.layers.mlp import Gate, Mlp
+from dflash_trt.models.settings import HeadCount, HeadSize, StackSettings
 from dflash_trt.models.state import Recurrent
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.ops.gate.gate import GateSpec
 
 
 class MultimodalRopeConfig(RopeConfig):
@@ -61,14 +62,19 @@ class Qwen35Config(StackConfig):
 class GatedAttention(SelfAttention):
     """`q_proj` gives each head's query and then its gate, which scales that head's output."""
 
+    def __init__(self, settings: StackSettings, window: int | None) -> None:
+        super().__init__(settings, window)
+        self.gated = Gate(GateSpec("sigmoid"))
+
     def projections(self) -> dict[str, int]:
         return super().projections() | {"q_proj": 2 * self.query_size}
 
     def forward(self, x: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
         paired, key, value = self.qkv_proj.parts(x)
         by_head = paired.unflatten(2, (self.query_size // self.head_size, 2 * self.head_size))
-        query, gate = (part.flatten(2) for part in by_head.split([self.head_size] * 2, dim=-1))
-        return self.o_proj(self.attend(query, key, value, step, state) * gate.sigmoid())
+        query, gate = by_head.split([self.head_size] * 2, dim=-1)
+        attended = self.by_head(self.attend(query.flatten(2), key, value, step, state))
+        return self.o_proj(self.gated(gate, attended).flatten(2))
 
 
 class Qwen35(TargetSettings):

@@ -19,7 +19,7 @@ def chosen_limits(footprint: Footprint, gpu: Gpu | None, length: int | None, slo
     most, steps = footprint.stack.max_positions, _ON_A_GPU if gpu else _ON_ANY_DEVICE
     candidates = [Limits.resolve(footprint.stack, length or min(own, most), slots or count) for own, count in steps]
     if gpu:
-        candidates = [limits.on_gpu(footprint.states) for limits in candidates]
+        candidates = [limits.on_gpu() for limits in candidates]
     memory = device_memory(gpu.device) if gpu else host_memory()
     budget = memory - GPU_RESERVE_BYTES if gpu else int(HOST_SHARE * memory)
     if fitting := [limits for limits in candidates if footprint.plan(limits).total_bytes <= budget]:

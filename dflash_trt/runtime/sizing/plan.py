@@ -82,7 +82,7 @@ class Footprint:
     def _scratch_bytes(self, limits: Limits) -> int:
         """An estimate of what the largest round and the largest chunk of a prompt take on a GPU."""
         stack, states, itemsize = self.stack, self.states, self.dtype.itemsize
-        limits, rows = limits.on_gpu(states), limits.max_num_seqs * DECODE_ROWS
+        limits, rows = limits.on_gpu(), limits.max_num_seqs * DECODE_ROWS
         # Logits as the head gives them, in float32, with penalties or masks, and for drafts or log-probabilities.
         logits = rows * stack.vocab_size * (itemsize + 3 * 4)
         # A layer's widest activations and the taps, for the most rows that an engine's profile admits.

@@ -64,7 +64,7 @@ def planned_manifest(target: Config, drafter: DrafterSettings | None, dtype: str
 
 def describe_memory(footprint: Footprint, length: int | None, slots: int, gpu_bytes: int | None) -> Summary:
     limits = Limits.resolve(footprint.stack, length, slots)
-    limits = limits.on_gpu(footprint.states) if gpu_bytes else limits
+    limits = limits.on_gpu() if gpu_bytes else limits
     plan = footprint.plan(limits)
     memory = {
         "dtype": str(footprint.dtype).removeprefix("torch."),
