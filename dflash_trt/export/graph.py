@@ -16,6 +16,7 @@ from torch import nn
 from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, OPSET, Builder
 from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.graphs import is_transposed
+from dflash_trt.export.repeats import Repeats
 from dflash_trt.export.weights_file import WeightsFile
 from dflash_trt.models.layers.weighted import fill, owned_weights
 from dflash_trt.models.state import caches_among
@@ -67,18 +68,26 @@ def check_graph(path: Path) -> None:
 
 def traced(module: nn.Module, signature: Signature) -> bytes:
     """The graph of a module on the meta device, serialised, with each weight as a further input."""
-    model = _export(module, signature)
+    repeats = Repeats(module, signature)
+    model = _export(repeats.module, repeats.signature)
     graph = model.graph
-    for name, _ in module.named_parameters():
-        weight = graph.initializers.pop(name)
+    inputs = dict(zip([*signature.inputs, *repeats.state_names], graph.inputs, strict=True))
+    for name, _ in repeats.module.named_parameters():
+        inputs[name] = weight = graph.initializers.pop(name)
         weight.const_value = weight.shape = None  # so that the optimiser neither reads it nor reasons about its layout
-        graph.inputs.append(weight)
+    repeats.expand(graph, inputs)
+    graph.inputs.clear()
+    graph.inputs.extend(inputs[name] for name in (*signature.all_inputs, *dict(module.named_parameters())))
+
     calls = [node for node in graph if node.domain == DOMAIN]
     for call in {call.op_type: call for call in calls}.values():
         function = our_nodes()[call.op_type].function(call)
         model.functions[function.identifier()] = function
     while len(graph.outputs) > len(signature.outputs):
         graph.outputs.pop()
+    if updates := [call.outputs[-1] for call in calls if our_nodes()[call.op_type].gives_update]:
+        graph.append(joined := ir.node("Concat", updates, {"axis": -1}))  # the trace has only one layer's of each kind
+        graph.outputs[-1] = joined.outputs[0]
     graph.outputs.extend(state for call in calls for state in call.outputs[: our_nodes()[call.op_type].state_outputs])
     optimizer.fold_constants(model)
     for tidy in (passes.IdentityEliminationPass, passes.CommonSubexpressionEliminationPass):
@@ -148,14 +157,8 @@ def _silu(x: Any) -> Any:
     return op.Mul(x, op.Sigmoid(x))
 
 
-def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
-    """With no branch, in a form whose exponential cannot overflow."""
-    return op.Add(op.Relu(x), op.Softplus(op.Neg(op.Abs(x))))
-
-
 _TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.linear.default: _linear,
     torch.ops.aten.rms_norm.default: _rms_norm,
     torch.ops.aten.silu.default: _silu,
-    torch.ops.aten.softplus.default: _softplus,
 }

@@ -13,7 +13,7 @@ trace_anew = graph.traced  # for tests that change the models' code while they r
 
 def keep_traces(folder):
     """A trace is reused only while the settings, the libraries and every file that it came from are the same."""
-    parts = ("models", "ops", "export")
+    parts = ("base", "quant", "ops", "models", "export")
     files = sorted(path for part in parts for path in (ROOT / "dflash_trt" / part).rglob("*.py"))
     files = [path for path in files if path.stem != "kernels"]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
