@@ -1,12 +1,13 @@
 import os
 import shutil
-from functools import cache
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from dflash_trt import export_bundle
+from dflash_trt.base.files import fingerprint
 from tests.support.pairs import REFERENCE
 from tests.support.traces import keep_traces
 
@@ -28,12 +29,17 @@ def _private_cache(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """A reference pair's bundle, exported once and not to be changed."""
+    """A reference pair's bundle, exported once for all workers and not to be changed."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
-    @cache
     def export(name="qwen3", dtype="float32", **options):
-        folder = tmp_path_factory.mktemp("bundle") / name
-        return export_bundle(REFERENCE / name / "target", REFERENCE / name / "drafter", folder, dtype=dtype, **options)
+        given = sorted((key, value) for key, value in options.items() if value is not None)
+        folder = shared / "bundles" / fingerprint(dtype, repr(given)) / name
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                export_bundle(REFERENCE / name / "target", REFERENCE / name / "drafter", folder, dtype=dtype, **options)
+        return folder
 
     return export
 
