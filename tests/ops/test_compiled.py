@@ -1,0 +1,56 @@
+"""Budgets for the machine code of every kernel, at the sizes of real models. NVIDIA's assembler needs no GPU."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from dflash_trt.ops.registry import OPERATIONS, PLUGIN_KERNELS
+from tests.support.pairs import ROOT
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module")
+def compiled(pytestconfig):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(pytestconfig.cache.mkdir("triton"))
+
+    @cache
+    def compile_for(sm):
+        command = [sys.executable, "-m", "tests.support.compile_kernel", str(sm)]
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert not done.returncode, done.stderr
+        return list(map(json.loads, done.stdout.splitlines()))
+
+    return compile_for
+
+
+@pytest.mark.parametrize("sm", [80, 86, 87, 89, 90, 120])
+def test_every_kernel_compiles_without_spills(compiled, sm):
+    assert {kernel["operation"] for kernel in compiled(sm)} == {operation.name for operation in OPERATIONS}
+    assert [kernel for kernel in compiled(sm) if kernel["spilled"]] == []
+    stored = {kernel.source.partition(".")[2] for kernel in PLUGIN_KERNELS}
+    for kernel in compiled(sm):  # TensorRT launches a stored kernel plainly, which allows less
+        is_stored = kernel["kernel"] in stored
+        assert kernel["shared"] <= (48 if is_stored else 99) << 10, kernel
+
+
+def test_one_slot_of_qwen3_8b_fills_an_h100(compiled):
+    first = next(kernel for kernel in compiled(90) if kernel["kernel"] == "attend_kernel")
+    assert math.prod(first["grid"]) >= 132 * 0.9
+
+
+@pytest.mark.parametrize("sm", [86, 89])
+@pytest.mark.parametrize(("kind", "most"), [("int4", 4), ("fp4", 6)])
+def test_instructions_for_each_weight_in_a_round(compiled, sm, kind, most):
+    wanted = {"KIND": kind, "ROWS": 16, "HAS_ZEROS": False}
+    (kernel,) = [
+        k for k in compiled(sm) if k["kernel"] == "product_kernel" and wanted.items() <= k["constants"].items()
+    ]
+    weights_a_thread = kernel["constants"]["COLUMNS"] * kernel["constants"]["STEP"] / kernel["threads"]
+    assert 1 < kernel["loop_instructions"] / weights_a_thread <= most
