@@ -172,8 +172,9 @@ def _creator(trt: Any, kernel: Kernel[Any]) -> Any:
 
 
 def _launch(kernel: Kernel[Any], fields: dict[str, float], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    if len(inputs) < len(kernel.inputs):  # release 0.1.0 left the norm's weight out if there was none
-        inputs, fields = [*inputs, inputs[0]], fields | {"epsilon": 0.0}
+    # Engines of earlier releases have no page table, and those of 0.1.0 left a missing norm's weight out.
+    missing = list(kernel.inputs)[len(inputs) :]
+    inputs, fields = inputs + inputs[:1] * len(missing), fields | ({"epsilon": 0.0} if "key_norm" in missing else {})
     tensors = dict(zip([*kernel.inputs, *kernel.outputs], [*inputs, *outputs], strict=True))
     for after, before in kernel.in_place.items():
         if tensors[before].data_ptr() != tensors[after].data_ptr():

@@ -64,7 +64,7 @@ class Kernel(Generic[Spec]):
 
     def planned(self, fields: Fields, shapes: Sequence[Sequence[Any]]) -> Launch:
         """For a plugin's fields, and the shapes of its inputs in order."""
-        by_name = dict(zip(self.inputs, shapes, strict=True))
+        by_name = dict(zip(self.inputs, shapes, strict=False))
         return self.plan(_from_fields(self.spec, fields), by_name, _from_fields(Machine, fields))
 
     def model_type_among(self, input_types: Sequence[Any]) -> Any:
@@ -113,6 +113,12 @@ def _row_stride(columns: Tensor) -> int:
 
 def ceil_div(size: Any, by: Any) -> Any:
     return (by + size - 1) // by if isinstance(size, int) else (size + by - 1) // by
+
+
+def at_least_once(room: int, size: Any) -> Any:
+    """How often the size goes into the room, or else 1. TensorRT's symbols have no maximum."""
+    times = (size * 0 + room) // size
+    return times + (size * 0 + 1) // (times + 1)
 
 
 def multiprocessors(device: torch.device) -> int:

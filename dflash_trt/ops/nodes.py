@@ -18,6 +18,8 @@ class Lowering:
     hidden_size: int
     machine: Machine
     plugin_attributes: Mapping[str, Any] | None  # which make TensorRT take a node for a plugin. None without plugins
+    page_tables: Mapping[ir.Value, ir.Value]  # for each cache of keys that is a pool
+    rounds_pages: bool
 
     def plugin(self, g: Builder, kernel: Kernel[Any], spec: Any, **given: ir.Value) -> list[ir.Value]:
         assert self.plugin_attributes is not None

@@ -5,6 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from dflash_trt.backends.torch import backend as pytorch
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import Plan
 from dflash_trt.models.layers.linear import matrices
-from dflash_trt.ops.attention import launches
+from dflash_trt.ops.attention import attention, launches, pages
 from dflash_trt.ops.experts import routed
 from dflash_trt.ops.experts.choices import Choices
 from dflash_trt.ops.launch import Kernel
@@ -57,6 +58,31 @@ def test_attention_in_every_type_and_head_size(dtype, size):
         pytest.skip("the interpreter multiplies bfloat16 matrices as integers")
     case = make_case(0, [0, 40], 5, dtype, size)
     assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(0, 999),
+    st.lists(st.sampled_from([0, 1, 31, 32, 100, 290]), min_size=1, max_size=2),
+    st.sampled_from([1, 16, 33, 50]),
+    st.sampled_from([{}, {"context": 9}, {"size": 8}, {"size": 80, "group": 3}, {"dtype": torch.float16, "size": 256}]),
+    st.booleans(),
+)
+def test_attention_through_pages_in_any_order(seed, positions, rows, variant, rounded):
+    case = make_case(seed, positions, rows, **variant)
+    dense, case.spec = case.run(attention), replace(case.spec, paged=True, rounded=rounded)
+    by_torch, found = (case.run(module, DEVICE, unused=torch.nan) for module in (attention, launches))
+    one_step = 0.04  # of an int8 code. A last bit can tip a value over
+    for ours, theirs in zip(found, by_torch, strict=True):
+        torch.testing.assert_close(ours, theirs, atol=one_step if rounded else TOLERANCES[ours.dtype], rtol=0)
+        assert (ours - theirs).float().abs().mean() < TOLERANCES[ours.dtype]
+    torch.testing.assert_close(by_torch[2], dense[2], atol=0.08 if rounded else 2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("size", [8, 256])
+def test_the_rotation_is_hadamards(size):
+    expected = torch.from_numpy(scipy.linalg.hadamard(size)).float() / size**0.5
+    torch.testing.assert_close(pages.spread(torch.eye(size)), expected)
 
 
 def test_attention_with_sinks():

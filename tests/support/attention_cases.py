@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
-from dflash_trt.ops.attention import attention
+from dflash_trt.ops.attention import attention, pages
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout, as_bits
 
@@ -29,9 +30,23 @@ class Case:
         def moved(parts):
             return type(parts)(*(part.to(device) if torch.is_tensor(part) else part for part in vars(parts).values()))
 
+        if self.spec.paged:
+            caches = in_shuffled_pages(caches, self.spec.rounded)
         rest = (self.values.to(device), self.first_row.to(device), moved(self.queries), moved(self.layout))
         attended = module.kv_inject(self.spec, caches, moved(self.keys), *rest)
+        if self.spec.paged:
+            end, span = self.first_row.to(device) + self.values.shape[1], self.caches[0].shape[2]
+            words = [pages.read(pool, caches[2], span, end) for pool in caches[:2]]
+            caches = [pages.from_words(own, attended.dtype, self.spec.rounded) for own in words]
         return [*(cache.cpu().nan_to_num(0) for cache in caches), attended.cpu()]
+
+
+def in_shuffled_pages(caches, rounded, page_rows=32):
+    """Two pools and their table."""
+    padded = [F.pad(cache, (0, 0, 0, -cache.shape[2] % page_rows), value=torch.nan) for cache in caches]
+    pools = [pages.as_words(own, rounded).unflatten(2, (-1, page_rows)).transpose(1, 2).flatten(0, 1) for own in padded]
+    order = torch.randperm(len(pools[0]), generator=torch.Generator().manual_seed(0)).to(pools[0].device)
+    return [*(pool[order].contiguous() for pool in pools), order.argsort().int().view(len(caches[0]), -1)]
 
 
 def make_case(seed, positions, rows, dtype=torch.float32, size=16, group=2, window=0, ring=False, context=0, **more):

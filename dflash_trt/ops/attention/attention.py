@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dflash_trt.ops.attention import pages
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout
 
 _WITHOUT_CUDNN = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it stalls to make a plan for each new shape
@@ -44,14 +45,20 @@ def normed_and_rotated(rows: Rows, epsilon: float) -> Tensor:
 
 
 def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tensor, first_row: Tensor) -> list[Tensor]:
-    """Write keys and values [B, S, kv heads, d] into the two caches [B, kv heads, C, d], from first_row [B] on."""
+    """Write keys and values [B, S, kv heads, d] into the two caches [B, kv heads, C, d], from first_row [B] on.
+
+    If they are paged, they are two pools and their table.
+    """
     if torch.compiler.is_exporting():
         inputs = [*caches, keys.heads, values, keys.cos, keys.sin, first_row, keys.norm_weight]
         return _onnx_node("KvWrite", spec, inputs, like=caches)
     slots = torch.arange(len(values), device=values.device)[:, None]
     rows = first_row[:, None] + torch.arange(values.shape[1], device=values.device)
-    caches[0][slots, :, rows] = normed_and_rotated(keys, spec.epsilon)
-    caches[1][slots, :, rows] = values
+    for cache, heads in zip(caches, (normed_and_rotated(keys, spec.epsilon), values), strict=False):
+        if spec.paged:
+            pages.write(cache, caches[2], rows, pages.as_words(heads, spec.rounded))
+        else:
+            cache[slots, :, rows] = heads
     return caches
 
 
@@ -71,8 +78,9 @@ def kv_inject(
         read = [queries.heads, queries.cos, queries.sin, layout.position, layout.first_query, layout.depth, layout.sees]
         inputs = [*written, *read, mask, queries.sinks, keys.norm_weight, queries.norm_weight]
         return _onnx_node("KvInject", spec, inputs, like=[*caches, queries.heads])[2]
-    key_cache, value_cache = (cache[:, :, : mask.shape[3]] for cache in kv_write(spec, caches, keys, values, first_row))
-    query = normed_and_rotated(queries, spec.epsilon).transpose(1, 2)
+    kv_write(spec, caches, keys, values, first_row)
+    key_cache, value_cache = _first_rows(spec, caches, mask.shape[3], first_row + values.shape[1], values.dtype)
+    query = _spread_if(spec.rounded, normed_and_rotated(queries, spec.epsilon)).transpose(1, 2)
     slots, heads, _, size = query.shape
     kv_heads = key_cache.shape[1]
     # Heads that share keys become rows of one head: the fused kernels take a mask only that way.
@@ -84,7 +92,18 @@ def kv_inject(
     else:
         with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
             mixed = F.scaled_dot_product_attention(folded, key_cache, value_cache, mask, scale=spec.scale)
-    return mixed.reshape(query.shape).transpose(1, 2)
+    return _spread_if(spec.rounded, mixed.reshape(query.shape).transpose(1, 2))
+
+
+def _first_rows(spec: AttentionSpec, caches: list[Tensor], span: int, end: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """The keys and the values, each [B, kv heads, span, d]. No row from end [B] on is seen."""
+    if not spec.paged:
+        return [cache[:, :, :span] for cache in caches]
+    return [pages.from_words(pages.read(pool, caches[2], span, end), dtype, spec.rounded) for pool in caches[:2]]
+
+
+def _spread_if(rounded: bool, heads: Tensor) -> Tensor:
+    return pages.spread(heads).to(heads.dtype) if rounded else heads
 
 
 def _onnx_node(name: str, spec: AttentionSpec, inputs: list[Tensor | None], like: list[Tensor]) -> list[Tensor]:

@@ -1,11 +1,12 @@
 """`KvWrite` and `KvInject` in ONNX: their inputs, their body in standard operators, and their plugins."""
 
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from dflash_trt.base.onnx_builder import FLOAT, INT64, OPSET, Builder
-from dflash_trt.ops.attention.launches import ATTEND, JOIN, WRITE
+from dflash_trt.ops.attention.launches import ATTEND, JOIN, PAGED_ATTEND, PAGED_WRITE, WRITE
 from dflash_trt.ops.attention.layout import AttentionSpec
 from dflash_trt.ops.nodes import Lowering, Node, named, traced_size
 
@@ -93,11 +94,14 @@ def _as_plugins(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Value]
     # A plugin always takes the norms' weights and the sinks, and reads them only if its fields say so.
     unread = dict.fromkeys(("key_norm", "query_norm", "sinks"), g.constant([1.0], FLOAT))
     spec, given = _spec_of(node), unread | _inputs(node)
-    caches = lowering.plugin(g, WRITE, spec, **given)
+    table = lowering.page_tables.get(given["key_cache"])
+    spec = replace(spec, paged=table is not None, rounded=table is not None and lowering.rounds_pages)
+    given["pages"] = table or g.constant([0], ir.DataType.INT32)
+    caches = lowering.plugin(g, PAGED_WRITE if spec.paged else WRITE, spec, **given)
     if node.op_type == KV_WRITE:
         return caches
     given["key_cache"], given["value_cache"] = caches
-    given["partial"], given["log_total"] = lowering.plugin(g, ATTEND, spec, **given)
+    given["partial"], given["log_total"] = lowering.plugin(g, PAGED_ATTEND if spec.paged else ATTEND, spec, **given)
     return caches + lowering.plugin(g, JOIN, spec, **given)
 
 

@@ -7,10 +7,12 @@ sizes, then its outputs, which is the order in which TensorRT calls a kernel tha
 import triton
 import triton.language as tl
 
+from dflash_trt.ops.attention.pages import SCALE_BYTES
 from dflash_trt.ops.rows import DECODE_ROWS
 
 _NOTHING = tl.constexpr(-1e30)  # the best score of a row that has seen no key. Minus infinity would give NaNs
 _TREE_ROWS = tl.constexpr(DECODE_ROWS)
+_SCALE_BYTES = tl.constexpr(SCALE_BYTES)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -42,8 +44,77 @@ def _normed_and_rotated(
     return (own + tl.where(lane < HALF, -other, other)) * size
 
 
+@triton.jit
+def _spread(heads: tl.tensor, STAGES: tl.constexpr) -> tl.tensor:
+    """As `pages.spread`, for [rows, WIDTH] in float32. It mixes 2^STAGES neighbours."""
+    SIZE: tl.constexpr = 1 << STAGES
+    BLOCKS: tl.constexpr = heads.shape[0] * heads.shape[1] // SIZE
+    x = heads
+    for _ in tl.static_range(STAGES):
+        even, odd = x.reshape(BLOCKS, SIZE // 2, 2).split()
+        x = tl.join(even + odd, even - odd).permute(0, 2, 1)
+    return x.reshape(heads.shape) * SIZE**-0.5
+
+
+@triton.jit
+def _row_of_page(
+    table: tl.tensor, page_count: tl.tensor, head: tl.tensor, row: tl.tensor, KV_HEADS: tl.constexpr, PAGE: tl.constexpr
+) -> tl.tensor:
+    """Where a slot's row lies among all the rows of a pool. The builder tries the kernel with arbitrary tables."""
+    page = tl.minimum(tl.maximum(tl.load(table + row // PAGE), 0), page_count - 1).to(tl.int64)
+    return (page * KV_HEADS + head) * PAGE + row % PAGE
+
+
+@triton.jit
+def _store_rows(
+    cache: tl.tensor,
+    row: tl.tensor,
+    heads: tl.tensor,
+    exists: tl.tensor,
+    TYPE: tl.constexpr,
+    SIZE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """As `pages.as_words`. Rows are rounded if STAGES is not 0."""
+    lane = tl.arange(0, heads.shape[1])[None, :]
+    if STAGES > 0:
+        codes, spread = cache.to(tl.pointer_type(tl.int8)) + row * (SIZE + _SCALE_BYTES), _spread(heads, STAGES)
+        scale = tl.max(tl.abs(spread), 1, keep_dims=True) / 127 + 1e-30
+        tl.store(codes + lane, tl.floor(spread / scale + 0.5).to(tl.int8), exists & (lane < SIZE))
+        tl.store((codes + SIZE).to(tl.pointer_type(tl.float32)), scale, exists)
+    else:
+        tl.store(cache.to(tl.pointer_type(TYPE)) + row * SIZE + lane, heads.to(TYPE), exists & (lane < SIZE))
+
+
+@triton.jit
+def _load_rows(
+    cache: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    TYPE: tl.constexpr,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Up to KEYS adjacent rows and their scales [1, KEYS]. Those past `count` are not read, so they do no harm."""
+    row, lane = tl.arange(0, KEYS), tl.arange(0, WIDTH)[None, :]
+    inside = (row[:, None] < count) & (lane < SIZE)
+    if STAGES > 0:
+        codes = cache.to(tl.pointer_type(tl.int8)) + first * (SIZE + _SCALE_BYTES)
+        heads = tl.load(codes + row[:, None] * (SIZE + _SCALE_BYTES) + lane, inside, other=0).to(tl.float32).to(TYPE)
+        after_codes = (codes + row[None, :] * (SIZE + _SCALE_BYTES) + SIZE).to(tl.pointer_type(tl.float32))
+        scales = tl.load(after_codes, row[None, :] < count, other=0.0)
+    else:
+        heads = tl.load(
+            cache.to(tl.pointer_type(TYPE)) + first * SIZE + (row[:, None] * SIZE + lane), inside, other=0.0
+        )
+        scales = 1.0
+    return heads, scales
+
+
 # Sizes that change with every prompt are not worth a compilation each, nor is the address of an odd slot's position.
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["first_row"])
+@triton.jit(do_not_specialize=["rows", "page_count"], do_not_specialize_on_alignment=["first_row", "tables"])
 def write_kernel(
     _key_cache: tl.tensor,
     _value_cache: tl.tensor,
@@ -53,9 +124,11 @@ def write_kernel(
     sin: tl.tensor,
     first_row: tl.tensor,
     norm_weight: tl.tensor,
+    tables: tl.tensor,
     rows: tl.tensor,
     cache_rows: tl.tensor,
     row_stride: tl.tensor,
+    page_count: tl.tensor,
     key_cache: tl.tensor,
     value_cache: tl.tensor,
     EPSILON: tl.constexpr,
@@ -63,6 +136,8 @@ def write_kernel(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
+    PAGE: tl.constexpr,
+    STAGES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """One program for each tile of a slot's (row, head) pairs. The caches come in and go out at the same address."""
@@ -78,9 +153,14 @@ def write_kernel(
     )
 
     lane = tl.arange(0, WIDTH)[None, :]
-    place, inside = ((slot * KV_HEADS + head) * cache_rows + cache_row) * SIZE + lane, exists & (lane < SIZE)
-    tl.store(key_cache + place, key.to(key_cache.dtype.element_ty), inside)
-    tl.store(value_cache + place, tl.load(values + source + lane, inside), inside)
+    value = tl.load(values + source + lane, exists & (lane < SIZE), other=0.0).to(tl.float32)
+    if PAGE > 0:
+        table = tables + slot * (cache_rows // PAGE)
+        place = _row_of_page(table, page_count, head, tl.where(exists, cache_row, 0), KV_HEADS, PAGE)
+    else:
+        place = (slot * KV_HEADS + head) * cache_rows + cache_row
+    _store_rows(key_cache, place, key, exists, values.dtype.element_ty, SIZE, STAGES)
+    _store_rows(value_cache, place, value, exists, values.dtype.element_ty, SIZE, STAGES)
 
 
 @triton.jit
@@ -109,7 +189,10 @@ def _visible(
     return earlier | ((among_queries >= 0) & tl.where(is_tree, in_tree, in_chain))
 
 
-@triton.jit(do_not_specialize=["rows", "splits"], do_not_specialize_on_alignment=["position", "first_query"])
+@triton.jit(
+    do_not_specialize=["rows", "splits", "page_count"],
+    do_not_specialize_on_alignment=["position", "first_query", "tables"],
+)
 def attend_kernel(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
@@ -121,10 +204,12 @@ def attend_kernel(
     depth: tl.tensor,
     sees: tl.tensor,
     norm_weight: tl.tensor,
+    tables: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
     cache_rows: tl.tensor,
     row_stride: tl.tensor,
+    page_count: tl.tensor,
     partial: tl.tensor,
     log_total: tl.tensor,
     EPSILON: tl.constexpr,
@@ -136,6 +221,8 @@ def attend_kernel(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
+    PAGE: tl.constexpr,
+    STAGES: tl.constexpr,
     TILE: tl.constexpr,
     KEYS: tl.constexpr,
     SHORTEST_SPLIT: tl.constexpr,
@@ -167,19 +254,25 @@ def attend_kernel(
     heads = queries + token * row_stride + (cache % KV_HEADS * GROUP + pair % GROUP) * SIZE
     angles = token * HALF
     q = _normed_and_rotated(heads, cos + angles, sin + angles, norm_weight, exists, EPSILON, SIZE, WIDTH, HALF)
-    q = q.to(key_cache.dtype.element_ty)
+    TYPE: tl.constexpr = queries.dtype.element_ty
+    if STAGES > 0:
+        q = _spread(q, STAGES)
+    q = q.to(TYPE)
     own_depth, own_sees = tl.load(depth + token, exists, other=0).to(tl.int32), tl.load(sees + token, exists, other=0)
 
     lane = tl.arange(0, WIDTH)[None, :]
-    keys, values = key_cache + cache * cache_rows * SIZE, value_cache + cache * cache_rows * SIZE
     best, total = tl.full([TILE, 1], _NOTHING, tl.float32), tl.zeros([TILE, 1], tl.float32)
     mixed = tl.zeros([TILE, WIDTH], tl.float32)
     for first in range(start, end, KEYS):
         row = first + tl.arange(0, KEYS)
-        # Rows past the end are never loaded, so whatever they hold does no harm.
-        place, inside = row[:, None] * SIZE + lane, (row[:, None] < end) & (lane < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys + place, inside, other=0.0)), input_precision="ieee")
-        scores *= SCALE * _LOG2_E
+        if PAGE > 0:  # which holds whole tiles
+            place = _row_of_page(
+                tables + slot * (cache_rows // PAGE), page_count, cache % KV_HEADS, first, KV_HEADS, PAGE
+            )
+        else:
+            place = cache * cache_rows + first
+        key, key_scales = _load_rows(key_cache, place, end - first, TYPE, KEYS, SIZE, WIDTH, STAGES)
+        scores = tl.dot(q, tl.trans(key), input_precision="ieee") * (key_scales * (SCALE * _LOG2_E))
         if WINDOW > 0 or first + KEYS > first_row + before_queries:  # most tiles of a long context are seen whole
             visible = _visible(
                 row[None, :], query, own_depth, own_sees, committed, first_row, before_queries, is_tree, WINDOW, RING
@@ -187,8 +280,8 @@ def attend_kernel(
             scores = tl.where(visible & (row[None, :] < end), scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
         weights, fade = tl.exp2(scores - new_best), tl.exp2(best - new_best)
-        value = tl.load(values + place, inside, other=0.0)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade, input_precision="ieee")
+        value, value_scales = _load_rows(value_cache, place, end - first, TYPE, KEYS, SIZE, WIDTH, STAGES)
+        mixed = tl.dot((weights * value_scales).to(TYPE), value, mixed * fade, input_precision="ieee")
         best, total = new_best, total * fade + tl.sum(weights, 1, keep_dims=True)
 
     total = tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)
@@ -210,6 +303,7 @@ def join_kernel(
     TILE: tl.constexpr,
     SPLITS: tl.constexpr,
     SINKS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One program for each tile of heads: the mean of their splits' results, weighted by the splits' totals."""
     result = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
@@ -229,5 +323,7 @@ def join_kernel(
         mixed = mixed * fade + tl.sum(parts * weights[:, :, None], 1)
         best, total = new_best, total * fade + tl.sum(weights, 1, keep_dims=True)
     mean = mixed / tl.maximum(total, 1e-30, propagate_nan=tl.PropagateNan.ALL)
+    if STAGES > 0:
+        mean = _spread(mean, STAGES)
     inside = (result < results) & (lane[None, :] < SIZE)
     tl.store(attended + result * SIZE + lane[None, :], mean.to(attended.dtype.element_ty), inside)

@@ -1,6 +1,7 @@
 """The ports of the three attention kernels, and how each is launched."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,14 +9,26 @@ from torch import Tensor
 
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout
-from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div, power_of_2
+from dflash_trt.ops.attention.pages import mixed_together, row_words
+from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, at_least_once, ceil_div, power_of_2
 
 SHORTEST_SPLIT = 256  # keys. A shorter split would write more than it reads
 
 
-def _head_constants(spec: AttentionSpec, cache: Sequence[Any], cos: Sequence[Any]) -> dict[str, Any]:
-    size = cache[3]
-    return {"EPSILON": spec.epsilon, "KV_HEADS": cache[1], "SIZE": size, "WIDTH": _padded(size), "HALF": cos[2]}
+def _head_constants(spec: AttentionSpec, cache: Sequence[Any], size: int, cos: Sequence[Any]) -> dict[str, Any]:
+    constants = {"EPSILON": spec.epsilon, "KV_HEADS": cache[1], "SIZE": size, "WIDTH": _padded(size), "HALF": cos[2]}
+    return constants | {"PAGE": cache[2] if spec.paged else 0, "STAGES": _stages(spec, size)}
+
+
+def _cache_sizes(spec: AttentionSpec, shapes: Shapes, row_stride: int) -> dict[str, Any]:
+    page_count, _, rows, _ = shapes["key_cache"]
+    cache_rows = shapes["pages"][1] * rows if spec.paged else rows
+    return {"cache_rows": cache_rows, "row_stride": row_stride, "page_count": page_count}
+
+
+def _stages(spec: AttentionSpec, head_size: int) -> int:
+    """Of the rotation. 0 says that rows are not rounded."""
+    return mixed_together(head_size).bit_length() - 1 if spec.rounded else 0
 
 
 def _padded(head_size: int) -> int:
@@ -24,8 +37,8 @@ def _padded(head_size: int) -> int:
 
 def _plan_write(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launch:
     cache, (slots, rows, kv_heads, size) = tuple(shapes["key_cache"]), shapes["key"]
-    sizes = {"rows": rows, "cache_rows": cache[2], "row_stride": kv_heads * size}
-    constants = _head_constants(spec, cache, shapes["cos"]) | {"TILE": 8}
+    sizes = {"rows": rows} | _cache_sizes(spec, shapes, kv_heads * size)
+    constants = _head_constants(spec, cache, size, shapes["cos"]) | {"TILE": 8}
     return Launch((ceil_div(rows * kv_heads, 8), slots), sizes, constants, [cache, cache])
 
 
@@ -36,9 +49,10 @@ def _plan_attend(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launc
     tile, keys = (64, 32) if head_bytes <= 256 and itemsize == 2 else (32 if itemsize == 2 else 16, 16)
     tile = 16 if size > 256 else tile
     tiles = ceil_div(rows * group, tile)
-    splits = ceil_div(2 * machine.multiprocessors, slots * kv_heads * tiles)  # two thread blocks for each
-    sizes = {"rows": rows, "splits": splits, "cache_rows": cache[2], "row_stride": heads * size}
-    constants = _head_constants(spec, cache, shapes["query_cos"]) | {"GROUP": group, "TILE": tile, "KEYS": keys}
+    resident = machine.multiprocessors * (2 if size <= 128 else 1)  # thread blocks. One more would start a second wave
+    splits = at_least_once(resident, slots * kv_heads * tiles)
+    sizes = {"rows": rows, "splits": splits} | _cache_sizes(spec, shapes, heads * size)
+    constants = _head_constants(spec, cache, size, shapes["query_cos"]) | {"GROUP": group, "TILE": tile, "KEYS": keys}
     constants |= {"SCALE": spec.scale, "WINDOW": spec.window, "RING": spec.ring, "SHORTEST_SPLIT": SHORTEST_SPLIT}
     outputs = [(slots, rows, heads, splits, size), (slots, rows, heads, splits)]
     warps, stages = 4 if size <= 128 else 8, 2 if size <= 256 else 1
@@ -49,6 +63,7 @@ def _plan_join(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launch:
     slots, rows, heads, splits, size = shapes["partial"]
     results = slots * rows * heads
     constants = {"SIZE": size, "WIDTH": _padded(size), "TILE": 4, "SPLITS": 8, "SINKS": heads if spec.sinks else 0}
+    constants["STAGES"] = _stages(spec, size)
     sizes = {"results": results, "splits": splits}
     return Launch((ceil_div(results, 4),), sizes, constants, [(slots, rows, heads, size)])
 
@@ -62,6 +77,7 @@ WRITE = Kernel(
         **dict.fromkeys(("key_cache", "value_cache", "key", "value", "cos", "sin"), MODEL_TYPE),
         "first_row": torch.int64,
         "key_norm": torch.float32,
+        "pages": torch.int32,
     },
     outputs={"new_key_cache": MODEL_TYPE, "new_value_cache": MODEL_TYPE},
     in_place={"new_key_cache": "key_cache", "new_value_cache": "value_cache"},
@@ -77,6 +93,7 @@ ATTEND = Kernel(
         **dict.fromkeys(("position", "first_query", "depth"), torch.int64),
         "sees": torch.int32,
         "query_norm": torch.float32,
+        "pages": torch.int32,
     },
     outputs={"partial": torch.float32, "log_total": torch.float32},
     strided="query",
@@ -91,20 +108,27 @@ JOIN = Kernel(
     outputs={"attended": MODEL_TYPE},
 )
 
+_POOLS = dict.fromkeys(("key_cache", "value_cache"), torch.int32)
+PAGED_WRITE = replace(
+    WRITE, name="PagedKvInject", inputs={**WRITE.inputs, **_POOLS}, outputs=dict.fromkeys(WRITE.outputs, torch.int32)
+)
+PAGED_ATTEND = replace(ATTEND, name="PagedKvAttend", inputs={**ATTEND.inputs, **_POOLS})
+
 
 def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tensor, first_row: Tensor) -> list[Tensor]:
     """As `attention.kv_write`."""
     slots, _, kv_heads, size = values.shape
     # Past the launch, a wrong size or stride gives wrong numbers and no error.
-    for cache in caches:
-        if (cache.shape[:2], cache.shape[3], cache.dtype) != ((slots, kv_heads), size, values.dtype):
+    row = (row_words(size, values.dtype, spec.rounded), torch.int32) if spec.paged else (size, values.dtype)
+    for cache in caches[:2]:
+        if (len(caches[-1]), cache.shape[1], cache.shape[3], cache.dtype) != (slots, kv_heads, *row):
             raise ValueError(f"a cache of {cache.dtype} {list(cache.shape)} does not suit values {list(values.shape)}")
         if not cache.is_contiguous():
             raise ValueError("the caches must be contiguous")
     if first_row.shape != (slots,) or keys.heads.shape != values.shape or keys.heads.stride() != values.stride():
         raise ValueError("keys and values must be laid out alike, with a first row for each slot")
     cos, sin = _angles(keys)
-    return WRITE(
+    return (PAGED_WRITE if spec.paged else WRITE)(
         spec,
         key_cache=caches[0],
         value_cache=caches[1],
@@ -114,6 +138,7 @@ def kv_write(spec: AttentionSpec, caches: list[Tensor], keys: Rows, values: Tens
         sin=sin,
         first_row=first_row.contiguous(),
         key_norm=_norm_weight(keys),
+        pages=caches[-1],  # without a table, it is not read
     )
 
 
@@ -129,7 +154,7 @@ def kv_inject(
     """As `attention.kv_inject`."""
     key_cache, value_cache = kv_write(spec, caches, keys, values, first_row)
     cos, sin = _angles(queries)
-    partial, log_total = ATTEND(
+    partial, log_total = (PAGED_ATTEND if spec.paged else ATTEND)(
         spec,
         key_cache=key_cache,
         value_cache=value_cache,
@@ -141,6 +166,7 @@ def kv_inject(
         depth=layout.depth.contiguous(),
         sees=layout.sees.contiguous(),
         query_norm=_norm_weight(queries),
+        pages=caches[-1],
     )
     sinks = log_total if queries.sinks is None else queries.sinks  # without sinks, it is not read
     return JOIN(spec, partial=partial, log_total=log_total, query=queries.heads, sinks=sinks)[0]

@@ -19,6 +19,8 @@ class AttentionSpec:
     window: int = 0  # 0 if every position is seen
     ring: bool = False
     sinks: bool = False
+    paged: bool = False  # the caches are a pool, and a page table follows them. See `pages.py`
+    rounded: bool = False  # its rows hold int8
 
     def first_row(self, position: Tensor) -> Tensor:
         """[B]: where a step's rows are written after position [B] tokens."""
