@@ -19,10 +19,9 @@ from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines import embedded_plugin, formats, plugin
-from dflash_trt.engines.library import flavour_for
+from dflash_trt.engines.library import FULL, flavour_for
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
-from dflash_trt.models.config import FULL
 
 
 def possible_builds(
@@ -45,8 +44,14 @@ def possible_builds(
     }
 
     def limits_of(form: str) -> Limits:
-        is_all_ours = form == "plugin" and target_backend == "tensorrt" and manifest.traits.has_delta_node
-        return limits.on_gpu() if is_all_ours else limits.without_our_kernels(manifest.all_state)
+        is_ours = form == "plugin" and target_backend == "tensorrt"
+        own = limits if is_ours and manifest.traits.attends_in_our_node else limits.without_pool()
+        return (
+            own.on_gpu() if is_ours and manifest.traits.has_delta_node else own.without_our_kernels(manifest.all_state)
+        )
+
+    if limits.rounds_cache:  # with none left, `limits_of` says why
+        forms = [form for form in forms if form[0] == "plugin"] or forms
 
     return [
         EngineRecord(**common, limits=limits_of(form), kv_inject=form, embedded=embedded, files={})

@@ -5,8 +5,7 @@ import torch
 
 from dflash_trt import build_engines
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.engines.library import installed_flavours
-from dflash_trt.models.config import FULL
+from dflash_trt.engines.library import FULL, installed_flavours
 from dflash_trt.runtime.loading import Models
 from dflash_trt.verify.checks import findings
 from tests.support.device_checks import can_build_for_this_gpu

@@ -1,9 +1,8 @@
-"""Checks that both pytest and gpu_check.py run, the second on machines that have no pytest."""
+"""Checks of the recorded rounds, on whatever device is here."""
 
 from dflash_trt.base.machine import find_gpu
 from dflash_trt.base.options import Options
-from dflash_trt.engines.library import installed_flavours
-from dflash_trt.models.config import FULL
+from dflash_trt.engines.library import FULL, installed_flavours
 from tests.support.pairs import recorded
 
 
