@@ -1,4 +1,4 @@
-"""Lookup as two Triton kernels. `lookup.py` has the torch functions that they must equal, and the method."""
+"""Lookup as Triton kernels. `lookup.py` has the torch functions that they must equal, and the method."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,38 @@ from torch import Tensor
 from dflash_trt.ops.rows import DECODE_ROWS
 
 _ROWS = 2 * DECODE_ROWS  # over the most tokens that a round emits
-_POSITIONS_AT_ONCE = 4096
+_POSITIONS_AT_ONCE = 1024
+
+
+@triton.jit(do_not_specialize=["width"])
+def search_kernel(
+    histories: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    counts: tl.tensor,
+    bests: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    LONGEST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each block of a slot's history, so a long one takes no longer. The new tokens are not in it."""
+    slot, position = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    end, count = tl.load(lengths + slot).to(tl.int32), tl.load(counts + slot).to(tl.int32)
+    history, new, first_new = histories + slot * size, tokens + slot * width, end - count + 1
+    agrees, length = position < tl.where(count > 0, end, 0), tl.zeros([BLOCK], tl.int32)
+    for back in range(LONGEST):
+        agrees = agrees & (position >= back)  # few are left after the first, so few values are loaded
+        own = tl.load(_place(history, new, first_new, end - back), end >= back)
+        agrees = agrees & (tl.load(_place(history, new, first_new, position - back), agrees) == own)
+        length += agrees.to(tl.int32)
+    best = tl.max(tl.where(position < end, length * size + position, 0))
+    tl.store(bests + slot * tl.num_programs(0) + tl.program_id(0), best)
+
+
+@triton.jit
+def _place(history: tl.tensor, new: tl.tensor, first_new: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return tl.where(position < first_new, history + position, new + (position - first_new))
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -16,43 +47,31 @@ def note_kernel(
     lengths: tl.tensor,
     tokens: tl.tensor,
     counts: tl.tensor,
+    bests: tl.tensor,
     matches: tl.tensor,
     size: tl.tensor,
     width: tl.tensor,
-    LONGEST: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
-    """One program for each slot."""
-    slot, row = tl.program_id(0), tl.arange(0, ROWS)
-    history, end, count = histories + slot * size, tl.load(lengths + slot).to(tl.int32), tl.load(counts + slot)
+    """One program for each slot, which stores its new tokens and the best of its blocks' matches."""
+    slot, lane = tl.program_id(0), tl.arange(0, LANES)
+    end, count = tl.load(lengths + slot), tl.load(counts + slot)
     if count == 0:
         return
-    tl.store(history + end - count + 1 + row, tl.load(tokens + slot * width + row, row < count), row < count)
-    tl.debug_barrier()  # the search reads what other threads have just stored
-
-    best = 0
-    for first in range(0, end, BLOCK):
-        position = first + tl.arange(0, BLOCK)
-        agrees, length = position < end, tl.zeros([BLOCK], tl.int32)
-        for back in range(LONGEST):
-            agrees = agrees & (position >= back)  # few are left after the first, so few values are loaded
-            agrees = agrees & (tl.load(history + position - back, agrees) == tl.load(history + end - back, end >= back))
-            length += agrees.to(tl.int32)
-        best = tl.maximum(best, tl.max(tl.where(position < end, length * size + position, 0)))
+    new = tl.load(tokens + slot * width + lane, lane < count)
+    tl.store(histories + slot * size + end - count + 1 + lane, new, lane < count)
+    best = tl.max(tl.load(bests + slot * BLOCKS + lane, lane < BLOCKS, other=0))
     tl.store(matches + 2 * slot, best % size + 1)
     tl.store(matches + 2 * slot + 1, best // size)
 
 
 def note_tokens(history: Tensor, length: Tensor, tokens: Tensor, count: Tensor, match: Tensor, longest: int) -> None:
-    slots, size = history.shape
-    note_kernel[(slots,)](
-        *(history, length, tokens.contiguous(), count, match, size, tokens.shape[1]),
-        LONGEST=longest,
-        ROWS=_ROWS,
-        BLOCK=min(_POSITIONS_AT_ONCE, triton.next_power_of_2(size)),
-        num_warps=16,
-    )
+    (slots, size), width = history.shape, tokens.shape[1]
+    blocks = triton.cdiv(size, _POSITIONS_AT_ONCE)
+    given = (history, length, tokens.contiguous(), count, history.new_empty(slots, blocks))
+    search_kernel[(blocks, slots)](*given, size, width, LONGEST=longest, BLOCK=_POSITIONS_AT_ONCE)
+    note_kernel[(slots,)](*given, match, size, width, BLOCKS=blocks, LANES=max(_ROWS, triton.next_power_of_2(blocks)))
 
 
 @triton.jit(do_not_specialize=["drafted", "depths", "width", "parent_count"])
