@@ -16,7 +16,7 @@ from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.config import DrafterConfig
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.quant.stated import Stated, read_quantization, stated_quantization
+from dflash_trt.quant.stated import Stated, read_quantization
 
 # These share DFlash's layers and would load, but compute more. Exporters rename architectures, so fields count too.
 _LOOK_ALIKES = {
@@ -127,11 +127,7 @@ def drafter_settings(config: Config) -> DrafterSettings:
 def _parsed_drafter(config: Config) -> tuple[str, DrafterConfig, dict[str, Any]]:
     """Its kind, its config in the authors' spelling, and the settings that only its layout has."""
     kind = _drafter_kind(config)
-    if stated_quantization(config.values):
-        raise DFlashError(
-            f"{config.source} is already quantised (`quantization_config`). "
-            "Use the unquantised drafter, with `export --quantize`."
-        )
+    config.quantization  # noqa: B018, which refuses a format that is not read
     is_speculators = config.values.get("speculators_model_type") is not None
     values, layout_fields = _speculators_layout(config) if is_speculators else (_authors_layout(config), {})
     config_class = KINDS[kind].config_class

@@ -1,5 +1,7 @@
 """From a checkpoint's tensors to our modules' weights, strictly and one weight at a time."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -42,8 +44,24 @@ class _Weights:
         """The checkpoint's EMBEDDING or HEAD, if it has one."""
         return self._read(name) if self._stored_name(name) in self._tensors.shapes else None
 
+    def format_of(self, name: str) -> MatrixFormat | None:
+        """Of a tensor, by its path in our modules."""
+        return self._tensors.format(self._stored_name(name))
+
+    def packed(self, name: str) -> Packed:
+        """The checkpoint's own codes, for a matrix that came quantised."""
+        source = Source({HEAD: ()}) if name == HEAD else self.sources[name]
+        parts = [
+            self._tensors.packed(self._stored_name(part)).map(partial(self._ordered, part)) for part in source.parts
+        ]
+        return Packed.joined(parts, source.combine)
+
     def _stored_name(self, name: str) -> str:
         return name
+
+    def _ordered(self, name: str, by_output: Tensor) -> Tensor:
+        """With its outputs in our order."""
+        return by_output
 
     def _read(self, name: str) -> Tensor:
         tensor = self._tensors.tensor(stored := self._stored_name(name))
@@ -52,7 +70,7 @@ class _Weights:
                 f"{self.checkpoint.source}: `{stored}` is {tensor.dtype}. "
                 "It lacks its scales, or is in a format that is not read. Use an unquantised checkpoint."
             )
-        return tensor
+        return self._ordered(name, tensor)
 
     def _is_unused(self, stored: str) -> bool:
         """Old checkpoints saved the RoPE frequencies, which follow from the config."""
@@ -81,14 +99,6 @@ class TargetWeights(_Weights):
         table = (settings.vocab_size, settings.hidden_size)
         needed: Shapes = {EMBEDDING: table} if settings.tied else {EMBEDDING: table, HEAD: table}
         super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table}, settings)
-
-    def format_of(self, stored_name: str) -> MatrixFormat | None:
-        return self._tensors.format(self.checkpoint.text_name(stored_name))
-
-    def packed(self, name: str) -> Packed:
-        """The checkpoint's own codes, for a matrix that came quantised."""
-        source = Source({HEAD: ()}) if name == HEAD else self.sources[name]
-        return Packed.joined([self._tensors.packed(self._stored_name(part)) for part in source.parts], source.combine)
 
     def embedding(self) -> Tensor:
         return self._read(EMBEDDING)
@@ -172,13 +182,12 @@ class DrafterWeights(_Weights):
     def _is_unused(self, stored: str) -> bool:
         return super()._is_unused(stored) or stored.startswith(self.settings.unused_prefixes)
 
-    def _read(self, name: str) -> Tensor:
-        tensor = super()._read(name)
+    def _ordered(self, name: str, by_output: Tensor) -> Tensor:
         is_rotated = name.rpartition(".")[0].endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
         if self.settings.interleaved_rope and is_rotated:
             # Reordering each head's channels turns interleaved pairs into halves and changes no score.
-            return tensor.unflatten(0, (-1, self.settings.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
-        return tensor
+            return by_output.unflatten(0, (-1, self.settings.head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return by_output
 
 
 def _with_rows(table: Tensor, rows: int) -> Tensor:

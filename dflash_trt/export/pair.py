@@ -80,7 +80,9 @@ class Pair:
             stop_token_ids=self.stop_token_ids,
             draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
         ).with_declared_state()
-        manifest = manifest.with_formats(self.target_weights.format_of)
+        manifest = manifest.with_formats(
+            self.target_weights.format_of, self.drafter_weights and self.drafter_weights.format_of
+        )
         if self.drafter_weights and HEAD in self.drafter_weights.checkpoint.shapes:
             manifest.came_quantised.pop("draft_head", None)
         return manifest
