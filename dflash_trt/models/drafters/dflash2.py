@@ -100,8 +100,11 @@ class DynamicConvolution(nn.Module):
         """x [B, K, H] with kernel [B, K, lags, H]."""
         total = kernel[:, :, 0] * x
         for lag in range(1, self.kernel_size):
-            earlier = F.pad(x.float(), (0, 0, lag, 0))[:, :-lag]  # not every backend pads half precision
-            total = total + kernel[:, :, lag] * earlier.to(x.dtype)
+            if torch.compiler.is_exporting():
+                earlier = F.pad(x.float(), (0, 0, lag, 0))[:, :-lag]  # not every backend pads half precision
+                total = total + kernel[:, :, lag] * earlier.to(x.dtype)
+            else:  # in one launch
+                total[:, lag:].addcmul_(kernel[:, lag:, lag], x[:, :-lag])
         return total
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.settings import StackSettings
 
@@ -22,7 +23,7 @@ class DecoderLayer(nn.Module):
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         normed, hidden = self.post_attention_layernorm.of_sum(hidden, attended)
-        return hidden + self.mlp(normed)
+        return self.mlp.added_to(hidden, normed) if isinstance(self.mlp, Mlp) else hidden + self.mlp(normed)
 
 
 class SandwichLayer(DecoderLayer):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from dflash_trt.models.layers.weighted import Source, Weighted
-from dflash_trt.ops.operation import Operating, Trial
+from dflash_trt.ops.operation import TRITON, Operating, Trial
+from dflash_trt.ops.product import launches
 from dflash_trt.ops.product.library import Reordered
 from dflash_trt.ops.product.operation import ProductTrial
 from dflash_trt.ops.product.product import held_for, packed_product
@@ -31,6 +32,12 @@ class Linear(nn.Linear, Weighted, Operating):
             return super().forward(x)
         product = packed_product(x, self.packed, self.candidate)
         return product if self.bias is None else product + self.bias
+
+    def added_to(self, total: Tensor, x: Tensor) -> Tensor:
+        """`total + self(x)`, in one launch if our kernel does the product."""
+        if isinstance(self.packed, Packed) and self.candidate == TRITON and self.bias is None:
+            return launches.product(x, self.packed, total)
+        return total + self(x)
 
     def keeps_its_codes(self, quantize: str | None) -> bool:
         """Whether the checkpoint's codes go into a bundle that is exported with that `--quantize`."""
@@ -61,7 +68,15 @@ class ExactLinear(Linear):
     may_be_quantised = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float())
+        if self.weight.dtype == torch.float32:
+            return super().forward(x.float())
+        product = torch.mm(x.flatten(0, -2), self.weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
+        return product if self.bias is None else product + self.bias
+
+    def narrow(self, dtype: torch.dtype) -> None:
+        """Hold the weight in the activations' type if that loses nothing. A GPU then has no input to convert."""
+        if torch.equal((narrowed := self.weight.to(dtype)).float(), self.weight):
+            self.weight.data = narrowed
 
     def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32

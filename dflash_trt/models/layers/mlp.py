@@ -32,3 +32,6 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gated(*self.gate_up_proj.parts(x)))
+
+    def added_to(self, total: Tensor, x: Tensor) -> Tensor:
+        return self.down_proj.added_to(total, self.gated(*self.gate_up_proj.parts(x)))

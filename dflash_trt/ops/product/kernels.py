@@ -96,6 +96,7 @@ def product_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    added: tl.tensor,
     result: tl.tensor,
     partial: tl.tensor,
     arrivals: tl.tensor,
@@ -109,6 +110,7 @@ def product_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     SPLITS: tl.constexpr,
+    ADDS: tl.constexpr,
 ) -> None:
     """One program for each tile of the result and each split of the inputs.
 
@@ -123,6 +125,8 @@ def product_kernel(
     total = tile_product(own_rows, codes, scales, zeros, own_outputs, start, end, INPUTS, GROUPS, KIND, HAS_ZEROS, STEP)
 
     place, inside = row.to(tl.int64) * OUTPUTS + output, (row < rows) & (output < OUTPUTS)
+    if ADDS:
+        total += tl.where(start == 0, tl.load(added + place, inside, other=0.0).to(tl.float32), 0.0)
     if SPLITS == 1:
         tl.store(result + place, total.to(result.dtype.element_ty), inside)
     else:

@@ -40,8 +40,8 @@ def tile_for(rows: int, inputs: int, groups: int, itemsize: int) -> Tile:
     return Tile(64, 64, 64, 4, 3) if rows <= 256 else Tile(128, 128, 64, 8, 3)
 
 
-def product(x: Tensor, matrix: Packed) -> Tensor:
-    """As `product.packed_product`. Groups of inputs must have a size that is a power of two."""
+def product(x: Tensor, matrix: Packed, added: Tensor | None = None) -> Tensor:
+    """As `product.packed_product`, plus what is `added`. Groups of inputs must have a size that is a power of two."""
     flat = x.reshape(-1, x.shape[-1]).contiguous()
     (rows, inputs), (outputs, groups) = flat.shape, matrix.scale.shape
     tile, wanted = tile_for(rows, inputs, groups, x.itemsize), BLOCKS_FOR_EACH * launch.multiprocessors(x.device)
@@ -51,7 +51,8 @@ def product(x: Tensor, matrix: Packed) -> Tensor:
     result = flat.new_empty(rows, outputs)
     partial = flat.new_empty(splits * (splits > 1), rows, outputs, dtype=torch.float32)
     kernels_of("product").product_kernel[(*tiles, splits)](
-        *(flat, matrix.codes, matrix.scale, zeros, result, partial, _arrivals(x.device, wanted), rows),
+        *(flat, matrix.codes, matrix.scale, zeros, flat if added is None else added.contiguous()),
+        *(result, partial, _arrivals(x.device, wanted), rows),
         OUTPUTS=outputs,
         INPUTS=inputs,
         GROUPS=groups,
@@ -61,6 +62,7 @@ def product(x: Tensor, matrix: Packed) -> Tensor:
         COLUMNS=tile.columns,
         STEP=tile.step,
         SPLITS=splits,
+        ADDS=added is not None,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

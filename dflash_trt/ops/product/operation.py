@@ -44,7 +44,7 @@ class ProductTrial(Trial):
         """A round's rows through several such matrices, and a prompt's through one."""
         random = Random(device)
         size = round(self.outputs * self.inputs * self.format.bytes_per_weight(dtype.itemsize))
-        count = min(ceil_div(BEYOND_ANY_CACHE, size), MOST_COPIES) if device.type == "cuda" else 1
+        count = min(ceil_div(BEYOND_ANY_CACHE, size), MOST_COPIES) if device.type != "cpu" else 1
         matrices = [random_matrix(random, self.format, self.outputs, self.inputs, dtype) for _ in range(count)]
         held = cache(lambda candidate: [held_for(candidate, matrix) for matrix in matrices])
 
