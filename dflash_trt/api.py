@@ -8,7 +8,7 @@ from dflash_trt.base.machine import find_gpu
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 from dflash_trt.bundle.hashes import file_records
-from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
+from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits, PoolWishes
 from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, is_bundle
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.runtime.sizing.plan import Footprint
@@ -67,6 +67,8 @@ def build_engines(
     kv_inject: str | None = None,
     target_backend: str = "tensorrt",
     model: str | Path | None = None,
+    max_total_tokens: int | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> Path:
     """Build TensorRT engines inside a bundle, verify them if their GPU is here, and give their folder.
 
@@ -78,7 +80,7 @@ def build_engines(
     _require_choice("kv_inject", kv_inject, ("plugin", "native"))
     _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
     opened, slots = Bundle.open(bundle), DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
-    limits = Limits.resolve(opened.manifest.target, max_model_len, slots)
+    limits = Limits.resolve(opened.manifest.target, max_model_len, slots, PoolWishes(max_total_tokens, kv_cache_dtype))
     return Builds(opened, limits, find_gpu(), target_backend, sm, kv_inject, model).build()
 
 

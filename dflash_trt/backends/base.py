@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.cache.state import ModelState
+from dflash_trt.cache.state import ModelState, Stores, new_stores
 from dflash_trt.models.state import Recurrent
 from dflash_trt.ops.operation import TORCH, RoundSizes, Trial
 from dflash_trt.ops.registry import OPERATIONS
@@ -35,11 +34,11 @@ class Backend(ABC):
         cuda_graphs: bool = True,
         with_plugins: bool = False,
     ) -> None:
-        self.manifest, self.limits, self.device = manifest, limits, device
-        self.dtype, self.signatures = manifest.torch_dtype, signatures(manifest, with_plugins)
+        self.manifest, self.limits, self.device = manifest.as_stored(limits), limits, device
+        self.dtype, self.signatures = manifest.torch_dtype, signatures(self.manifest, with_plugins)
         self.verdicts: dict[Trial, Verdict] = {}
         self._round_kernels: set[str] = set()
-        self._shared_state: dict[tuple[str, int], ModelState] | None = None
+        self._shared_state: dict[tuple[str, int], Stores] | None = None
         self.phases = Phases(device)
         self.runner = GraphRunner(self.signatures, manifest.depth, limits, device, cuda_graphs)
 
@@ -49,6 +48,13 @@ class Backend(ABC):
 
         The results may be views of buffers that the graph's next run overwrites.
         """
+
+    def run_round(self, inputs: Sequence[Tensor], state: Sequence[Tensor], updates: Tensor) -> Sequence[Tensor]:
+        """The target's hidden states and taps. Those of its recurrent layers go into updates [B, S, U]."""
+        hidden, taps, *given = self.run("target", inputs, state)
+        if given:
+            updates.copy_(given[0][:, : updates.shape[1]])
+        return hidden, taps
 
     def logits(self, head: str, hidden: Tensor) -> Tensor:
         """hidden [B, S, H] -> logits [B, S, V]."""
@@ -62,10 +68,10 @@ class Backend(ABC):
 
     def new_state(self, graph: str, slots: int) -> ModelState:
         made = {} if self._shared_state is None else self._shared_state
+        states, limits = self.manifest.state[graph], self.limits.for_slots(slots)
         if (graph, slots) not in made:
-            limits = replace(self.limits, max_num_seqs=slots)
-            made[graph, slots] = ModelState(self.manifest.state[graph], limits, self.dtype, self.device)
-        return made[graph, slots]
+            made[graph, slots] = new_stores(states, limits, self.dtype, self.device)
+        return ModelState(states, made[graph, slots], limits, self.device)
 
     def share_state(self) -> None:
         """From now on, engines use the same caches. They must take turns, and reuse no prefix."""
@@ -73,7 +79,7 @@ class Backend(ABC):
 
     def candidate_for(self, trial: Trial) -> str:
         if trial not in self.verdicts:
-            self.verdicts[trial] = verdict_on(trial, self.dtype, self.device)
+            self.verdicts[trial] = verdict_on(trial, self.dtype, self.device, self.abilities.rounds_activations)
         return self.verdicts[trial].candidate
 
     def try_round_kernels(self) -> None:
@@ -103,7 +109,7 @@ class Backend(ABC):
 
     @property
     def description(self) -> str:
-        where = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+        where = torch.cuda.get_device_name(self.device) if self.device.type != "cpu" else "CPU"
         return f"{self.name} on {where}"
 
     @contextmanager

@@ -10,11 +10,11 @@ from dflash_trt.backends.base import Backend
 from dflash_trt.backends.tensorrt.backend import TensorRtBackend
 from dflash_trt.backends.trtllm.backend import TrtLlmBackend
 from dflash_trt.backends.trtllm.library import trtllm_obstacle
-from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.base.machine import Gpu, default_threads, find_gpu
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineSet
-from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits
+from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits, PoolWishes
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines.library import find_engines, installed_flavours
 
@@ -55,12 +55,17 @@ class Route:
         """Engines have caches of the length that they were built for."""
         if self.engines is None:
             return self.limits
-        return replace(self.engines.record.limits, max_num_seqs=self.limits.max_num_seqs)
+        built = self.engines.record.limits.for_slots(self.limits.max_num_seqs)
+        return replace(built, max_total_tokens=self.limits.max_total_tokens)
 
-    def open(self, bundle: Bundle, threads: int | None, cuda_graphs: bool) -> Backend:
+    def open(self, bundle: Bundle, threads: int | None, cuda_graphs: bool, may_round: bool) -> Backend:
+        if may_round and self.backend != "torch":
+            raise SettingError("--quantize-activations needs --backend torch.")
         if self.engines:
             self.engines.require_intact()
-            return open_engines(bundle.manifest, self.engines, self.device, cuda_graphs)
+            backend = open_engines(bundle.manifest, self.engines, self.device, cuda_graphs)
+            backend.limits = replace(backend.limits, max_total_tokens=self.limits.max_total_tokens)
+            return backend
         if self.backend == "onnxruntime":
             from dflash_trt.backends.onnxruntime.backend import OnnxRuntimeBackend
 
@@ -70,7 +75,7 @@ class Route:
 
         readers = {graph: StoredWeights(bundle, graph) for graph in bundle.manifest.graphs}
         return TorchBackend(
-            bundle.manifest, readers, self.limits, self.device, threads or default_threads(), cuda_graphs
+            bundle.manifest, readers, self.limits, self.device, threads or default_threads(), cuda_graphs, may_round
         )
 
 
@@ -80,36 +85,42 @@ def open_engines(manifest: Manifest, engines: EngineSet, device: torch.device, c
     return TensorRtBackend(manifest, engines, device, cuda_graphs)
 
 
-def route_for(bundle: Bundle, name: str, length: int | None, slots: int | None, default_slots: int | None) -> Route:
+def route_for(
+    bundle: Bundle, name: str, length: int | None, slots: int | None, default_slots: int | None, pool: PoolWishes
+) -> Route:
     """With no number of slots at all, it has as many as serving takes."""
     manifest, gpu = bundle.manifest, find_gpu()
     wanted = default_slots if slots is None else slots
-    limits = Limits.resolve(manifest.target, length, DEFAULT_SERVING_SLOTS if wanted is None else wanted)
-    name = _best(bundle, gpu, length, slots) if name == "auto" else name
+    limits = Limits.resolve(manifest.target, length, DEFAULT_SERVING_SLOTS if wanted is None else wanted, pool)
+    name = _best(bundle, gpu, length, slots, pool) if name == "auto" else name
     if found := obstacles(name, manifest):
         raise DFlashError(f"The {name} backend cannot run: {'; '.join(found)}.")
-    if not gpu or name == "onnxruntime":
-        return Route(name, torch.device("cpu"), limits)
-    if name == "torch":
-        return Route(name, gpu.device, limits.on_gpu())
-    engines = find_engines(bundle, name, gpu.sm, length, slots)
-    built = engines.record.limits
-    limits = Limits(length or built.max_model_len, min(wanted or built.max_num_seqs, built.max_num_seqs))
+    if name == "onnxruntime":
+        return Route(name, torch.device("cpu"), limits.without_pool())
+    if name == "torch" or not gpu:
+        return Route(name, gpu.device, limits.on_gpu()) if gpu else Route(name, torch.device("cpu"), limits)
+    engines = find_engines(bundle, name, gpu.sm, length, slots, pool)
+    built, total = engines.record.limits, pool.max_total_tokens
+    length, slots = length or min(built.max_model_len, total or built.max_model_len), wanted or built.max_num_seqs
+    within = replace(pool, max_total_tokens=total or built.max_total_tokens or None)
+    limits = Limits.resolve(manifest.target, length, min(slots, built.max_num_seqs), within)
+    if not built.max_total_tokens:
+        return Route(name, gpu.device, limits.without_pool(), engines)
     return Route(name, gpu.device, limits, engines)
 
 
-def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None) -> str:
+def _best(bundle: Bundle, gpu: Gpu | None, length: int | None, slots: int | None, pool: PoolWishes) -> str:
     if not gpu:
         if shutil.which("nvidia-smi"):
             log.warning(
                 "Running on the CPU: there is an NVIDIA driver, but torch sees no GPU. See `dflash-trt doctor`."
             )
-        return "torch" if obstacles("onnxruntime", bundle.manifest) else "onnxruntime"
+        return "torch" if obstacles("onnxruntime", bundle.manifest) or pool.kv_cache_dtype != "auto" else "onnxruntime"
     reasons = []
     for name in ENGINE_BACKENDS:
         if not obstacles(name):
             try:
-                find_engines(bundle, name, gpu.sm, length, slots)
+                find_engines(bundle, name, gpu.sm, length, slots, pool)
                 return name
             except DFlashError as error:
                 reasons.append(error)

@@ -35,19 +35,18 @@ class GraphVerifier(Verifier):
         inputs = (self._embed(tokens), position, depth, ancestors, span)
         hidden, taps, *updates = backend.run("target", inputs, self.state.tensors(slots))
         self.state.commit(slots, position, Path(count, rows), next(iter(updates), None), backend.uses("delta"))
-        self._prefilled = hidden
+        self.prefilled = hidden
         if not wants_logits:
             return None, taps
         return self._backend.target_logits(take_rows(hidden, count[:, None] - 1))[:, 0], taps
 
     def prefill_logits(self, index: int, rows: slice) -> Tensor:
-        return self._backend.target_logits(self._prefilled[index, None, rows])
+        return self._backend.target_logits(self.prefilled[index, None, rows])
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
         inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
-        hidden, taps, *updates = self._backend.run("target", inputs, self.state.tensors(slice(len(position))))
-        if updates:
-            self._updates[: len(position), : hidden.shape[1]] = updates[0][:, : hidden.shape[1]]
+        slots, rows = tree.tokens.shape
+        hidden, taps = self._backend.run_round(inputs, self.state.tensors(slice(slots)), self._updates[:slots, :rows])
         return hidden, taps
 
     def logits(self, hidden: Tensor) -> Tensor:

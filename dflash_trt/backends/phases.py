@@ -12,7 +12,7 @@ class Phases:
     """`with phases(name):` belongs to the engine's thread. `timed` may be used from any other."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu = device.type != "cpu"
         self._open: list[str] = []
         self._since = 0.0
         self._requested: dict[str, float] | None = None

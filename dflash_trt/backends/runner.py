@@ -34,7 +34,7 @@ class GraphRunner:
         self._on_host = torch.empty(0)
         halvings = (-(-limits.cache_rows // (64 << times)) * 64 for times in reversed(range(1, MOST_SPANS)))
         self._captured_spans = [*(span for span in halvings if span >= SHORTEST_CAPTURED_SPAN), limits.cache_rows]
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = torch.cuda.Stream(device) if device.type != "cpu" else None
         self.captures = cuda_graphs and self.stream is not None
         self.reads_span = True  # if not, attention finds each slot's length on the device
         self.failed = self._paused = False

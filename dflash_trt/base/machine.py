@@ -8,6 +8,7 @@ import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -53,22 +54,27 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def shares_host_memory(device: torch.device) -> bool:
+    """As a Jetson's GPU does."""
+    return device.type == "cpu" or bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
 def device_memory(device: torch.device) -> int:
-    # A Jetson's GPU shares the host's memory, and counts the file cache there as taken.
-    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
+    if shares_host_memory(device):  # where CUDA would count the file cache as taken
         return host_memory()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 
 def host_memory() -> int:
+    """Without swap, in which a model or a build would only thrash."""
     import psutil
 
     limits = [psutil.virtual_memory().total]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
             limits.append(int(path.read_text()))
-    return int(min(limits) + psutil.swap_memory().total)
+    return int(min(limits))
 
 
 def release_memory() -> None:
@@ -79,7 +85,7 @@ def release_memory() -> None:
 
 def gpu_identity(device: torch.device) -> object:
     """Everything that decides whether GPU code works on it, and how fast."""
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    card = torch.cuda.get_device_name(device) if device.type != "cpu" else device.type
     return card, VERSION, has_c_compiler(), [package_version(name) for name in _GPU_PACKAGES]
 
 
@@ -87,3 +93,9 @@ def has_c_compiler() -> bool:
     """Triton compiles a launcher for its kernels, against Python's headers."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").is_file()
+
+
+def device_bytes(address: int, size: int) -> torch.Tensor:
+    """Memory that the GPU can reach as a tensor on it, with no copy and no synchronisation."""
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")

@@ -14,6 +14,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logit_bias`
 MAX_CHOICES, MAX_GRAMMAR_LENGTH = 4096, 1 << 20
+MAX_SALT_LENGTH = 1024
 _MAX_COUNT = 2**31 - 1
 
 
@@ -60,6 +61,8 @@ class Options:
     regex: _Source | None = None
     choice: Annotated[Sequence[_Source], Field(min_length=1, max_length=MAX_CHOICES)] | None = None
     grammar: _Source | None = None
+    # Only requests with the same one reuse each other's prefixes.
+    cache_salt: Annotated[str, Field(strict=True, min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_token_ids, Iterator):  # which only the first request could read

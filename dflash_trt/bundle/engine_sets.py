@@ -8,7 +8,7 @@ from dflash_trt.base.files import inside, read_json_object, write_json
 from dflash_trt.base.validation import Record, checked
 from dflash_trt.bundle.graph_io import Port, Signature, signatures
 from dflash_trt.bundle.hashes import FileRecord, changed_files
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.limits import DEFAULT_POOL, Limits, PoolWishes
 from dflash_trt.bundle.manifest import Bundle, Manifest
 
 ENGINES, RECORD = "engines", "record.json"
@@ -38,7 +38,7 @@ class EngineRecord(Record):
         return self.kv_inject == "native" or not manifest.traits.attends_in_our_node
 
     def signatures(self, manifest: Manifest) -> dict[str, Signature]:
-        return signatures(manifest, with_plugins=self.kv_inject == "plugin")
+        return signatures(manifest.as_stored(self.limits), with_plugins=self.kv_inject == "plugin")
 
     def inputs_of(self, signature: Signature, manifest: Manifest) -> dict[str, Port]:
         return {
@@ -48,7 +48,8 @@ class EngineRecord(Record):
     @property
     def folder_name(self) -> str:
         kind = f"{self.flavour}-{self.version}-sm{self.sm}"
-        return f"{kind}-{self.target_backend}-{self.limits.max_model_len}x{self.limits.max_num_seqs}"
+        sizes = f"{self.limits.max_model_len}x{self.limits.max_num_seqs}"
+        return f"{kind}-{self.target_backend}-{sizes}" + "-int8" * self.limits.rounds_cache
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, self.model_dump(mode="json"))
@@ -66,7 +67,15 @@ class EngineSet:
         if changed := changed_files(self.folder, self.record.files, afresh):
             raise DFlashError(f"{self.path(changed[0])} has changed since it was built. Run `dflash-trt build` again.")
 
-    def faults(self, bundle: Bundle, versions: dict[str, str], sm: int, length: int, slots: int) -> list[str]:
+    def faults(
+        self,
+        bundle: Bundle,
+        versions: dict[str, str],
+        sm: int,
+        length: int,
+        slots: int,
+        pool: PoolWishes = DEFAULT_POOL,
+    ) -> list[str]:
         """Why these engines cannot serve here, given each installed flavour's version."""
         record, faults = self.record, []
         if versions.get(record.flavour) != record.version:
@@ -78,6 +87,10 @@ class EngineSet:
             faults.append("built from other graphs than the bundle's")
         if record.limits.max_model_len < length or record.limits.max_num_seqs < slots:
             faults.append(f"built for {record.limits.max_num_seqs} sequences of {record.limits.max_model_len} tokens")
+        if 0 < record.limits.max_total_tokens < (pool.max_total_tokens or 0):
+            faults.append(f"built for a pool of {record.limits.max_total_tokens} tokens")
+        if record.limits.kv_cache_dtype != pool.kv_cache_dtype:
+            faults.append(f"built for --kv-cache-dtype {record.limits.kv_cache_dtype}")
         for name, file in record.files.items():
             if not self.path(name).is_file() or self.path(name).stat().st_size != file.size:
                 faults.append(f"{name} is missing or cut off")

@@ -1,7 +1,7 @@
 """The names, types and shapes of each graph's inputs and outputs.
 
 Letters are symbolic: B slots, S rows, W the span, N rows of a head, C the rows of a cache, and R8 those of
-the ring for a window of 8.
+the ring for a window of 8. A pool has P pages of T rows, and each slot lists M of them.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ class Signature:
         """Every layer's tensors."""
         dtype = next(iter(self.inputs.values())).dtype
         return {
-            f"{name}_{index}": Port(own_dtype, ("B", *shape))
+            f"{name}_{index}": Port(own_dtype, shape)
             for index, layer in enumerate(self.layers)
             for name, (own_dtype, shape) in layer.tensors(dtype).items()
         }

@@ -8,9 +8,11 @@ import torch
 
 from dflash_trt.base.errors import SettingError
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring, caches_among
+from dflash_trt.models.state import Cache, LayerState, PagedCache, Recurrent, Ring, caches_among
 from dflash_trt.ops.delta.spec import LONGEST_SOLVED
-from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.launch import ceil_div, power_of_2
+from dflash_trt.ops.rows import DECODE_ROWS, LONGEST_ROUND
+from dflash_trt.quant.kinds import INT8
 
 PREFILL_ROWS = 256  # a chunk of a prompt on a CPU
 GPU_PREFILL_ROWS = 2048  # with fewer, a GPU waits for the weights, and above all for those of experts
@@ -22,6 +24,28 @@ MAX_SLOTS = 256
 DEFAULT_LENGTH, DEFAULT_SERVING_SLOTS = 4096, 8
 # A last round can overshoot the limit by a block, and an idle slot then still takes the widest write.
 SPARE_ROWS = 128
+REACH = LONGEST_ROUND + 1  # of the rows that a round can accept or draft from, past a slot's tokens
+KV_CACHE_DTYPES = ("auto", INT8.name)
+SMALLEST_PAGE, LARGEST_PAGE = 32, 256  # rows. The smallest holds a tile of the attention kernel
+
+
+@dataclass(frozen=True)
+class PoolWishes:
+    """The flags about the pool. By default it has the whole length for every slot, in the model's own type."""
+
+    max_total_tokens: int | None = None
+    kv_cache_dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
+            raise SettingError(
+                f"--kv-cache-dtype is {self.kv_cache_dtype!r}. Choose from {', '.join(KV_CACHE_DTYPES)}."
+            )
+        if self.max_total_tokens is not None and self.max_total_tokens < 2:
+            raise SettingError(f"--max-total-tokens is {self.max_total_tokens}. Give at least 2.")
+
+
+DEFAULT_POOL = PoolWishes()
 
 
 @dataclass(frozen=True)
@@ -31,16 +55,82 @@ class Limits:
     # The defaults are a CPU's, and those of engines that release 0.1.0 built.
     prefill_rows: int = PREFILL_ROWS  # the most rows of a prefill step, over all its slots
     prefill_slots: int = 1
+    max_total_tokens: int = 0  # in the pool. With 0 there is none, and each slot has a dense cache
+    kv_cache_dtype: str = "auto"
 
     @classmethod
-    def resolve(cls, model: StackSettings, max_model_len: int | None, max_num_seqs: int) -> "Limits":
-        positions = model.max_positions
-        length = min(DEFAULT_LENGTH, positions) if max_model_len is None else max_model_len
+    def resolve(
+        cls, model: StackSettings, max_model_len: int | None, max_num_seqs: int, pool: PoolWishes = DEFAULT_POOL
+    ) -> "Limits":
+        """With a pool. A backend that needs dense caches takes `without_pool`."""
+        positions, total = model.max_positions, pool.max_total_tokens
+        length = min(DEFAULT_LENGTH, positions, total or positions) if max_model_len is None else max_model_len
         if not 2 <= length <= positions:
             raise SettingError(f"--max-model-len is {length}. This model takes from 2 to {positions}.")
         if not 1 <= max_num_seqs <= MAX_SLOTS:
             raise SettingError(f"--max-num-seqs is {max_num_seqs}. Give a number from 1 to {MAX_SLOTS}.")
-        return cls(length, max_num_seqs)
+        if total and total < length:
+            raise SettingError(
+                f"--max-total-tokens is {total}, so one request of {length} tokens would not fit. "
+                "Raise it, or lower --max-model-len."
+            )
+        whole = length * max_num_seqs
+        return cls(
+            length, max_num_seqs, max_total_tokens=min(total or whole, whole), kv_cache_dtype=pool.kv_cache_dtype
+        )
+
+    def without_pool(self) -> "Limits":
+        """A page is then as long as a slot, so a smaller pool means fewer slots."""
+        if self.rounds_cache:
+            raise SettingError(
+                "Only our own attention reads an int8 cache. Use --backend torch, or full TensorRT with "
+                "--kv-inject plugin, or leave out --kv-cache-dtype."
+            )
+        return replace(self.for_slots(self.whole_requests), max_total_tokens=0)
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.max_model_len:,} tokens a request (--max-model-len)",
+            f"{self.max_num_seqs} at once (--max-num-seqs)",
+        ]
+        if 0 < self.max_total_tokens < self.max_model_len * self.max_num_seqs:
+            parts.append(f"{self.max_total_tokens:,} tokens for all together (--max-total-tokens)")
+        return ", ".join(parts) + ", in an int8 cache (--kv-cache-dtype)" * self.rounds_cache
+
+    def for_slots(self, slots: int) -> "Limits":
+        total = min(self.max_total_tokens, self.max_model_len * slots)
+        return replace(self, max_num_seqs=slots, prefill_slots=min(self.prefill_slots, slots), max_total_tokens=total)
+
+    @property
+    def whole_requests(self) -> int:
+        """How many of the whole length fit at once."""
+        return self.max_total_tokens // self.max_model_len or (1 if self.max_total_tokens else self.max_num_seqs)
+
+    @property
+    def rounds_cache(self) -> bool:
+        return self.kv_cache_dtype == INT8.name
+
+    @property
+    def page_rows(self) -> int:
+        """Also of the blocks in which the host keeps a dense cache. Long contexts take fewer, larger ones."""
+        return min(max(power_of_2(self.max_model_len) // 128, SMALLEST_PAGE), LARGEST_PAGE)
+
+    def pages_for(self, tokens: int) -> int:
+        """With room for a round after them."""
+        return ceil_div(tokens + REACH, self.page_rows)
+
+    @property
+    def usable_pages(self) -> int:
+        """One more than requests need, to copy a page that is shared in part."""
+        whole, rest = divmod(self.max_total_tokens, self.max_model_len)
+        return whole * self.pages_for(self.cache_rows - SPARE_ROWS) + (rest and self.pages_for(rest)) + 1
+
+    def as_stored(self, state: LayerState) -> LayerState:
+        if not (self.max_total_tokens and isinstance(state, Cache)):
+            return state
+        if self.rounds_cache and state.head_size % 4:
+            raise SettingError("An int8 cache needs heads whose size is a multiple of 4. Leave out --kv-cache-dtype.")
+        return PagedCache(kv_heads=state.kv_heads, head_size=state.head_size, rounded=self.rounds_cache)
 
     def on_gpu(self, prefill_rows: int = GPU_PREFILL_ROWS) -> "Limits":
         # A prefill profile for one slot, beside a round's for several, makes an engine hold its weights twice.
@@ -71,20 +161,30 @@ class Limits:
 
     def state_sizes(self, states: Iterable[LayerState]) -> dict[str, int]:
         """The numbers behind the symbols in these states' shapes."""
-        return {state.rows_symbol: self.rows_of(state) for state in caches_among(states)}
+        pool = {
+            "T": self.page_rows,
+            "M": ceil_div(self.cache_rows, 64 * self.page_rows) * 64,
+        }  # which aligns each slot's
+        return pool | {state.rows_symbol: self.rows_of(state) for state in caches_among(states)}
+
+    @property
+    def pool_pages(self) -> int:
+        """The first are spare, one for each slot. They take what a step writes past the slot's own pages."""
+        return self.max_num_seqs + self.usable_pages
 
     def state_bytes(self, states: Sequence[LayerState], dtype: torch.dtype) -> int:
-        sizes = self.state_sizes(states)
-        return self.max_num_seqs * sum(
+        sizes = self.state_sizes(states) | {"B": self.max_num_seqs, "P": self.pool_pages}
+        return sum(
             own_dtype.itemsize * math.prod(sizes[size] if isinstance(size, str) else size for size in shape)
             for state in states
-            for own_dtype, shape in state.tensors(dtype).values()
+            for own_dtype, shape in self.as_stored(state).tensors(dtype).values()
         )
 
     def largest(self, depth: int) -> dict[str, int]:
         """The most that each symbolic size reaches while decoding, for a drafter of that depth."""
         rows = max(DECODE_ROWS, depth + 1)
-        return {"B": self.max_num_seqs, "S": rows, "N": self.max_num_seqs * rows, "W": self.cache_rows}
+        slots = self.max_num_seqs
+        return {"B": slots, "S": rows, "N": slots * rows, "W": self.cache_rows, "P": self.pool_pages}
 
     def largest_prefill(self, depth: int) -> dict[str, int]:
         # TensorRT refuses a profile whose write could be longer than the cache.

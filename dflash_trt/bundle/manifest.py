@@ -14,6 +14,7 @@ from dflash_trt.base.files import fingerprint, inside, read_json_object, write_j
 from dflash_trt.base.validation import Record, checked, one_of
 from dflash_trt.bundle import older
 from dflash_trt.bundle.hashes import FileRecord, changed_files
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.checkpoints.config import check_pair
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
@@ -34,6 +35,7 @@ DEPTH_WITHOUT_DRAFTER = 15
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 Quantization = Annotated[str, one_of(QUANTIZE_CHOICES)]
+FormatOf = Callable[[str], MatrixFormat | None]
 _AGAIN = "Copy the bundle again, or make it anew with `dflash-trt export`."
 
 
@@ -165,21 +167,25 @@ class Manifest(Record):
         bare = self.model_copy(update={"state": {}})
         return self.model_copy(update={"state": {g: declared_state(bare.module(g)) for g in self._stacks}})
 
-    def with_formats(self, format_of: Callable[[str], MatrixFormat | None]) -> "Manifest":
-        """`format_of` says how the checkpoint holds a tensor, given its name there."""
+    def as_stored(self, limits: Limits) -> "Manifest":
+        """With the state that a backend keeps within those limits."""
+        state = {graph: tuple(map(limits.as_stored, layers)) for graph, layers in self.state.items()}
+        return self.model_copy(update={"state": state})
+
+    def with_formats(self, in_target: FormatOf | None, in_drafter: FormatOf | None) -> "Manifest":
+        """Each says how its checkpoint holds a tensor, given its path in our modules."""
         came_quantised = {}
-        for graph in {"target", "head", "draft_head"}.intersection(self.graphs):
+        for graph in sorted(self.graphs):
+            if (format_of := in_drafter if graph in ("drafter", "context") else in_target) is None:
+                continue
             module = self.module(graph)
             parts = {name: source.parts for name, source in sources(module).items()}
             formats = {
-                name: MatrixFormat.common_to(
-                    [format_of(self.target.stored_name(part)) for part in parts[f"{name}.weight"]]
-                )
-                for name in matrices(module)
+                name: MatrixFormat.common_to(list(map(format_of, parts[f"{name}.weight"]))) for name in matrices(module)
             }
             if any(formats.values()):
                 came_quantised[graph] = {name: format for name, format in formats.items() if format}
-        return self.model_copy(update={"came_quantised": dict(sorted(came_quantised.items()))})
+        return self.model_copy(update={"came_quantised": came_quantised})
 
     def weight_counts(self) -> dict[str, int]:
         return {graph: sum(weight.numel() for weight in self.module(graph).parameters()) for graph in self.graphs}

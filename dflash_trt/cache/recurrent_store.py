@@ -16,7 +16,9 @@ class RecurrentStore:
         self.state, self._spec = state, state.spec
         self.memory = torch.zeros(layers, slots, state.value_heads, state.key_size, state.value_size, device=device)
         self.tail = torch.zeros(layers, slots, state.tail_rows, state.spec.channels, device=device)
-        self.by_layer = list(zip(self.memory, self.tail, strict=True))
+
+    def by_layer(self, slots: slice, table: Tensor) -> list[tuple[Tensor, ...]]:
+        return list(zip(self.memory[:, slots], self.tail[:, slots], strict=True))
 
     def commit(self, slots: slice, path: Path, updates: Tensor, fused: bool) -> None:
         """updates [B, S, U] are those of the last step, and are used up."""
@@ -28,20 +30,19 @@ class RecurrentStore:
     def can_rewind(self, held: int, length: int) -> bool:
         return length in (0, held)
 
-    def save(self, slot: int, held: int) -> Tensor:
-        return torch.cat([tensor[:, slot].flatten(1).cpu() for tensor in (self.memory, self.tail)], dim=1)
+    def rows(self, place: int, start: int, end: int) -> list[Tensor]:
+        return []
 
-    def restart(self, slot: int, held: int, source: int, length: int, saved: Tensor | None) -> None:
-        start = 0
-        for tensor in (self.memory, self.tail):
-            own, size = tensor[:, slot], tensor[0, 0].numel()
+    def point(self, slot: int, length: int) -> list[Tensor]:
+        return [self.memory[:, slot], self.tail[:, slot]]
+
+    def restart(self, slot: int, held: int, source: int, length: int) -> None:
+        for own, theirs in zip(self.point(slot, length), self.point(source, length), strict=True):
             if length == 0:
                 own.zero_()
-            elif saved is not None:
-                own.copy_(saved[:, start : start + size].reshape(own.shape))
             elif source != slot:
-                own.copy_(tensor[:, source])
-            start += size
+                for layer, their_layer in zip(own, theirs, strict=True):  # as a whole they would seem to overlap
+                    layer.copy_(their_layer)
 
     def swap(self, first: int, second: int, held: int) -> None:
         for layer in (*self.memory, *self.tail):

@@ -6,16 +6,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dflash_trt.bundle.limits import GPU_PREFILL_ROWS, MOST_PACKED, SPARE_ROWS, Limits
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.cache.recurrent_store import RecurrentStore
-from dflash_trt.models.state import Cache, LayerState, Recurrent, Ring
+from dflash_trt.cache.stores import CacheStore, PageStore, RingStore
+from dflash_trt.models.state import LayerState, PagedCache, Recurrent, Ring
 from dflash_trt.ops.tree.layout import Path
 
-JUNK_ROWS = (
-    SPARE_ROWS + GPU_PREFILL_ROWS // MOST_PACKED
-)  # how far past a slot's tokens rejected drafts and padding can reach
-# A copy of all that cannot be taken back to an earlier length. It is kept on the host, and never changed.
-SavedPoint = dict[LayerState, Tensor]
+Stores = dict[LayerState, CacheStore | RecurrentStore]
 
 
 class SlotMemory(Protocol):
@@ -24,130 +21,83 @@ class SlotMemory(Protocol):
     def can_rewind(self, held: int, length: int) -> bool:
         """Whether the first `length` tokens can be had without a saved point."""
 
-    def save(self, slot: int, held: int) -> SavedPoint: ...
+    def rows(self, place: int, start: int, end: int) -> list[Tensor]:
+        """Views of those rows of a page, or of a slot if there is no pool."""
 
-    def restart(self, slot: int, held: int, source: int, length: int, point: SavedPoint) -> None:
+    def point(self, slot: int, length: int) -> list[Tensor]:
+        """Views of all that is not kept by row, and so cannot be taken back to an earlier length."""
+
+    def set_pages(self, slot: int, pages: Tensor) -> None: ...
+
+    def restart(self, slot: int, held: int, source: int, length: int) -> None:
         """Make `slot` hold the first `length` tokens of `source`, and nothing of its own earlier ones."""
 
     def swap(self, first: int, second: int, held: int) -> None: ...
 
 
-class CacheStore:
-    """All the layers that have the same kind of cache, as one tensor [layers, 2, slots, kv heads, rows, head size].
+def new_stores(states: Sequence[LayerState], limits: Limits, dtype: torch.dtype, device: torch.device) -> Stores:
+    def new(state: LayerState) -> CacheStore | RecurrentStore:
+        if isinstance(state, Recurrent):
+            return RecurrentStore(state, states.count(state), limits.max_num_seqs, device)
+        kind = RingStore if isinstance(state, Ring) else PageStore if isinstance(state, PagedCache) else CacheStore
+        return kind(state, states.count(state), limits, torch.empty(0, dtype=dtype, device=device))
 
-    Attention is spoiled even by a NaN that it masks. So rows start as zeros, and those that no step
-    of the slot's present request has written are zeros again.
-    """
-
-    def __init__(self, state: Cache | Ring, layers: int, limits: Limits, like: Tensor) -> None:
-        shape = (layers, 2, limits.max_num_seqs, state.kv_heads, limits.rows_of(state), state.head_size)
-        self.state, self.tensor = state, like.new_zeros(shape)
-        self.by_layer = [tuple(layer) for layer in self.tensor]
-        starts = torch.arange(0, self.tensor.shape[:5].numel(), shape[4], device=like.device)
-        self._starts = starts.view(*shape[:4], 1)
-
-    def commit(self, slots: slice, position: Tensor, path: Path) -> None:
-        if path.rows is not None:  # a chain's rows are in place already, and so is a tree's root
-            offsets = torch.arange(1, path.longest, device=position.device)
-            self._move(slots, position[:, None] + path.rows[:, 1:], position[:, None] + offsets)
-
-    def can_rewind(self, held: int, length: int) -> bool:
-        return True
-
-    def save(self, slot: int, held: int) -> Tensor | None:
-        return None
-
-    def restart(self, slot: int, held: int, source: int, length: int, saved: Tensor | None) -> None:
-        if source != slot:
-            for layer in self.tensor.flatten(0, 1):
-                layer[slot, :, :length] = layer[source, :, :length]
-        self.tensor[:, :, slot, :, length : held + JUNK_ROWS] = 0
-
-    def swap(self, first: int, second: int, held: int) -> None:
-        for layer in self.tensor.flatten(0, 1):  # one at a time, since a copy of a long slot takes gigabytes
-            rows = layer[:, :, : held + JUNK_ROWS]
-            rows[[first, second]] = rows[[second, first]]
-
-    def _move(self, slots: slice, sources: Tensor, destinations: Tensor) -> None:
-        """In every layer and head, copy the rows sources [B, n] to destinations [B, n], which may overlap."""
-        rows, starts = self.tensor.view(-1, self.tensor.shape[-1]), self._starts[:, :, slots]
-        moved = rows.index_select(0, (starts + sources[:, None]).flatten())
-        rows.index_copy_(0, (starts + destinations[:, None]).flatten(), moved)
+    return {state: new(state) for state in dict.fromkeys(states)}
 
 
-class RingStore(CacheStore):
-    state: Ring
-
-    def commit(self, slots: slice, position: Tensor, path: Path) -> None:
-        window, count = self.state.window, path.count[:, None]
-        offsets = torch.arange(path.longest, device=position.device)
-        sources = position.clamp(max=window)[:, None] + (offsets if path.rows is None else path.rows)
-        is_kept = (offsets < count) & (offsets >= count - window)
-        # Shapes are fixed, so the other rows are copied too: to the last row, which never holds a position.
-        destinations = torch.where(is_kept, (position[:, None] + offsets) % window, self.tensor.shape[4] - 1)
-        self._move(slots, sources, destinations)
-
-    def can_rewind(self, held: int, length: int) -> bool:
-        return held <= self.state.window or length in (0, held)
-
-    def save(self, slot: int, held: int) -> Tensor:
-        return self.tensor[:, :, slot, :, : min(held, self.state.window)].to("cpu", copy=True)
-
-    def restart(self, slot: int, held: int, source: int, length: int, saved: Tensor | None) -> None:
-        kept = min(length, self.state.window)
-        super().restart(slot, self.tensor.shape[4], source if saved is None else slot, kept, None)
-        if saved is not None:
-            self.tensor[:, :, slot, :, :kept] = saved
-
-    def swap(self, first: int, second: int, held: int) -> None:
-        super().swap(first, second, self.tensor.shape[4])
-
-
-def _new_store(state: LayerState, layers: int, limits: Limits, like: Tensor) -> CacheStore | RecurrentStore:
-    if isinstance(state, Recurrent):
-        return RecurrentStore(state, layers, limits.max_num_seqs, like.device)
-    return (RingStore if isinstance(state, Ring) else CacheStore)(state, layers, limits, like)
+def table_row(limits: Limits, slot: int, pages: Sequence[int]) -> list[int]:
+    """The slot's spare page stands wherever it has none of its own."""
+    width = limits.state_sizes(())["M"]
+    return [*pages, *[slot] * width][:width]
 
 
 class ModelState:
-    """One model's state in every slot."""
+    """One model's state in every slot. Until it is told otherwise, each slot has an equal share of the pages."""
 
-    def __init__(self, states: Sequence[LayerState], limits: Limits, dtype: torch.dtype, device: torch.device) -> None:
-        like = torch.empty(0, dtype=dtype, device=device)
-        self.stores = {kind: _new_store(kind, states.count(kind), limits, like) for kind in dict.fromkeys(states)}
-        layers = {kind: iter(store.by_layer) for kind, store in self.stores.items()}
-        self._tensors = [tensor for kind in states for tensor in next(layers[kind])]
+    def __init__(self, states: Sequence[LayerState], stores: Stores, limits: Limits, device: torch.device) -> None:
+        self._states, self._stores = states, stores
+        slots, share = limits.max_num_seqs, limits.usable_pages // limits.max_num_seqs
+        shares = [
+            table_row(limits, slot, range(slots + slot * share, slots + (slot + 1) * share)) for slot in range(slots)
+        ]
+        self._table = torch.tensor(shares, dtype=torch.int32, device=device)
         self._views: dict[tuple[int, int], list[Tensor]] = {}
 
     def tensors(self, slots: slice) -> list[Tensor]:
         """Those slots of every layer's tensors, in the order of the graph's inputs."""
         key = (slots.start, slots.stop)
         if key not in self._views:
-            self._views[key] = [tensor[slots] for tensor in self._tensors]
+            layers = {state: iter(store.by_layer(slots, self._table)) for state, store in self._stores.items()}
+            self._views[key] = [tensor for state in self._states for tensor in next(layers[state])]
         return self._views[key]
 
     def commit(
         self, slots: slice, position: Tensor, path: Path, updates: Tensor | None = None, fused: bool = False
     ) -> None:
         """Make the accepted rows of the step at position [B] final. A count of 0 changes nothing."""
-        for store in self.stores.values():
+        for store in self._stores.values():
             if isinstance(store, RecurrentStore):
                 assert updates is not None
                 store.commit(slots, path, updates, fused)
             else:
-                store.commit(slots, position, path)
+                store.commit(slots, self._table, position, path)
 
     def can_rewind(self, held: int, length: int) -> bool:
-        return all(store.can_rewind(held, length) for store in self.stores.values())
+        return all(store.can_rewind(held, length) for store in self._stores.values())
 
-    def save(self, slot: int, held: int) -> SavedPoint:
-        copies = {kind: store.save(slot, held) for kind, store in self.stores.items()}
-        return {kind: copy for kind, copy in copies.items() if copy is not None}
+    def rows(self, place: int, start: int, end: int) -> list[Tensor]:
+        return [view for store in self._stores.values() for view in store.rows(place, start, end)]
 
-    def restart(self, slot: int, held: int, source: int, length: int, point: SavedPoint) -> None:
-        for kind, store in self.stores.items():
-            store.restart(slot, held, source, length, point.get(kind))
+    def point(self, slot: int, length: int) -> list[Tensor]:
+        return [view for store in self._stores.values() for view in store.point(slot, length)]
+
+    def set_pages(self, slot: int, pages: Tensor) -> None:
+        self._table[slot] = pages
+
+    def restart(self, slot: int, held: int, source: int, length: int) -> None:
+        for store in self._stores.values():
+            store.restart(slot, held, source, length)
 
     def swap(self, first: int, second: int, held: int) -> None:
-        for store in self.stores.values():
+        for store in self._stores.values():
             store.swap(first, second, held)

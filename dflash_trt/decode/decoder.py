@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
-from dflash_trt.cache.state import SavedPoint, SlotMemory
+from dflash_trt.base.options import Options
+from dflash_trt.cache.host import HostCopy, Mover
+from dflash_trt.cache.state import SlotMemory, table_row
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.decode.outcome import Outcome, TokenLogprobs, record
@@ -34,7 +37,7 @@ class Chunk:
     tokens: list[int]
     needs: Needs | None = None
     limit: int = 0
-    constraint: Constraint | None = None
+    mask: np.ndarray | None = None  # of the first token, if there is a grammar
     scored: list[int] | None = None  # the prompt's tokens that follow these, if their log-probabilities are wanted
 
 
@@ -46,6 +49,7 @@ class Decoder:
         backend.try_round_kernels()
         self._first_slots = [self.slots.view(slice(count)) for count in range(slots + 1)]
         self._memories: list[SlotMemory] = [target.state, *([drafter.state] if drafter else [])]
+        self.limits, self._mover = backend.limits.for_slots(slots), Mover(backend.device, bool(backend.runner.stream))
         self._rows = torch.arange(backend.limits.cache_rows, device=backend.device)
 
     def batch_for(self, slots: int) -> int:
@@ -60,20 +64,42 @@ class Decoder:
     def can_rewind(self, held: int, length: int) -> bool:
         return all(memory.can_rewind(held, length) for memory in self._memories)
 
-    def save(self, slot: int, held: int) -> list[SavedPoint]:
-        """What `restart` needs to come back to this length. It is taken between the chunks of a prompt."""
-        return [memory.save(slot, held) for memory in self._memories]
+    @property
+    def needs_points(self) -> bool:
+        return any(memory.point(0, 1) for memory in self._memories)
 
-    def restart(self, slot: int, source: int = 0, length: int = 0, points: list[SavedPoint] | None = None) -> None:
-        """Begin a request with the first `length` tokens of slot `source`: as it stands, or from its saved `points`."""
+    def save_point(self, slot: int, length: int) -> HostCopy:
+        """What `restart` needs to come back to that length, to which the slot can be rewound now."""
+        self._catch_up(slot)
+        return self._mover.save(self._point(slot, length))
+
+    def restart(self, slot: int, source: int = 0, length: int = 0, point: HostCopy | None = None) -> None:
+        """Begin a request with the first `length` tokens of slot `source`: as it stands, or from a saved point.
+
+        Pages are left to `set_pages`.
+        """
+        if length:
+            self._catch_up(source)
         if self.drafter:
-            if length:
-                self.drafter.catch_up(slice(source, source + 1), self.slots.length)
             self.drafter.forget_taps(slot)
-        held = int(self.slots.length[slot])
-        for index, memory in enumerate(self._memories):
-            memory.restart(slot, held, source, length, points[index] if points else {})
+        held = 0 if self.limits.max_total_tokens else int(self.slots.length[slot])  # pages need no clearing
+        for memory in self._memories:
+            memory.restart(slot, held, source, length)
+        if point:
+            self._mover.restore(self._point(slot, length), point)
         self.slots.length[slot], self.slots.anchor[slot], self.slots.finite[slot] = length, 0, 1
+
+    def configure(
+        self, slot: int, options: Options, seed: int, prompt: list[int], stop_ids: list[int], generated: list[int]
+    ) -> None:
+        self.slots.configure(slot, options, seed, prompt, stop_ids, generated)
+
+    def _catch_up(self, slot: int) -> None:
+        if self.drafter:
+            self.drafter.catch_up(slice(slot, slot + 1), self.slots.length)
+
+    def _point(self, slot: int, length: int) -> list[Tensor]:
+        return [view for memory in self._memories for view in memory.point(slot, length)]
 
     def prefill(self, first_slot: int, chunks: list[Chunk]) -> list[Outcome | None]:
         """Commit a chunk in each of some adjacent slots, in one step. The host waits only for a first token."""
@@ -106,8 +132,8 @@ class Decoder:
         if (needs := chunk.needs) is None:
             return None
         own, logits = self.slots.view(slice(slot, slot + 1)), logits[None, None]
-        if chunk.constraint:
-            own.allowed[0, 0] = torch.from_numpy(chunk.constraint.next_mask)
+        if chunk.mask is not None:
+            own.allowed[0, 0] = torch.from_numpy(chunk.mask)
         elif needs.masks:
             own.allowed[0, 0] = 255
         own.length.sub_(1)
@@ -120,6 +146,7 @@ class Decoder:
     def release(self, slot: int) -> bool:
         """Stop decoding. The slot keeps its state, and the result says whether its prefill was finite."""
         self.slots.allowance[slot] = 0
+        self._catch_up(slot)  # so that its rows are whole, wherever they go next
         return bool(self.slots.finite[slot])
 
     def swap(self, first: int, second: int) -> None:
@@ -129,6 +156,26 @@ class Decoder:
         if self.drafter:
             self.drafter.swap_taps(first, second)
         self.slots.swap(first, second)
+
+    # Rows of keys and values. A `place` is a page, or a slot if there is no pool.
+
+    def set_pages(self, slot: int, pages: list[int]) -> None:
+        row = self.backend.runner.upload(table_row(self.limits, slot, pages))
+        for memory in self._memories:
+            memory.set_pages(slot, row)
+
+    def copy_page(self, source: int, page: int, rows: int) -> None:
+        for own, theirs in zip(self._views(page, 0, rows), self._views(source, 0, rows), strict=True):
+            own.copy_(theirs.clone())
+
+    def save_rows(self, place: int, start: int, end: int) -> HostCopy:
+        return self._mover.save(self._views(place, start, end))
+
+    def restore_rows(self, place: int, start: int, end: int, copy: HostCopy) -> None:
+        self._mover.restore(self._views(place, start, end), copy)
+
+    def _views(self, place: int, start: int, end: int) -> list[Tensor]:
+        return [view for memory in self._memories for view in memory.rows(place, start, end)]
 
     # Rounds.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.engine_sets import EngineSet, engine_sets
+from dflash_trt.bundle.limits import DEFAULT_POOL, PoolWishes
 from dflash_trt.bundle.manifest import Bundle
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
@@ -34,18 +35,21 @@ def import_tensorrt(flavour: str | None = None) -> Any:
         ) from None
 
 
-def find_engines(bundle: Bundle, target_backend: str, sm: int, length: int | None, slots: int | None) -> EngineSet:
+def find_engines(
+    bundle: Bundle, target_backend: str, sm: int, length: int | None, slots: int | None, pool: PoolWishes = DEFAULT_POOL
+) -> EngineSet:
     """The newest engines that fit this machine, or an error with the command that builds them."""
     import_tensorrt()
     versions = {flavour: import_tensorrt(flavour).__version__ for flavour in installed_flavours()}
     reasons = []
     for engines in engine_sets(bundle):
         if engines.record.target_backend == target_backend:
-            if not (faults := engines.faults(bundle, versions, sm, length or 0, slots or 0)):
+            if not (faults := engines.faults(bundle, versions, sm, length or 0, slots or 0, pool)):
                 return engines
             reasons.append(f"{engines.folder.name}: {'; '.join(faults)}")
     flags = {"--max-model-len": length, "--max-num-seqs": slots, "--target-backend": target_backend}
-    words = [f"{flag} {value}" for flag, value in flags.items() if value not in (None, "tensorrt")]
+    flags |= {"--max-total-tokens": pool.max_total_tokens, "--kv-cache-dtype": pool.kv_cache_dtype}
+    words = [f"{flag} {value}" for flag, value in flags.items() if value not in (None, "tensorrt", "auto")]
     command = " ".join(["dflash-trt build", shlex.quote(str(bundle.folder)), *words])
     found = f" that fit ({' | '.join(reasons)})" if reasons else ""
     raise DFlashError(f"{bundle.folder} has no {target_backend} engines{found}. Run `{command}`.")

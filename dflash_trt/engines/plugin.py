@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.machine import device_bytes
 from dflash_trt.base.progress import log
 from dflash_trt.engines.dtypes import torch_dtype, trt_dtype
 from dflash_trt.ops.launch import MODEL_TYPE, Kernel
@@ -188,12 +188,6 @@ def _tensor_at(address: int, description: Any) -> Tensor:
     dtype, shape = torch_dtype(description.type), tuple(description.dims)
     assert dtype is not None
     return device_bytes(address, math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-
-
-def device_bytes(address: int, size: int) -> Tensor:
-    """GPU memory as a tensor, with no copy and no synchronisation."""
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
 def on_stream(handle: int) -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ from onnx_ir.passes.common import CommonSubexpressionEliminationPass, InlinePass
 
 from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, Builder
 from dflash_trt.bundle.engine_sets import EngineRecord
-from dflash_trt.bundle.graph_io import signatures
+from dflash_trt.bundle.graph_io import Signature
 from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.limits import MIN_SPAN
 from dflash_trt.bundle.manifest import Bundle, Manifest
@@ -24,13 +24,12 @@ Profile = dict[str, tuple[Shape, ...]]
 def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered: bool) -> ir.Model:
     model, signature = read_graph(bundle, graph), record.signatures(bundle.manifest)[graph]
     fixed = record.limits.state_sizes(signature.layers)
+    _replace_our_nodes(model, bundle.manifest, record, _add_page_tables(model.graph, signature))
+    ports = signature.all_inputs | signature.all_outputs  # a plugin's differ from those of the body
     for value in (*model.graph.inputs, *model.graph.outputs):
+        port = ports[value.name or ""]
         # The in-place cache update needs a static length already when it is parsed.
-        value.shape = ir.Shape([fixed.get(str(size), size) for size in value.shape or ()])
-    _replace_our_nodes(model, bundle.manifest, record)
-    for value in model.graph.outputs:
-        if port := signature.outputs.get(value.name or ""):  # a plugin's updates have other rows than the body's
-            value.shape = ir.Shape(port.shape)
+        value.dtype, value.shape = ONNX_TYPES[port.dtype], ir.Shape([fixed.get(str(size), size) for size in port.shape])
     if lowered and signature.stack:
         lower(model.graph, signature.stack, ONNX_TYPES[bundle.manifest.torch_dtype])
     RemoveUnusedNodesPass()(model)
@@ -38,6 +37,14 @@ def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered:
         model.graph.inputs.remove(value)
     NameFixPass()(model)
     return model
+
+
+def _add_page_tables(graph: ir.Graph, signature: Signature) -> dict[ir.Value, ir.Value]:
+    """Gives the new input for each cache of keys that is a pool."""
+    names = {value: (value.name or "").replace("key_cache", "pages") for value in graph.inputs}
+    tables = {keys: ir.val(name) for keys, name in names.items() if name != keys.name and name in signature.state}
+    graph.inputs.extend(tables.values())
+    return tables
 
 
 def allow_unfused_attention(model: ir.Model) -> bool:
@@ -48,12 +55,15 @@ def allow_unfused_attention(model: ir.Model) -> bool:
     return bool(nodes)
 
 
-def _replace_our_nodes(model: ir.Model, manifest: Manifest, record: EngineRecord) -> None:
+def _replace_our_nodes(
+    model: ir.Model, manifest: Manifest, record: EngineRecord, page_tables: dict[ir.Value, ir.Value]
+) -> None:
     """By a plugin for each of their kernels, or else by standard operators."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     machine = Machine(multiprocessors(device), manifest.torch_dtype.itemsize)
     attributes = _plugin_attributes(record.embedded) if record.kv_inject == "plugin" else None
-    lowering = Lowering(ONNX_TYPES[manifest.torch_dtype], manifest.target.hidden_size, machine, attributes)
+    dtype, hidden_size = ONNX_TYPES[manifest.torch_dtype], manifest.target.hidden_size
+    lowering = Lowering(dtype, hidden_size, machine, attributes, page_tables, record.limits.rounds_cache)
     for node in [node for node in model.graph if node.domain == DOMAIN]:
         g = Builder()
         if outputs := our_nodes()[node.op_type].for_tensorrt(g, node, lowering):
@@ -74,9 +84,9 @@ def _plugin_attributes(embedded: bool) -> dict[str, object]:
 
 def profiles(manifest: Manifest, graph: str, record: EngineRecord) -> list[Profile]:
     """In the order of `Limits.profiles`. All are ranges, since every fixed profile adds to the engine's size."""
-    signature, depth, limits = signatures(manifest)[graph], manifest.depth, record.limits
+    signature, depth, limits = record.signatures(manifest)[graph], manifest.depth, record.limits
     # A profile that admits a single row doubles the engine.
-    smallest = {"B": 1, "S": 2, "N": 2, "W": MIN_SPAN}
+    smallest = {"B": 1, "S": 2, "N": 2, "W": MIN_SPAN, "P": 1}
     one_round = smallest | {"S": depth + 1, "N": depth + 1, "W": min(1024, limits.cache_rows)}
     half = limits.max_num_seqs // 2
     prefill = limits.largest_prefill(depth)

@@ -13,6 +13,7 @@ from torch import nn
 
 from dflash_trt.base.validation import Record
 from dflash_trt.models.settings import HeadCount, HeadSize, Positions, StackSettings
+from dflash_trt.ops.attention.pages import row_words
 from dflash_trt.ops.delta.spec import DeltaSpec
 
 Shape = tuple[int | str, ...]
@@ -28,8 +29,8 @@ class _KeysAndValues(Record):
         """The name of the number of rows, which stays open until the limits are known."""
 
     def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
-        """A layer's tensors by name, for one slot of a model that computes in `dtype`."""
-        shape = (self.kv_heads, self.rows_symbol, self.head_size)
+        """A layer's tensors by name, in a model that computes in `dtype`. B is the number of slots."""
+        shape = ("B", self.kv_heads, self.rows_symbol, self.head_size)
         return {"key_cache": (dtype, shape), "value_cache": (dtype, shape)}
 
 
@@ -44,6 +45,19 @@ class Cache(_KeysAndValues):
 
     def rows(self, cache_rows: int, step_rows: int) -> int:
         return cache_rows
+
+
+class PagedCache(Cache):
+    """A cache as our own attention keeps it: P pages of T rows for all slots, and a table of M pages for each.
+
+    No manifest lists it. A backend puts it in a cache's place.
+    """
+
+    rounded: bool  # to int8
+
+    def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
+        pool = torch.int32, ("P", self.kv_heads, "T", row_words(self.head_size, dtype, self.rounded))
+        return {"key_cache": pool, "value_cache": pool, "pages": (torch.int32, ("B", "M"))}
 
 
 class Ring(_KeysAndValues):
@@ -82,8 +96,8 @@ class Recurrent(Record):
 
     def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
         return {
-            "memory": (torch.float32, (self.value_heads, self.key_size, self.value_size)),
-            "tail": (torch.float32, (self.tail_rows, self.spec.channels)),
+            "memory": (torch.float32, ("B", self.value_heads, self.key_size, self.value_size)),
+            "tail": (torch.float32, ("B", self.tail_rows, self.spec.channels)),
         }
 
 

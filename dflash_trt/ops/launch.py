@@ -6,7 +6,7 @@ but only with the symbol on the left. The first size of every shape is always a 
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -79,17 +79,21 @@ class Kernel(Generic[Spec]):
         options = {"num_warps": launch.warps, "num_stages": launch.stages}
         self.function[launch.grid](*inputs, *sizes.values(), *outputs, **launch.constants, **options)
 
-    def __call__(self, spec: Spec, **given: Tensor) -> list[Tensor]:
-        """Launch from torch. The outputs are new tensors, but for those that are written in place."""
+    def __call__(self, spec: Spec, strides: Mapping[str, int] | None = None, /, **given: Tensor) -> list[Tensor]:
+        """Launch from torch. The outputs are new tensors, but for those that are given or are written in place.
+
+        `strides` replace the plan's sizes, for a given output that is part of a larger tensor.
+        """
         inputs = [given[name] for name in self.inputs]
         dtype, device = self.model_type_among([tensor.dtype for tensor in inputs]) or torch.float32, inputs[0].device
         shapes = {name: tensor.shape for name, tensor in given.items()}
         launch = self.plan(spec, shapes, Machine(multiprocessors(device), dtype.itemsize, is_plugin=False))
+        given |= {output: given[source] for output, source in self.in_place.items()}
         outputs = [
-            given[self.in_place[name]] if name in self.in_place else inputs[0].new_empty(shape, dtype=own or dtype)
+            given[name] if name in given else inputs[0].new_empty(shape, dtype=own or dtype)
             for (name, own), shape in zip(self.outputs.items(), launch.output_shapes, strict=True)
         ]
-        self.run(launch, inputs, outputs)
+        self.run(replace(launch, sizes=launch.sizes | dict(strides or {})), inputs, outputs)
         return outputs
 
 
@@ -122,7 +126,7 @@ def at_least_once(room: int, size: Any) -> Any:
 
 
 def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 4
+    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type != "cpu" else 4
 
 
 def power_of_2(size: int) -> int:

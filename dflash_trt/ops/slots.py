@@ -1,5 +1,6 @@
 """What a round reads and changes about each slot's request, on the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import torch
@@ -90,7 +91,16 @@ class Slots:
         if counted:
             self.counts.scatter_add_(1, tokens, (torch.arange(tokens.shape[1], device=tokens.device) < count).float())
 
-    def configure(self, slot: int, options: Options, seed: int, prompt: list[int], stop_ids: list[int]) -> None:
+    def configure(
+        self,
+        slot: int,
+        options: Options,
+        seed: int,
+        prompt: list[int],
+        stop_ids: list[int],
+        generated: Sequence[int] = (),
+    ) -> None:
+        """Some tokens are `generated` already if the request was set aside."""
         for name in _COPIED_FROM_OPTIONS:
             getattr(self, name)[slot] = getattr(options, name)
         self.top_k[slot] = min(options.top_k, self.counts.shape[1])
@@ -99,8 +109,10 @@ class Slots:
         self.counts[slot] = self.bias[slot] = self.match[slot] = 0
         if bias := options.logit_bias:
             self.bias[slot, list(bias)] = self.bias.new_tensor(list(bias.values()))
+        if generated:
+            self.counts[slot] = torch.tensor(generated).bincount(minlength=self.counts.shape[1])
         if self.keeps_history:
-            self.history[slot, : len(prompt)] = torch.tensor(prompt)
+            self.history[slot, : len(prompt) + len(generated)] = torch.tensor([*prompt, *generated])
         for flags, tokens in ((self.is_stop, stop_ids), (self.in_prompt, prompt)):
             flags[slot] = False
             flags[slot, torch.tensor(tokens, dtype=torch.long)] = True

@@ -20,10 +20,8 @@ from dflash_trt.ops.operation import TORCH, TRITON, Case, Trial
 
 TIMED_RUNS = 7
 COPIED_BYTES = 256 << 20  # to measure the bandwidth
-NO_COMPILER = (
-    "Triton needs a C compiler and Python's headers (on Debian or Ubuntu: apt install gcc python3-dev). Without its "
-    "kernels, expect a quantised model or a mixture of experts to run about ten times slower"
-)
+_SLOWER = "Without its kernels, expect a quantised model or a mixture of experts to run about ten times slower"
+NO_COMPILER = f"Triton needs a C compiler and Python's headers (on Ubuntu: apt install gcc python3-dev). {_SLOWER}"
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _ROUNDED_TOLERANCE = 4e-2  # of a candidate that rounds the activations
 
@@ -44,10 +42,10 @@ class Showing(Record):
 
 def obstacle(device: torch.device) -> str | None:
     """Why no kernel can be tried there."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return "kernels need a GPU"
     if not find_spec("triton"):
-        return "Triton is not installed"
+        return f"Triton is not installed (pip install triton). {_SLOWER}"
     return None if has_c_compiler() else NO_COMPILER
 
 
@@ -97,7 +95,7 @@ def verdict_on(
             showings[candidate] = Showing(failure=f"cannot run: {error!s:.200}")
         with suppress(DFlashError):  # a read-only home only means trying again
             write_json(path, showings[candidate].model_dump())
-        if device.type == "cuda":
+        if device.type != "cpu":
             torch.cuda.synchronize()  # which raises if CUDA is now broken, so that no other candidate gets the blame
     return _decided(trial, showings)
 

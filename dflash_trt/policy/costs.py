@@ -22,6 +22,7 @@ from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.sampling.sampling import Needs
 
 SHORT, LONG = 128, 2048
+LONG_ON_A_GPU = 32768  # at 2,048 tokens, attention would be lost in the noise there
 REPEATS = (5, 2)  # at those lengths, for one slot; batches take long, and get two. Real rounds correct the result
 DRIFT_RATE = 0.3
 LARGEST_ERROR = 0.25  # a round that is slower than this was probably interrupted
@@ -96,7 +97,7 @@ class Corrections:
 def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
     backend, slots = decoder.backend, decoder.slot_count
     batches = tuple(sorted({min(slots, 1 << power) for power in range(slots.bit_length() + 1)}))
-    lengths = (min(SHORT, max_length), min(LONG, max_length))
+    lengths = (min(SHORT, max_length), min(LONG_ON_A_GPU if backend.runner.stream else LONG, max_length))
     machine = (
         processor_name(),
         backend.description,
@@ -105,7 +106,7 @@ def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
         torch.__version__,
         VERSION,
     )
-    key = fingerprint(backend.manifest.model_dump(), machine, plans, batches, lengths)
+    key = fingerprint(backend.manifest.model_dump(), backend.limits.kv_cache_dtype, machine, plans, batches, lengths)
     path = cache_folder() / "costs" / f"{key}.json"
     with suppress(DFlashError):
         costs = checked(Costs, read_json_object(path), path)

@@ -1,7 +1,7 @@
 """What a request's caller is told: its tokens as text, update by update, and then its result."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
@@ -9,7 +9,6 @@ from typing import Literal
 from dflash_trt.base.options import Options
 from dflash_trt.decode.outcome import Outcome, TokenLogprobs
 from dflash_trt.text.streaming import Detokenizer, StopMatcher
-from dflash_trt.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length"]
 
@@ -65,7 +64,7 @@ class Answer:
     options: Options
     limit: int
     stop_ids: frozenset[int]
-    tokenizer: Tokenizer
+    decode: Callable[[Sequence[int]], str]
     send: Send
     closed: bool = False  # nothing more will be sent
     streamed: bool = True  # if not, only the last update is sent
@@ -73,14 +72,16 @@ class Answer:
     submitted: float = field(default_factory=time.perf_counter)
 
     def __post_init__(self) -> None:
-        self._detokenizer = Detokenizer(self.tokenizer.decode, self.prompt_ids[-1:] if self.options.raw else ())
+        self._detokenizer = Detokenizer(self.decode, self.prompt_ids[-1:] if self.options.raw else ())
         self._stops = StopMatcher(self.options.stop_strings)
         self._undelivered: list[tuple[Outcome, int, int, float]] = []
         self._updates: list[Update] = []
-        self._count, self._first_token = 0, 0.0
+        self._count, self._admitted, self._first_token = 0, 0.0, 0.0
 
     def note_admission(self, cached_tokens: int) -> None:
-        self._admitted, self._cached_tokens = time.perf_counter(), cached_tokens
+        """Only the first counts, if it is set aside and admitted again."""
+        if not self._admitted:
+            self._admitted, self._cached_tokens = time.perf_counter(), cached_tokens
 
     def take(self, outcome: Outcome, drafted: int, foretold: int) -> None:
         self._undelivered.append((outcome, drafted, foretold, time.perf_counter()))

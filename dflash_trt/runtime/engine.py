@@ -138,6 +138,7 @@ class Engine:
             {"enable_thinking": drafter.thinking} if drafter and drafter.thinking is not None else {}
         )
         self.max_model_len, self.max_num_seqs = max_model_len, worker.scheduler.decoder.slot_count
+        self.needs_points = worker.scheduler.decoder.needs_points
 
     def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
         return self.stream(prompt, options).result()
@@ -204,8 +205,8 @@ class Engine:
         for job, send in jobs:
             room = self.max_model_len - len(job.prompt_ids)
             limit = min(job.options.max_new_tokens or room, room)
-            answer = Answer(job.prompt_ids, job.options, limit, job.stop_ids, self.tokenizer, send)
-            sequences.append(Sequence(answer, call, job.constraint))
+            answer = Answer(job.prompt_ids, job.options, limit, job.stop_ids, self.tokenizer.decode, send)
+            sequences.append(Sequence(answer, call, job.constraint, job.partings))
         self._worker.submit(sequences)
         return sequences
 

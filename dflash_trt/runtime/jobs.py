@@ -31,6 +31,7 @@ class Job:
     options: Options
     stop_ids: frozenset[int]
     constraint: Constraint | None
+    partings: tuple[int, ...] = ()  # as in `Sequence`
 
 
 class JobMaker:

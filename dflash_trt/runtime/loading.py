@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import route_for
 from dflash_trt.backends.graph_verifier import GraphVerifier
-from dflash_trt.base.errors import DFlashError, SettingError
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.base.errors import SettingError
+from dflash_trt.base.machine import host_memory
+from dflash_trt.bundle.limits import DEFAULT_POOL, Limits, PoolWishes
 from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Bundle
+from dflash_trt.cache.holdings import Listener
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.plan import PLAIN, Plan
@@ -22,13 +21,16 @@ from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.policy.choice import FEW, FEWEST, MANY, Adaptive, Fixed, Policy, candidate_plans
 from dflash_trt.policy.costs import cached_costs
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine, Worker
+from dflash_trt.runtime.placement import Reuse
 from dflash_trt.runtime.scheduler import Scheduler
 from dflash_trt.runtime.sizing.plan import require_memory_to_run
+from dflash_trt.runtime.tables import read_tensors, within_reach
 from dflash_trt.text.tokenizer import Tokenizer
 
 BACKENDS = ("auto", "tensorrt", "trtllm", "onnxruntime", "torch")
 SPECULATIONS = ("auto", "chain", "tree", "off")
 DEFAULT_TREE_ROWS = 16
+HOST_TIER_SHARE, LARGEST_HOST_TIER = 0.25, 32 * 10**9  # by default
 
 
 @dataclass
@@ -50,21 +52,24 @@ class Models:
         threads: int | None = None,
         cuda_graphs: bool = True,
         default_slots: int | None = 1,
+        pool: PoolWishes = DEFAULT_POOL,
+        quantize_activations: bool = False,
     ) -> "Models":
         if backend not in BACKENDS:
             raise SettingError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
         if threads is not None and not 1 <= threads <= 1024:
             raise SettingError(f"--threads is {threads}. Give a number from 1 to 1024.")
         bundle.require_intact()
-        route = route_for(bundle, backend, max_model_len, max_num_seqs, default_slots)
+        route = route_for(bundle, backend, max_model_len, max_num_seqs, default_slots, pool)
         require_memory_to_run(bundle.manifest, route.allocated_limits, route.device)
         with explaining_memory_errors():
-            return cls.on(route.open(bundle, threads, cuda_graphs), bundle, route.limits)
+            return cls.on(route.open(bundle, threads, cuda_graphs, quantize_activations), bundle, route.limits)
 
     @classmethod
     def on(cls, backend: Backend, bundle: Bundle, limits: Limits) -> "Models":
         tokenizer = Tokenizer(bundle.path(TOKENIZER), bundle.manifest.target.vocab_size)
-        return cls(backend, read_tensors(bundle.path(TABLES), backend.device), tokenizer, limits)
+        tables = {name: within_reach(own, backend.device) for name, own in read_tensors(bundle.path(TABLES)).items()}
+        return cls(backend, tables, tokenizer, limits)
 
     def decoder(self, *, drafting: bool = True, slots: int | None = None, lookup: bool = False) -> Decoder:
         slots = slots or self.limits.max_num_seqs
@@ -80,6 +85,8 @@ class Models:
         lookup: bool | None = None,
         slots: int | None = None,
         prefix_caching: bool = True,
+        cache_ram: float | None = None,
+        listener: Listener | None = None,
         max_queued: int = DEFAULT_QUEUE,
         serving: bool = False,
     ) -> Engine:
@@ -91,12 +98,13 @@ class Models:
             raise SettingError("--lookup is a kind of speculation. Leave out --speculation off.")
         if lookup is None:
             lookup = speculation == "auto" or (speculation != "off" and not self.backend.manifest.drafter)
+        reuse = Reuse(prefix_caching, _host_tier_bytes(cache_ram), listener)
 
         def build() -> Scheduler:
             decoder = self.decoder(drafting=speculation != "off", slots=slots, lookup=lookup)
             policy = self._policy(decoder, speculation, verify_rows)
             warm_up(decoder, policy.plans, self.limits.max_model_len, serving)
-            return Scheduler(decoder, policy, prefix_caching, max_queued)
+            return Scheduler(decoder, policy, reuse, max_queued)
 
         worker = Worker(self.backend, build)
         return Engine(worker, self.tokenizer, self.limits.max_model_len, self.backend.description)
@@ -136,17 +144,19 @@ class Models:
         return Fixed(plan, Plan(plan.rows, lookup=True) if lookup else Plan(depth + 1))
 
 
+def _host_tier_bytes(gigabytes: float | None) -> int:
+    """It is taken only as it fills."""
+    memory = host_memory()
+    if gigabytes is None:
+        return min(int(HOST_TIER_SHARE * memory), LARGEST_HOST_TIER)
+    if not 0 <= gigabytes * 1e9 <= memory:
+        raise SettingError(f"--cache-ram is {gigabytes:g}. Give from 0 to this machine's {memory / 1e9:.0f} GB.")
+    return int(gigabytes * 1e9)
+
+
 def largest_tree(decoder: Decoder) -> int:
     """The most rows that a tree can fill with different drafts, or 0 if the target verifies none."""
     if decoder.drafter is None or not decoder.backend.abilities.verifies_trees:
         return 0
     width = decoder.drafter.width(DECODE_ROWS, sampled=False)
     return min(DECODE_ROWS, sum(int(width**level) for level in range(decoder.drafter.settings.depth + 1)))
-
-
-def read_tensors(path: Path, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name).to(device) for name in file.keys()}
-    except SafetensorError as error:
-        raise DFlashError(f"{path} is damaged ({error}). Copy the bundle again, or export it anew.") from None

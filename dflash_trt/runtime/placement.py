@@ -1,96 +1,188 @@
-"""Where a new request starts: in which slot, and from which other request's state."""
+"""Giving requests their slots and pages, and taking them back. What leaves a slot goes into the prefix index."""
 
+from collections import Counter
 from dataclasses import dataclass
-from os.path import commonprefix
 
+import numpy as np
+
+from dflash_trt.cache.holdings import Holdings, Listener
+from dflash_trt.cache.index import PrefixIndex
+from dflash_trt.cache.pool import Pool
 from dflash_trt.decode.decoder import Decoder
+from dflash_trt.runtime.prefixes import FEW_TOKENS, Prefix, Prefixes, as_array
 from dflash_trt.runtime.sequence import Sequence
-
-FEW_TOKENS = 64  # so few are not worth another slot, a wait or a saved point
-# A chat template may rewrite its opening of the answer when that becomes history. The point for the next
-# turn lies this far before the end of the prompt, which is before any such opening.
-TURN_MARGIN = 32
 
 
 @dataclass(frozen=True)
-class Prefix:
-    source: Sequence | None = None
-    length: int = 0  # what its slot can give back
-    shared: int = 0  # what the two have in common, which may be more
+class Reuse:
+    """How prefixes are kept."""
+
+    prefix_caching: bool = True
+    host_bytes: int = 0
+    listener: Listener | None = None
 
 
 class Placement:
-    def __init__(self, decoder: Decoder, slots: list[Sequence | None], prefix_caching: bool) -> None:
-        self._decoder, self._slots, self._prefix_caching = decoder, slots, prefix_caching
+    def __init__(self, decoder: Decoder, slots: list[Sequence | None], reuse: Reuse) -> None:
+        self._decoder, self._slots = decoder, slots
+        self.pool, self._holdings = Pool(decoder.limits), Holdings(reuse.listener)
+        self.index = PrefixIndex(self.pool, decoder.save_rows, reuse.host_bytes, self._holdings)
+        self.prefixes = Prefixes(decoder, self.pool, self.index, reuse.prefix_caching)
+        self.hits = Counter(device=0, host=0)  # tokens that needed no prefill, by where they were
+        for slot in range(len(slots)):
+            self._send_pages(slot)
 
-    def place(self, sequence: Sequence) -> None:
-        """Start it in a free slot, unless it had better wait for a request that is prefilling the same tokens."""
-        prefixes = [self._prefix(sequence, other) for other in self._slots]
+    def place(self, sequence: Sequence) -> bool:
+        """Start it in a free slot, unless it had better wait for a request that is prefilling the same tokens.
+
+        Gives False if the pool has no room for it.
+        """
+        reusable = self.prefixes.reusable(sequence)
+        prefixes = [self.prefixes.in_slot(sequence, reusable, other) for other in self._slots]
+        prefixes.append(self.prefixes.in_index(sequence, reusable))
         best = max(prefixes, key=lambda prefix: prefix.length)
-        if self._should_wait(sequence, best.length):
-            return
+        if self._should_wait(sequence, reusable, best.length):
+            return True
         free = [slot for slot, other in enumerate(self._slots) if not (other and other.is_running)]
         slot = min(free, key=lambda slot: self._loss(slot, prefixes[slot]))
         if prefixes[slot].length == best.length:  # then nothing needs to be copied
             best = prefixes[slot]
-        self._start(sequence, slot, best)
-        self._plan_points(sequence, max(prefix.shared for prefix in prefixes))
+        if not self._has_room(sequence, best):
+            return False
+        self._start(sequence, slot, best, keeps_the_last=self._loss(slot, prefixes[slot])[0])
+        self.prefixes.plan_points(sequence, max(prefixes, key=lambda prefix: prefix.shared))
+        return True
 
-    def _shared(self, sequence: Sequence, other: Sequence, tokens: list[int]) -> int:
-        is_scored = sequence.options.prompt_logprobs is not None  # which takes running every token
-        if other.spoiled or is_scored or not (self._prefix_caching or other.call is sequence.call):
-            return 0
-        return len(commonprefix([tokens, sequence.prompt[:-1]]))  # the last token is always run, for its logits
+    def grow(self, sequence: Sequence) -> bool:
+        """Give it pages for all its tokens and another round. Gives False if running requests hold too many."""
+        slot = sequence.slot or 0
+        if (missing := self.pool.pages_for(len(sequence.tokens)) - len(self.pool.of_slot[slot])) <= 0:
+            return True
+        if not self._free_pages(missing):
+            return False
+        for _ in range(missing):
+            self.pool.append(slot)
+        self._send_pages(slot)
+        return True
 
-    def _prefix(self, sequence: Sequence, other: Sequence | None) -> Prefix:
-        if other is None:
-            return Prefix()
-        shared = self._shared(sequence, other, other.tokens[: other.held])
-        if self._decoder.can_rewind(other.held, shared):
-            return Prefix(other, shared, shared)
-        return Prefix(other, max((length for length in other.points if length <= shared), default=0), shared)
+    def announce(self, sequence: Sequence) -> None:
+        """Tell the listener what its slot holds now."""
+        scope, earlier = self.prefixes.scope_of(sequence), sequence.hashes
+        is_told = self._holdings.has_listener and not sequence.spoiled
+        sequence.hashes = self._holdings.add(scope, as_array(sequence.tokens[: sequence.held])) if is_told else []
+        self._holdings.remove(earlier)
 
-    def _should_wait(self, sequence: Sequence, available: int) -> bool:
+    def vacate(self, slot: int, keeps: bool) -> None:
+        """Empty the slot. If it `keeps`, the index takes what it held."""
+        self._retire(slot, keeps)
+        self._decoder.restart(slot)
+        self._send_pages(slot)
+
+    def swap(self, first: int, second: int) -> None:
+        self._decoder.swap(first, second)
+        self.pool.swap(first, second)
+        self._slots[first], self._slots[second] = self._slots[second], self._slots[first]
+        for slot in (first, second):
+            self._send_pages(slot)
+            if sequence := self._slots[slot]:
+                sequence.slot = slot
+
+    def usage(self) -> float:
+        """The share of the pool, or of the dense caches, that running requests hold."""
+        running = [sequence for sequence in self._slots if sequence and sequence.is_running]
+        if self.pool.size:
+            return len(self.pool.held_by(sequence.slot or 0 for sequence in running)) / self.pool.size
+        return sum(sequence.held for sequence in running) / (len(self._slots) * self._decoder.limits.max_model_len)
+
+    def _should_wait(self, sequence: Sequence, reusable: np.ndarray, available: int) -> bool:
         for other in self._slots:
             if other and other.is_running and other.prompt_left:
-                coming = self._shared(sequence, other, other.prompt)
+                coming = self.prefixes.shared(sequence, reusable, other, other.to_read)
                 worth_it = 0 if other.call is sequence.call else FEW_TOKENS
                 if coming > max(available, other.held) + worth_it:
-                    self._want_point(other, coming)
+                    self.prefixes.want_point(other, coming)
                     return True
         return False
 
     def _loss(self, slot: int, prefix: Prefix) -> tuple[bool, float]:
         """Slots that hold little of value come first, lowest first. Then the one that was used longest ago."""
         other = self._slots[slot]
-        if other and self._prefix_caching and other.held - prefix.shared > FEW_TOKENS:
+        if other and self.prefixes.are_reused and other.held - prefix.shared > FEW_TOKENS:
             return True, other.ended_at or 0.0
         return False, slot
 
-    def _start(self, sequence: Sequence, slot: int, prefix: Prefix) -> None:
-        source, length = prefix.source, prefix.length
-        if source and source.slot is not None and length:
-            sequence.points = {at: points for at, points in source.points.items() if at <= length}
-            self._decoder.restart(slot, source.slot, length, source.points.get(length))
-        else:
-            self._decoder.restart(slot)
-        # The slot is now its own, even if the rest fails.
-        self._slots[slot], sequence.slot, sequence.held = sequence, slot, length
-        answer = sequence.answer
-        self._decoder.slots.configure(slot, sequence.options, sequence.seed, sequence.prompt, list(answer.stop_ids))
-        answer.note_admission(length)
+    def _has_room(self, sequence: Sequence, prefix: Prefix) -> bool:
+        taken = self.pool.held_by(slot for slot, other in enumerate(self._slots) if other and other.is_running)
+        pages = [rows.page for rows in prefix.rows]
+        shared = sum(page is not None for page in pages[: prefix.length // self.pool.page_rows])
+        taken |= {page for page in pages if page is not None}
+        return len(taken) + self.pool.pages_for(sequence.to_read) - shared <= self.pool.size
 
-    def _plan_points(self, sequence: Sequence, shared: int) -> None:
-        if self._prefix_caching:
-            self._want_point(sequence, len(sequence.prompt) - TURN_MARGIN)
-        if shared > sequence.held + FEW_TOKENS:  # two prompts have parted here, so a third may too
-            self._want_point(sequence, shared)
+    def _start(self, sequence: Sequence, slot: int, prefix: Prefix, keeps_the_last: bool) -> None:
+        points = {at: point for at, point in prefix.points.items() if at <= prefix.length}
+        source, point = slot if prefix.slot is None else prefix.slot, points.get(prefix.length)
+        pages = [rows.page for rows in prefix.rows if rows.page is not None]
+        self.pool.hold(pages)  # or making room might evict them
+        try:
+            # A router should not hear that the tokens in common have gone.
+            sequence.held = prefix.length
+            self.announce(sequence)
+            self._retire(slot, keeps_the_last)
+            # The slot is now its own, even if the rest fails.
+            self._slots[slot], sequence.slot = sequence, slot
+            self._decoder.restart(slot, source, prefix.length, point and point.copy)
+            self._take_rows(slot, prefix)
+        finally:
+            self.pool.release(pages)
+            self._send_pages(slot)
+        self.grow(sequence)
+        sequence.keep_points(points)
+        answer, generated = sequence.answer, sequence.tokens[len(sequence.prompt) :]
+        self._decoder.configure(
+            slot, sequence.options, sequence.seed, sequence.prompt, list(answer.stop_ids), generated
+        )
+        answer.note_admission(prefix.length)
 
-    def _want_point(self, sequence: Sequence, length: int) -> None:
-        longest = len(sequence.prompt) + sequence.answer.limit
-        if length > 0 and not self._decoder.can_rewind(longest, length):
-            sequence.points_wanted.add(length)
+    def _take_rows(self, slot: int, prefix: Prefix) -> None:
+        """Whole pages are shared. One that the slot will go on writing is copied, as is what lies on the host."""
+        from_host = 0
+        for rows in prefix.rows:
+            count, place, start = min(rows.end, prefix.length) - rows.start, slot, rows.start
+            if rows.page is not None and count == self.pool.page_rows:
+                self.pool.append(slot, rows.page)
+                continue
+            if self.pool.size:
+                self._free_pages(1)
+                place, start = self.pool.append(slot), 0
+            if rows.page is not None:
+                self._decoder.copy_page(rows.page, place, count)
+            elif rows.copy:
+                self._decoder.restore_rows(place, start, start + rows.end - rows.start, rows.copy)
+                from_host += count
+        self.hits.update(device=prefix.length - from_host, host=from_host)
 
-    def expect_copies(self, sequence: Sequence) -> None:
-        """Other requests with the same prompt will start from its end."""
-        self._want_point(sequence, len(sequence.prompt) - 1)
+    def _retire(self, slot: int, keeps: bool) -> None:
+        """The device's state stays as it is."""
+        if (last := self._slots[slot]) is None:
+            return
+        if keeps and last.held and not last.spoiled and (self.pool.size or self.index.host_budget):
+            tokens, points = as_array(last.tokens[: last.held]), self.prefixes.last_points(last, slot)
+            self.index.keep(self.prefixes.scope_of(last), tokens, slot, points)
+        self._holdings.remove(last.hashes)
+        self._slots[slot], last.points, last.hashes = None, {}, []
+        self.pool.clear(slot)
+
+    def _free_pages(self, count: int) -> bool:
+        """First those of the index, and then those of requests that have ended."""
+        while len(self.pool.free) < count:
+            if not self.index.evict_page():
+                ended = [(other.ended_at, slot) for slot, other in enumerate(self._slots) if other and other.ended_at]
+                if not ended:
+                    return False
+                slot = min(ended)[1]
+                self.vacate(slot, keeps=self._loss(slot, Prefix())[0])
+        return True
+
+    def _send_pages(self, slot: int) -> None:
+        if self.pool.size:
+            self._decoder.set_pages(slot, self.pool.of_slot[slot])

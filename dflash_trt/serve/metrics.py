@@ -1,9 +1,12 @@
 """Prometheus metrics, under vLLM's names so that its dashboards work."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.engine import Engine
@@ -32,16 +35,33 @@ _HISTOGRAMS = {
 }
 
 
+class _EngineCounts(Collector):
+    """What the engine's thread counts itself."""
+
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine, self._model = engine, model
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        load, labels = self._engine.load(), ["model_name"]
+        set_aside = CounterMetricFamily("vllm:num_preemptions", "Requests set aside for want of pages.", labels=labels)
+        set_aside.add_metric([self._model], load.set_aside)
+        hits = CounterMetricFamily("vllm:prefix_cache_hits_per_tier", "Tokens reused.", labels=[*labels, "tier"])
+        for tier, tokens in load.hits.items():
+            hits.add_metric([self._model, tier], tokens)
+        yield from (set_aside, hits)
+
+
 class Metrics:
     def __init__(self, engine: Engine, model: str) -> None:
         self.registry, self._model = CollectorRegistry(), model
-        capacity = engine.max_model_len * engine.max_num_seqs
         for name, text, read in (
             ("num_requests_running", "Requests that hold a slot.", lambda: engine.load().running),
             ("num_requests_waiting", "Requests in the queue.", lambda: engine.load().waiting),
-            ("kv_cache_usage_perc", "The share of the caches in use.", lambda: engine.load().tokens_held / capacity),
+            ("kv_cache_usage_perc", "The share of the caches in use.", lambda: engine.load().cache_usage),
+            ("host_cache_usage_bytes", "What the host tier holds.", lambda: engine.load().host_bytes),
         ):
             self._make(Gauge, name, text).labels(model).set_function(read)
+        self.registry.register(_EngineCounts(engine, model))
         self._counters = {name: self._make(Counter, name, text).labels(model) for name, text in _COUNTERS.items()}
         self._histograms = {
             name: self._make(Histogram, name, text, buckets=_SECONDS if name.endswith("seconds") else _TOKENS).labels(

@@ -35,7 +35,7 @@ class Builds:
         if target_backend == "trtllm":
             trtllm.refuse_unsupported(manifest)
             self._build_target = partial(
-                trtllm.build_target, manifest, model, limits.without_our_kernels(manifest.all_state)
+                trtllm.build_target, manifest, model, limits.without_pool().without_our_kernels(manifest.all_state)
             )
         self.records = possible_builds(bundle, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend)
         self._device = gpu.device if gpu and gpu.sm == self.records[0].sm else None

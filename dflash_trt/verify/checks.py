@@ -13,7 +13,8 @@ from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import EXPECTED, Bundle
-from dflash_trt.runtime.loading import Models, read_tensors
+from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.tables import read_tensors
 from dflash_trt.verify.expected import CONTEXT
 from dflash_trt.verify.graphs import Finding, GraphChecks
 from dflash_trt.verify.rounds import check_rounds

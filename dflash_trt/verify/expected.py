@@ -19,7 +19,8 @@ from dflash_trt.decode.decoder import Decoder
 from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.ops.rows import DECODE_ROWS
 from dflash_trt.ops.tree.layout import chain_layout
-from dflash_trt.runtime.loading import Models, read_tensors
+from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.tables import read_tensors
 from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.verify.reference import stream_weights, transformers_results
 

@@ -19,6 +19,7 @@ from dflash_trt.runtime.loading import Models, largest_tree
 from dflash_trt.verify.expected import CONTEXT, STEP_ROWS, TOLERANCES, draft_after, relative_error, stored_columns
 
 INTEGER_KERNEL_TOLERANCE = 0.25  # ONNX Runtime's also round the activations
+INT8_CACHE_TOLERANCE = 0.12
 ROWS_FOR_AN_OUTLIER = 8
 FEW_ROWS, OUTLIER_FACTOR = 5, 4  # among so few, none is left out, and all get that much more room
 
@@ -37,17 +38,27 @@ class Finding:
         return f"{self.graph}, {self.check}: {self.detail}"
 
 
+def _slots_with_room(models: Models, tokens: int) -> int:
+    """As many as can each hold that many in an equal share of the pool."""
+    limits, slots = models.backend.limits, models.limits.max_num_seqs
+    if not limits.max_total_tokens:
+        return slots
+    return max(1, min(slots, limits.usable_pages // limits.pages_for(min(tokens, models.limits.max_model_len))))
+
+
 class GraphChecks:
     """Each graph is fed stored inputs, so a fault shows in the graph that has it and not in the next."""
 
     def __init__(self, models: Models, expected: dict[str, Tensor]) -> None:
         self._backend = backend = models.backend
         self._expected = expected
-        self._decoder = decoder = models.decoder()
+        self._decoder = decoder = models.decoder(slots=_slots_with_room(models, len(expected["tokens"])))
         self._tokens, manifest = expected["tokens"].to(backend.device), backend.manifest
         self._tolerance = (
             INTEGER_KERNEL_TOLERANCE if backend.abilities.rounds_activations else TOLERANCES[manifest.dtype]
         )
+        if backend.limits.rounds_cache:
+            self._tolerance = max(self._tolerance, INT8_CACHE_TOLERANCE)
         # Rounding can send a row to another expert, and a recurrent layer's norm can magnify it in a row whose
         # output nearly cancels. Such rows are off by ten times as much as the rest, in Transformers too.
         is_sensitive = bool(manifest.target.experts or update_width(manifest.all_state))

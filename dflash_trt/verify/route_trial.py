@@ -33,7 +33,8 @@ TURN_CONTEXT = 32768  # the tokens before the turn that is timed
 
 def routes_by_speed(bundle: Bundle, records: Sequence[EngineRecord], device: torch.device) -> list[str]:
     """`TORCH_ROUTE`, and the `attention` of those records that agree with torch, the fastest first."""
-    limits = Limits(min(records[0].limits.max_model_len, TURN_CONTEXT), 1)
+    length = min(records[0].limits.max_model_len, TURN_CONTEXT)
+    limits = Limits(length, 1, max_total_tokens=length, kv_cache_dtype=records[0].limits.kv_cache_dtype)
     weights, seconds = StoredWeights(bundle, "target"), dict[str, float]()
     with tempfile.TemporaryDirectory(dir=bundle.folder, prefix=".trial", suffix=".partial") as folder:
         sample = Bundle(Path(folder), _first_layers(bundle.manifest))
@@ -43,7 +44,7 @@ def routes_by_speed(bundle: Bundle, records: Sequence[EngineRecord], device: tor
             if not record.embedded and record.model_copy(update={"embedded": True}).attention in seconds:
                 continue  # the plugin has worked in its better form, and both run the same kernels
             try:
-                own = record.model_copy(update={"limits": replace(limits, prefill_rows=record.limits.prefill_rows)})
+                own = record.model_copy(update={"limits": replace(record.limits, max_model_len=length).for_slots(1)})
                 seconds[record.attention] = _engine_seconds(sample, own, device, expected)
             except Exception as error:  # TensorRT, Triton and a C compiler can each fail in their own way
                 log.warning("Leaving out %s: %.300s", record.attention, error)

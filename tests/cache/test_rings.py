@@ -21,7 +21,7 @@ from tests.support.driving import (
     record_drafts,
     state_of,
 )
-from tests.support.pairs import authors_run, copy_pair, edit_json, recorded
+from tests.support.pairs import authors_run, copy_pair, edit_json, recorded, torch_models
 from tests.support.stand_ins import cuda, tensorrt
 
 WINDOW = 6
@@ -88,7 +88,7 @@ def test_a_turn_that_rewrites_the_last_answer_starts_from_a_saved_point(models, 
 
 def test_a_rings_memory_does_not_grow_with_the_context(pair, run, tmp_path):
     def sizes(length):
-        decoder = Models.open(Bundle.open(pair / "bundle"), "torch", length).decoder()
+        decoder = Models.open(Bundle.open(pair / "bundle"), "onnxruntime", length).decoder()
         return [tensor.nbytes for model in (decoder.target, decoder.drafter) for tensor in state_of(model, 0)]
 
     layers = [
@@ -97,7 +97,10 @@ def test_a_rings_memory_does_not_grow_with_the_context(pair, run, tmp_path):
     assert [layer["kind"] for layer in layers] == ["ring", "cache"] * 3
     short, long = sizes(320), sizes(512)
     assert [a == b for a, b in zip(short[::2], long[::2], strict=True)] == [True, False] * 3
-    assert json.loads(run("inspect", pair / "bundle", "--json").stdout)["memory"]["caches_bytes"] == sum(long)
+    on_a_gpu = torch_models(pair, gpu_limits=True).decoder()
+    assert json.loads(run("inspect", pair / "bundle", "--json").stdout)["memory"]["caches_bytes"] == sum(
+        tensor.nbytes for model in (on_a_gpu.target, on_a_gpu.drafter) for tensor in state_of(model, 0)
+    )
 
 
 def test_rings_in_engines_and_cuda_graphs(pair, oracle, monkeypatch):

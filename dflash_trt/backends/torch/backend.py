@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.models.layers.attention import Attention
-from dflash_trt.models.layers.linear import matrices
+from dflash_trt.models.layers.linear import ExactLinear, matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
+from dflash_trt.ops import trials
 from dflash_trt.ops.operation import TORCH, Operating
 from dflash_trt.quant.packed import Packed
 
@@ -40,12 +42,16 @@ class TorchBackend(Backend):
         device: torch.device,
         threads: int | None = None,
         cuda_graphs: bool = True,
+        may_round: bool = False,
     ) -> None:
         super().__init__(manifest, limits, device, cuda_graphs)
+        self.abilities = replace(self.abilities, rounds_activations=may_round)
         self.threads = threads or torch.get_num_threads()
+        if device.type != "cpu" and (reason := trials.obstacle(device)):
+            log.warning("Our kernels are not used. %s.", reason)
         # The context graph is a part of the drafter, whose weights serve for both.
         graphs = [graph for graph in readers if graph != "context"]
-        self.modules = {graph: manifest.module(graph) for graph in graphs}
+        self.modules = {graph: self.manifest.module(graph) for graph in graphs}
         for graph in graphs:  # before any weights are loaded, so that trials have the memory
             self._choose_candidates(self.modules[graph], readers[graph])
         for graph in graphs:
@@ -74,19 +80,27 @@ class TorchBackend(Backend):
             if matrix.held_as and isinstance(read, HasPackedWeights) and (packed := read.packed(f"{name}.weight")):
                 matrix.pack(packed.map(lambda tensor: tensor.to(self.device)))
         fill(model, read, self.device)
+        for matrix in model.modules() if self.device.type != "cpu" else ():
+            if isinstance(matrix, ExactLinear):
+                matrix.narrow(self.dtype)
 
     def _keeps_packed(self) -> bool:
         """A CPU would expand the weights at every step, so there a small model is expanded once."""
         expanded = sum(self.manifest.weight_counts().values()) * self.dtype.itemsize
         return self.device.type != "cpu" or expanded > MOST_EXPANDED_BYTES
 
-    def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+    def run(
+        self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = (), *more: Tensor
+    ) -> Sequence[Tensor]:
         with self.phases(f"{graph} graph"):
             if graph == "context":
                 self.modules["drafter"].inject(*inputs, state)  # type: ignore[operator]
                 return ()
-            result = self.modules[graph](*inputs, *([state] if state else []))
+            result = self.modules[graph](*inputs, *([state] if state else []), *more)
         return result if isinstance(result, tuple) else (result,)
+
+    def run_round(self, inputs: Sequence[Tensor], state: Sequence[Tensor], updates: Tensor) -> Sequence[Tensor]:
+        return self.run("target", inputs, state, updates)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from dflash_trt.base.files import mapped, read_json_object
 from dflash_trt.base.validation import Foreign, checked
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.cache.state import JUNK_ROWS, SavedPoint
+from dflash_trt.cache.stores import JUNK_ROWS
 from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.models.settings import Positions
 from dflash_trt.models.targets.base import TargetSettings
@@ -65,10 +65,18 @@ class PagedCache:
     def can_rewind(self, held: int, length: int) -> bool:
         return True
 
-    def save(self, slot: int, held: int) -> SavedPoint:
-        return {}
+    def rows(self, place: int, start: int, end: int) -> list[Tensor]:
+        """The whole pages that hold them. A slot's pages are adjacent."""
+        first, size = int(self.pages[place, 0]), self.pool.shape[4]
+        return [self.pool[first + start // size : first + -(-end // size)]]
 
-    def restart(self, slot: int, held: int, source: int, length: int, point: SavedPoint) -> None:
+    def point(self, slot: int, length: int) -> list[Tensor]:
+        return []
+
+    def set_pages(self, slot: int, pages: Tensor) -> None:
+        """To the code above, this is a dense cache."""
+
+    def restart(self, slot: int, held: int, source: int, length: int) -> None:
         if source != slot:
             self.pool[self._rows(slot, 0, length)] = self.pool[self._rows(source, 0, length)]
         capacity = self.pages.shape[1] * self.pool.shape[4]

@@ -1,8 +1,9 @@
 """Attention through a KV cache, and the target's form of it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from dflash_trt.models.layers.linear import FusedLinear, Linear
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rotation
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.models.state import Cache, Ring, Stateful, attention_state
+from dflash_trt.models.state import Cache, PagedCache, Ring, Stateful, attention_state
 from dflash_trt.ops.attention import attention, launches
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout, tree_layout
@@ -40,7 +41,8 @@ class Attention(Stateful, Operating):
     @property
     def spec(self) -> AttentionSpec:
         epsilon = self.k_norm.epsilon if self.k_norm else 0.0
-        return AttentionSpec(epsilon, self.scale, self.window or 0, isinstance(self.state, Ring), self.has_sinks)
+        spec = AttentionSpec(epsilon, self.scale, self.window or 0, isinstance(self.state, Ring), self.has_sinks)
+        return replace(spec, paged=True, rounded=self.state.rounded) if isinstance(self.state, PagedCache) else spec
 
     @property
     def trial(self) -> AttentionTrial:
@@ -60,15 +62,18 @@ class Attention(Stateful, Operating):
     def write(self, keys: Rows, value: Tensor, position: Tensor, state: Iterator[Tensor]) -> list[Tensor]:
         """Write a step's keys and value [B, S, kv heads * d] after position [B] tokens. Gives the caches."""
         write = (attention if self.candidate == TORCH else launches).kv_write
-        return write(self.spec, [next(state), next(state)], keys, self.by_head(value), self.spec.first_row(position))
+        return write(self.spec, self._caches(state), keys, self.by_head(value), self.spec.first_row(position))
 
     def write_and_attend(
         self, queries: Rows, keys: Rows, value: Tensor, layout: Layout, state: Iterator[Tensor]
     ) -> Tensor:
         """Gives [B, Q, heads * d]."""
         inject = (attention if self.candidate == TORCH else launches).kv_inject
-        caches, first_row = [next(state), next(state)], self.spec.first_row(layout.position)
+        caches, first_row = self._caches(state), self.spec.first_row(layout.position)
         return inject(self.spec, caches, keys, self.by_head(value), first_row, queries, layout).flatten(2)
+
+    def _caches(self, state: Iterator[Tensor]) -> list[Tensor]:
+        return list(islice(state, 3 if isinstance(self.state, PagedCache) else 2))
 
 
 @dataclass
@@ -82,6 +87,7 @@ class Step:
     rotation: Rotation
     full_rotation: Rotation | None = None  # for the layers without a window, if they have their own
     updates: list[Tensor] = field(default_factory=list)  # each [B, S, n], added by the recurrent layers in turn
+    room_for_updates: Tensor | None = None  # [B, S, U], if they are to be written side by side
     _shared: dict[object, Any] = field(default_factory=dict)
 
     def shared(self, key: object, make: Callable[[], Shared]) -> Shared:
@@ -89,6 +95,11 @@ class Step:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
+
+    def next_update(self, width: int) -> Tensor | None:
+        """Its place in that room."""
+        room = self.room_for_updates
+        return None if room is None else room.narrow(2, len(self.updates) * width, width)
 
     def rotation_for(self, window: int | None) -> Rotation:
         return self.full_rotation if self.full_rotation and window is None else self.rotation

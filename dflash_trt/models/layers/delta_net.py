@@ -57,7 +57,8 @@ class DeltaNet(Stateful, Weighted, Operating):
         descent = step.shared(Descent, lambda: Descent(step.depth.contiguous(), step.ancestors))
         weights, state = DeltaWeights(self.conv1d.filters, self.A_log, self.dt_bias), (next(tensors), next(tensors))
         inputs, gate = self.in_proj.parts(x)
-        outputs, updates = STEPS[self.candidate](self.spec, weights, inputs, self.in_proj_gates(x), state, descent)
+        gates, place = self.in_proj_gates(x), step.next_update(sum(self.spec.update_parts))
+        outputs, updates = STEPS[self.candidate](self.spec, weights, inputs, gates, state, descent, place)
         step.updates.append(updates)
         return self.out_proj(self.norm.gated(outputs, gate))
 

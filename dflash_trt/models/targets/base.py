@@ -73,18 +73,26 @@ class Target(nn.Module):
         self.norm = settings.final_norm()
 
     def forward(
-        self, embeddings: Tensor, position: Tensor, depth: Tensor, ancestors: Tensor, span: Tensor, state: list[Tensor]
+        self,
+        embeddings: Tensor,
+        position: Tensor,
+        depth: Tensor,
+        ancestors: Tensor,
+        span: Tensor,
+        state: list[Tensor],
+        room_for_updates: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """One step over a prefill chunk, a chain or a tree.
 
         embeddings [B, S, H] follow the position [B] tokens in the caches. A row stands at position + depth [B, S],
         and sees the cache and the rows that ancestors [B, S, S] marks, itself included. span is arange(W).
         Gives the final hidden states [B, S, H] and the taps [B, S, n * H]. If there are recurrent layers,
-        their updates [B, S, U] follow, for the commit.
+        their updates [B, S, U] follow, for the commit, unless there is room to write them into.
         """
         positions, scale = position[:, None] + depth, self.settings.embedding_scale
         rotations = [rope(positions, embeddings.dtype) for rope in (self.rope, self.full_rope) if rope]
         step = Step(position, depth, ancestors, span, *rotations)
+        step.room_for_updates = room_for_updates
         tensors = iter(state)  # each layer takes its own
         hidden, outputs = self.embedding_norm(embeddings if scale == 1 else embeddings * scale), []
         for layer in self.layers:
@@ -92,4 +100,6 @@ class Target(nn.Module):
             outputs.append(hidden)
         outputs[-1] = self.norm(hidden)  # Transformers gives the last layer's output normed, and drafters learn that
         taps = torch.cat([outputs[tap] for tap in self.taps], dim=-1)
-        return (outputs[-1], taps, torch.cat(step.updates, dim=-1)) if step.updates else (outputs[-1], taps)
+        if step.updates and room_for_updates is None:
+            return outputs[-1], taps, torch.cat(step.updates, dim=-1)
+        return outputs[-1], taps

@@ -23,12 +23,18 @@ CHUNK_ROWS = 64  # of a long step, that are solved together
 
 
 def delta_step(
-    spec: DeltaSpec, weights: DeltaWeights, inputs: Tensor, gates: Tensor, state: Sequence[Tensor], descent: Descent
+    spec: DeltaSpec,
+    weights: DeltaWeights,
+    inputs: Tensor,
+    gates: Tensor,
+    state: Sequence[Tensor],
+    descent: Descent,
+    place: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """inputs [B, S, C] and gates [B, S, 2h] follow the state, which is memory [B, h, k, v] and tail [B, tail_rows, C].
 
     Gives the outputs [B, S, h * v] and an update [B, S, U] for each row. Past `LONGEST_ROUND` rows the memory is
-    written in place, and the updates are those of `update_of_the_tail`.
+    written in place, and the updates are those of `update_of_the_tail`. A round writes its own into `place`, if given.
     """
     memory, tail = state
     if torch.compiler.is_exporting():
@@ -36,7 +42,8 @@ def delta_step(
             spec, [*state, inputs, gates, *vars(weights).values(), descent.depth, descent.bits, descent.ancestors]
         )
     if inputs.shape[1] <= LONGEST_ROUND:
-        return _solved(spec, weights, inputs, gates, memory, tail, descent)
+        output, updates = _solved(spec, weights, inputs, gates, memory, tail, descent)
+        return output, updates if place is None else place.copy_(updates)
 
     outputs, tail, count = [], tail.clone(), (descent.depth >= 0).sum(1)
     for start in range(0, inputs.shape[1], CHUNK_ROWS):

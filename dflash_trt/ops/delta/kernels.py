@@ -107,6 +107,7 @@ def step_kernel(
     sees: tl.tensor,
     rows: tl.tensor,
     update_rows: tl.tensor,
+    update_stride: tl.tensor,
     row_stride: tl.tensor,
     new_memory: tl.tensor,
     outputs: tl.tensor,
@@ -184,7 +185,7 @@ def step_kernel(
         last_key, last_correction, last_log_decay, last_above = key, correction, log_decay, above.to(tl.float32)
         tl.store(outputs + token * VALUES + value_channel, output, (row < rows) & is_value)
 
-        update = updates + (slot * update_rows + row - first_updated) * (KEYS + VALUES + HEADS + CHANNELS)
+        update = updates + (slot * update_rows + row - first_updated) * update_stride
         is_updated, raw = is_real & (row >= first_updated), update + KEYS + VALUES + HEADS
         tl.store(update + KEYS + value_channel, tl.where(commits, 0.0, correction), is_updated & is_value)
         if part == 0:

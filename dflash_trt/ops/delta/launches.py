@@ -33,7 +33,7 @@ def _plan_step(spec: DeltaSpec, shapes: Shapes, machine: Machine) -> Launch:
         (slots, update_rows, sum(spec.update_parts)),
     ]
     grid = (ceil_div(spec.value_size, SLICE), spec.value_heads, slots)
-    sizes = {"rows": rows, "update_rows": update_rows, "row_stride": channels}
+    sizes = {"rows": rows, "update_rows": update_rows, "update_stride": sum(spec.update_parts), "row_stride": channels}
     return Launch(grid, sizes, _constants(spec) | {"TILE": TILE}, outputs, warps=8, stages=1)
 
 
@@ -56,7 +56,13 @@ STEP = Kernel(
 
 
 def delta_step(
-    spec: DeltaSpec, weights: DeltaWeights, inputs: Tensor, gates: Tensor, state: Sequence[Tensor], descent: Descent
+    spec: DeltaSpec,
+    weights: DeltaWeights,
+    inputs: Tensor,
+    gates: Tensor,
+    state: Sequence[Tensor],
+    descent: Descent,
+    place: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """As `delta.delta_step`."""
     memory, tail = state
@@ -65,7 +71,10 @@ def delta_step(
         raise ValueError("the state must be contiguous")
     given = {"gates": gates, "depth": descent.depth, "sees": descent.bits, **vars(weights)}
     contiguous = {name: tensor.contiguous() for name, tensor in given.items()}
-    return STEP(spec, memory=memory, tail=tail, inputs=inputs, **contiguous)[1:]
+    if place is None:
+        return STEP(spec, memory=memory, tail=tail, inputs=inputs, **contiguous)[1:]
+    strides = {"update_rows": place.stride(0) // place.stride(1), "update_stride": place.stride(1)}
+    return STEP(spec, strides, memory=memory, tail=tail, inputs=inputs, updates=place, **contiguous)[1:]
 
 
 def commit(spec: DeltaSpec, memory: Tensor, tail: Tensor, path: Path, updates: Tensor) -> None:

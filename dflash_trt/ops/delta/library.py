@@ -15,13 +15,19 @@ FLA = "fla-core"
 
 
 def delta_step(
-    spec: DeltaSpec, weights: DeltaWeights, inputs: Tensor, gates: Tensor, state: Sequence[Tensor], descent: Descent
+    spec: DeltaSpec,
+    weights: DeltaWeights,
+    inputs: Tensor,
+    gates: Tensor,
+    state: Sequence[Tensor],
+    descent: Descent,
+    place: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """As `delta.delta_step`."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     if inputs.shape[1] <= LONGEST_ROUND:
-        return launches.delta_step(spec, weights, inputs, gates, state, descent)
+        return launches.delta_step(spec, weights, inputs, gates, state, descent, place)
     (memory, tail), is_real = state, descent.depth >= 0
     by_channel, filters = torch.cat([tail.to(inputs.dtype), inputs], dim=1).mT, weights.filters.T[:, None]
     mixed = F.silu(F.conv1d(by_channel, filters.to(inputs.dtype), groups=spec.channels)).mT

@@ -19,7 +19,7 @@ class Choices:
     @cached_property
     def lists(self) -> tuple[Tensor, Tensor]:
         """For our kernel: each expert's pairs at the start of its row of [experts, pairs], and how many they are."""
-        lists, counts = LIST(StackSpec(self.experts, chosen=self.chosen.shape[1]), chosen=self.chosen.contiguous())
+        lists, counts = LIST(StackSpec(self.experts, chosen=self.chosen.shape[1]), choices=self.chosen.contiguous())
         return lists, counts
 
     @cached_property

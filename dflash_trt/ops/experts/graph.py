@@ -112,7 +112,7 @@ def _with_plugins(graph: Any, lowering: Lowering, sizes: ExpertSizes, g: Builder
         scale, zero = stored.scale, stored.zero or zero
     # Both products of a layer have the same lists.
     listed = next((node for node in g.nodes if node.op_type == LIST.name), None)
-    lists, counts = listed.outputs if listed else lowering.plugin(g, LIST, spec, chosen=product.chosen)
+    lists, counts = listed.outputs if listed else lowering.plugin(g, LIST, spec, choices=product.chosen)
     x, stack = g.cast(product.rows, lowering.dtype), retyped(graph, stored.codes if stored else product.stack, INT32)
     (result,) = lowering.plugin(g, ROUTED, spec, lists=lists, counts=counts, x=x, stack=stack, scale=scale, zero=zero)
     return g.cast(result, FLOAT)

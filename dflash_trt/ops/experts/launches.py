@@ -28,7 +28,7 @@ class StackSpec:
 
 
 def _plan_list(spec: StackSpec, shapes: Shapes, machine: Machine) -> Launch:
-    pairs = shapes["chosen"][0] * spec.chosen
+    pairs = shapes["choices"][0] * spec.chosen
     return Launch((spec.experts,), {"pairs": pairs}, {"BLOCK": 1024}, [(spec.experts, pairs), (spec.experts,)])
 
 
@@ -52,7 +52,7 @@ LIST = Kernel(
     "experts.list_kernel",
     StackSpec,
     _plan_list,
-    inputs={"chosen": torch.int64},
+    inputs={"choices": torch.int64},
     outputs={"lists": torch.int32, "counts": torch.int32},
 )
 ROUTED = Kernel(
