@@ -110,6 +110,8 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
     slots = 2
     if built and find_gpu():
         slots = max(engines.record.limits.max_num_seqs for engines in built)
+        if flags["kv_cache_dtype"] == "auto" and flags["backend"] in ("auto", "tensorrt"):
+            flags["kv_cache_dtype"] = built[0].record.limits.kv_cache_dtype
         if flags["backend"] == "auto":  # falling back to torch would pass engines that cannot even load
             flags["backend"] = built[0].record.target_backend
     models = common.open_models(bundle, flags, slots)

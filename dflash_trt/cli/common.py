@@ -118,6 +118,19 @@ limit_options = stacked(
         help="How many requests are answered at once.  "
         "[default: 1; to serve or build, what fits for a MODEL, what the engines were built for, or else 8]",
     ),
+    click.option(
+        "--max-total-tokens",
+        type=POSITIVE,
+        help="The tokens that the cache holds for all requests together.  "
+        "[default: what fits, for a MODEL; else the whole length for each]",
+    ),
+    click.option(
+        "--kv-cache-dtype",
+        type=click.Choice(["auto", "int8"]),
+        default="auto",
+        show_default=True,
+        help="int8 halves the cache. auto is the model's own type, unless a MODEL would then get under 65,536 tokens.",
+    ),
 )
 runtime_options = stacked(
     click.option(
@@ -147,6 +160,11 @@ runtime_options = stacked(
     limit_options,
     click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]"),
     click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),
+    click.option(
+        "--quantize-activations",
+        is_flag=True,
+        help="Let a quantised model's products round their inputs to 8 bits where that is faster. It changes the text.",
+    ),
     config_option,
 )
 prompts_format_option = click.option(
@@ -183,11 +201,13 @@ sampling_options = stacked(
 
 
 def _open_routes(source: str | Path, flags: dict[str, Any], default_slots: int | None) -> tuple["Bundle", "Routes"]:
+    from dflash_trt.bundle.limits import PoolWishes
     from dflash_trt.named.opening import open_routes
     from dflash_trt.named.routes import Wishes
 
-    names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs")
-    wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots)
+    names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs", "quantize_activations")
+    pool = PoolWishes(flags["max_total_tokens"], flags["kv_cache_dtype"])
+    wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots, pool=pool)
     return open_routes(source, flags.get("draft"), flags.get("quantize"), wishes)
 
 

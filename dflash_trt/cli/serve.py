@@ -39,6 +39,12 @@ KEY_VARIABLE = "DFLASH_TRT_API_KEY"
     help="Seconds to drain after SIGTERM.",
 )
 @click.option("--prefix-caching/--no-prefix-caching", default=True, help="Reuse the caches of earlier prompts.")
+@click.option(
+    "--cache-ram",
+    type=click.FloatRange(min=0),
+    metavar="GB",
+    help="Host memory for conversations that have left the device; 0 is none.  [default: a quarter of it, up to 32]",
+)
 @click.option("--allowed-origins", multiple=True, metavar="ORIGIN", help="Let pages from there call the server (CORS).")
 @click.option("--allow-special-tokens", is_flag=True, help="Let messages spell out control tokens, such as <|im_end|>.")
 @common.generation_config_option
@@ -61,6 +67,7 @@ def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) 
 
     with bind(host, port, has_key=api_key is not None) as listener:  # a port in use shows before the long load
         queueing = {"prefix_caching": flags["prefix_caching"], "max_queued": flags["max_num_queued_reqs"]}
+        queueing["cache_ram"] = flags["cache_ram"]
         opened, engine = common.start(bundle, flags, default_slots=None, serving=True, **queueing)
         with engine:
             sampling = common.sampling_defaults(bundle, opened, flags["generation_config"])

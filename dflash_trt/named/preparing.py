@@ -6,6 +6,7 @@ from dflash_trt.api import default_dtype, export_bundle
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.machine import Gpu
 from dflash_trt.base.progress import log
+from dflash_trt.bundle.limits import PoolWishes
 from dflash_trt.bundle.manifest import MANIFEST, Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint, is_hub_id
 from dflash_trt.checkpoints.config import drafter_for, target_settings
@@ -25,7 +26,13 @@ def is_model(source: str | Path) -> bool:
 
 
 def prepared(
-    model: str, draft: str | None, quantize: str | None, gpu: Gpu | None, length: int | None, slots: int | None
+    model: str,
+    draft: str | None,
+    quantize: str | None,
+    gpu: Gpu | None,
+    length: int | None,
+    slots: int | None,
+    pool: PoolWishes,
 ) -> Bundle:
     """Its bundle in the cache, for that GPU or else for the CPU."""
     dtype = default_dtype() if gpu else "float32"
@@ -33,7 +40,9 @@ def prepared(
     cached = CachedBundle.of(model, draft, quantize, dtype)
     with cached.locked():
         if (bundle := _opened(cached)) is None:
-            chosen_limits(_planned(model, draft, quantize, dtype), gpu, length, slots)  # refuses before any download
+            chosen_limits(
+                _planned(model, draft, quantize, dtype), gpu, length, slots, pool
+            )  # refuses before any download
             log.info("Exporting %s into %s. This is done once.", model, cached.folder)
             bundle = Bundle.open(export_bundle(model, draft, cached.folder, dtype=dtype, quantize=quantize))
             cached.remove_outdated()
@@ -70,6 +79,6 @@ def _opened(cached: CachedBundle) -> Bundle | None:
 
 
 def _planned(model: str, draft: str | None, quantize: str | None, dtype: str) -> Footprint:
-    config = Checkpoint(model).config
-    drafter = drafter_for(target_settings(config), Checkpoint(draft).config) if draft else None
-    return Footprint.of(planned_manifest(config, drafter, dtype).model_copy(update={"quantization": quantize}))
+    return Footprint.of(
+        planned_manifest(Checkpoint(model).config, Checkpoint(draft).config if draft else None, dtype, quantize)
+    )

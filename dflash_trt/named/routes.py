@@ -1,15 +1,17 @@
 """Opening a bundle on the best backend that works. A failure leads to the next, and is remembered."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, TypeVar
 
 from dflash_trt.backends.choice import ENGINE_BACKENDS, obstacles
 from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.base.machine import Gpu, release_memory
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.limits import DEFAULT_POOL, KV_CACHE_DTYPES, Limits, PoolWishes
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.engines.library import FULL, find_engines, installed_flavours
 from dflash_trt.named.cache import CachedBundle
@@ -34,6 +36,8 @@ class Wishes:
     threads: int | None = None
     cuda_graphs: bool = True
     default_slots: int | None = 1
+    pool: PoolWishes = DEFAULT_POOL
+    quantize_activations: bool = False
 
     @property
     def slots_to_size_for(self) -> int | None:
@@ -69,11 +73,11 @@ class Routes:
 
     def _in_order(self) -> list[str]:
         """If all have failed before, torch is tried again, and so says why."""
-        if self._wishes.backend != "auto" or not self._notes:
-            return [self._wishes.backend]
+        if self._wishes.backend != "auto" or not self._notes or self._wishes.quantize_activations:
+            return ["torch" if self._wishes.backend == "auto" and self._notes else self._wishes.backend]
         usable = [name for name in ENGINE_BACKENDS if not obstacles(name)]
         backends = [*(name for name in usable if self._built_limits(name)), "torch"]
-        if backends == ["torch"] and self._is_cached and "tensorrt" in usable:
+        if backends == ["torch"] and self._is_cached and "tensorrt" in usable and self._engines_hold_the_cache():
             backends.insert(self._torch_is_fastest(self._notes), "tensorrt")
         elif backends == ["torch"]:
             return ["auto"]  # which takes torch, and says what engines would need
@@ -86,6 +90,10 @@ class Routes:
                     backend,
                 )
         return [backend for backend in backends if not self._notes.failure_of(backend)] or ["torch"]
+
+    def _engines_hold_the_cache(self) -> bool:
+        """Without the plugin they read no int8, and a short context is too high a price for any speed."""
+        return _has_plugin() or not self._sized().rounds_cache
 
     def _torch_is_fastest(self, notes: RouteNotes) -> bool:
         if notes.ranking is None and not notes.failure_of("tensorrt"):
@@ -106,22 +114,29 @@ class Routes:
 
     def _open(self, backend: str) -> Models:
         wishes = self._wishes
-        open_with = partial(Models.open, self._bundle, backend, threads=wishes.threads, cuda_graphs=wishes.cuda_graphs)
+        open_with = partial(
+            Models.open,
+            self._bundle,
+            backend,
+            threads=wishes.threads,
+            cuda_graphs=wishes.cuda_graphs,
+            quantize_activations=wishes.quantize_activations,
+        )
         if not self._is_cached:
-            return open_with(wishes.max_model_len, wishes.max_num_seqs, default_slots=wishes.default_slots)
+            return open_with(
+                wishes.max_model_len, wishes.max_num_seqs, default_slots=wishes.default_slots, pool=wishes.pool
+            )
         limits = self._limits(backend)
         length, slots = limits.max_model_len, wishes.max_num_seqs or wishes.default_slots or limits.max_num_seqs
-        log.info(
-            "There is room for %s tokens a request (--max-model-len), %d at once (--max-num-seqs).",
-            f"{length:,}",
-            slots,
-        )
-        return open_with(length, slots)
+        pool = PoolWishes(wishes.pool.max_total_tokens or limits.max_total_tokens or None, limits.kv_cache_dtype)
+        models = open_with(length, slots, pool=pool)
+        log.info("There is room for %s.", models.limits)
+        return models
 
     def _limits(self, backend: str) -> Limits:
         """Engines are built now, unless they are there or another process has built them meanwhile."""
         if backend not in ENGINE_BACKENDS or obstacles(backend):
-            return self._sized(Footprint.of(self._bundle.manifest))
+            return self._sized()
         with CachedBundle(self._bundle.folder).locked():
             if not self._built_limits(backend):
                 ranking = self._notes.ranking if self._notes and self._wishes.backend == "auto" else None
@@ -132,22 +147,29 @@ class Routes:
 
     def _built_limits(self, backend: str) -> Limits | None:
         assert self._gpu is not None
-        length = self._wishes.max_model_len
+        length, pool = self._wishes.max_model_len, self._wishes.pool
         slots = self._wishes.slots_to_size_for if self._is_cached else self._wishes.max_num_seqs
-        try:
-            built = find_engines(self._bundle, backend, self._gpu.sm, length, slots).record.limits
-        except DFlashError:
-            return None
-        return Limits(length or built.max_model_len, slots or built.max_num_seqs)
+        may_be_int8 = self._is_cached and pool.kv_cache_dtype == "auto"
+        for dtype in KV_CACHE_DTYPES if may_be_int8 else (pool.kv_cache_dtype,):
+            with suppress(DFlashError):
+                wanted = replace(pool, kv_cache_dtype=dtype)
+                built = find_engines(self._bundle, backend, self._gpu.sm, length, slots, wanted).record.limits
+                length = length or min(built.max_model_len, pool.max_total_tokens or built.max_model_len)
+                return replace(built, max_model_len=length, max_num_seqs=slots or built.max_num_seqs)
+        return None
 
     def _builds(self, backend: str) -> "Builds":
         from dflash_trt.verify.building import Builds  # a deployed runtime loads no exporter
 
-        footprint = replace(Footprint.of(self._bundle.manifest), has_our_kernels=FULL in installed_flavours())
-        return Builds(self._bundle, self._sized(footprint), self._gpu, backend)
+        return Builds(self._bundle, self._sized(backend == "tensorrt" and _has_plugin()), self._gpu, backend)
 
-    def _sized(self, footprint: Footprint) -> Limits:
-        return chosen_limits(footprint, self._gpu, self._wishes.max_model_len, self._wishes.slots_to_size_for)
+    def _sized(self, has_our_kernels: bool = True) -> Limits:
+        footprint, wishes = replace(Footprint.of(self._bundle.manifest), has_our_kernels=has_our_kernels), self._wishes
+        return chosen_limits(footprint, self._gpu, wishes.max_model_len, wishes.slots_to_size_for, wishes.pool)
+
+
+def _has_plugin() -> bool:
+    return FULL in installed_flavours() and find_spec("triton") is not None
 
 
 def _reason(error: Exception) -> str:

@@ -30,6 +30,8 @@ def fit(footprint: Footprint, limits: Limits, available: int) -> Fit:
 
 def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]:
     remedies = _smaller_limits(footprint, limits, available)
+    if footprint.has_our_kernels and _fits(footprint, replace(limits, kv_cache_dtype=INT8.name), available):
+        remedies.append("--kv-cache-dtype int8")
     for kind in (INT8.name, INT4.name):
         smaller = replace(footprint, quantization=kind)
         if smaller.weights_bytes >= footprint.weights_bytes:
@@ -42,20 +44,28 @@ def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]
 
 def _smaller_limits(footprint: Footprint, limits: Limits, available: int) -> list[str]:
     """A shorter context, fewer slots, or failing those one slot with a shorter context."""
-    length = _longest(footprint, limits, available)
-    slots = _largest(
-        limits.max_num_seqs, lambda count: _fits(footprint, replace(limits, max_num_seqs=count), available)
-    )
-    remedies = [f"--max-model-len {length}"] if length >= SHORTEST_USEFUL else []
+    length, is_shared = _longest(footprint, limits, available), limits.whole_requests < limits.max_num_seqs
+    shorter = f"--max-model-len {length}" + f" --max-total-tokens {length * limits.whole_requests}" * is_shared
+    slots = _largest(limits.max_num_seqs, lambda count: _fits(footprint, limits.for_slots(count), available))
+    remedies = [shorter] if length >= SHORTEST_USEFUL else []
     remedies += [f"--max-num-seqs {slots}"] if slots else []
-    if not remedies and (alone := _longest(footprint, replace(limits, max_num_seqs=1), available)) >= SHORTEST_USEFUL:
+    if footprint.has_our_kernels and _fits(
+        footprint, replace(limits, max_total_tokens=limits.max_model_len), available
+    ):
+        remedies.append(f"--max-total-tokens {limits.max_model_len}")
+    if not remedies and (alone := _longest(footprint, limits.for_slots(1), available)) >= SHORTEST_USEFUL:
         return [f"--max-num-seqs 1 --max-model-len {alone}"]
     return remedies
 
 
 def _longest(footprint: Footprint, limits: Limits, available: int) -> int:
-    most = footprint.stack.max_positions
-    return _largest(most, lambda length: _fits(footprint, replace(limits, max_model_len=length), available))
+    """The pool goes on holding as many whole requests."""
+
+    def fits(length: int) -> bool:
+        own = replace(limits, max_model_len=length, max_total_tokens=length * limits.whole_requests)
+        return _fits(footprint, own, available)
+
+    return _largest(footprint.stack.max_positions, fits)
 
 
 def _fits(footprint: Footprint, limits: Limits, available: int) -> bool:

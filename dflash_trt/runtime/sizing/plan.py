@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import nn
 
+from dflash_trt.backends.runner import MOST_SPANS
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import device_memory, host_memory
+from dflash_trt.base.machine import device_memory, host_memory, shares_host_memory
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.bundle.manifest import DEPTH_WITHOUT_DRAFTER, Manifest
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.models.state import LayerState, update_width
 from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.policy.choice import FEW, FEWEST, Sizes, candidate_plans
+from dflash_trt.runtime.tables import STAYS_ON_THE_HOST_BYTES
 
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
+NODE_BYTES = 10_000  # of each launch in a CUDA graph, as NVIDIA budgets them
+OUR_LAUNCHES, EXPERTS_LAUNCHES, NATIVE_LAUNCHES = 12, 16, 60  # of a layer: with our kernels, more for experts, without
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,15 @@ class MemoryPlan:
     weights_bytes: int
     caches_bytes: int
     scratch_bytes: int
+    graphs_bytes: int
 
     @property
     def total_bytes(self) -> int:
-        return self.weights_bytes + self.caches_bytes + self.scratch_bytes
+        return self.weights_bytes + self.caches_bytes + self.scratch_bytes + self.graphs_bytes
 
     def __str__(self) -> str:
         parts = {"weights": self.weights_bytes, "caches": self.caches_bytes, "scratch space": self.scratch_bytes}
+        parts |= {"CUDA graphs": self.graphs_bytes} if self.graphs_bytes else {}
         listed = ", ".join(f"{size / 1e9:.1f} for {name}" for name, size in parts.items())
         return f"{self.total_bytes / 1e9:.1f} GB ({listed})"
 
@@ -48,6 +55,8 @@ class Footprint:
     dtype: torch.dtype
     quantization: str | None
     has_our_kernels: bool = True  # as torch and the plugins have. TensorRT's own operators take more
+    is_on_a_gpu: bool = True
+    shares_host_memory: bool = False  # as a Jetson's GPU does
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
@@ -56,6 +65,10 @@ class Footprint:
         tables = [shape for _, shape in stored.values()]
         values = sum(map(math.prod, [(target.vocab_size, target.hidden_size), *tables]))
         return cls(target, graphs, manifest.all_state, values, manifest.torch_dtype, manifest.quantization)
+
+    def on(self, device: torch.device | None) -> "Footprint":
+        is_gpu = device is not None and device.type != "cpu"
+        return replace(self, is_on_a_gpu=is_gpu, shares_host_memory=device is None or shares_host_memory(device))
 
     @cached_property
     def _graph_bytes(self) -> list[int]:
@@ -76,30 +89,51 @@ class Footprint:
     def build_bytes(self) -> int:
         return int(BUILDER_FACTOR * max(self._graph_bytes))
 
+    @property
+    def bytes_left_on_the_host(self) -> int:
+        embedding = self.stack.vocab_size * self.stack.hidden_size * self.dtype.itemsize
+        stays = self.table_values and embedding >= STAYS_ON_THE_HOST_BYTES and not self.shares_host_memory
+        return embedding if stays else 0
+
     def plan(self, limits: Limits) -> MemoryPlan:
-        return MemoryPlan(self.weights_bytes, limits.state_bytes(self.states, self.dtype), self._scratch_bytes(limits))
+        if not self.has_our_kernels:
+            limits = limits.without_pool().without_our_kernels(self.states)
+        weights, caches = self.weights_bytes - self.bytes_left_on_the_host, limits.state_bytes(self.states, self.dtype)
+        graphs = NODE_BYTES * self._captured_launches(limits) if self.is_on_a_gpu else 0
+        return MemoryPlan(weights, caches, self._scratch_bytes(limits), graphs)
+
+    def _captured_launches(self, limits: Limits) -> int:
+        """The target is captured for each number of rows, batch and span."""
+        batches = (limits.max_num_seqs - 1).bit_length() + 1
+        if not self.has_our_kernels:
+            return batches * MOST_SPANS * len(_row_counts(FEWEST)) * self.stack.layers * NATIVE_LAUNCHES
+        layer = OUR_LAUNCHES + EXPERTS_LAUNCHES * bool(getattr(self.stack, "experts", None))
+        return batches * (len(_row_counts(FEW)) * self.stack.layers * layer + 2000)
 
     def _scratch_bytes(self, limits: Limits) -> int:
-        """An estimate of what the largest round and the largest chunk of a prompt take on a GPU."""
-        stack, states, itemsize = self.stack, self.states, self.dtype.itemsize
-        limits, rows = limits.on_gpu(), limits.max_num_seqs * DECODE_ROWS
-        # Logits as the head gives them, in float32, with penalties or masks, and for drafts or log-probabilities.
+        """On a GPU. CUDA graphs keep what the largest round takes, and a chunk of a prompt comes on top."""
+        stack, itemsize, rows = self.stack, self.dtype.itemsize, limits.max_num_seqs * DECODE_ROWS
+        # As the head gives them, in float32, with penalties or masks, and for log-probabilities.
         logits = rows * stack.vocab_size * (itemsize + 3 * 4)
-        # A layer's widest activations and the taps, for the most rows that an engine's profile admits.
-        widest = 3 * stack.intermediate_size + 16 * stack.hidden_size
-        activations = max(rows, limits.prefill_rows * limits.prefill_slots) * widest * itemsize
-        one_layer = max(
-            limits.state_bytes([state], self.dtype) for state in set(states)
-        )  # TensorRT's attention copies it
-        updates = 2 * max(rows, limits.prefill_rows) * update_width(states) * 4  # as layers give them, and joined
-        return logits + activations + one_layer + updates
+        updates = rows * update_width(self.states) * 4
+        chunk = limits.prefill_rows * (3 * stack.intermediate_size + 16 * stack.hidden_size) * itemsize
+        if self.has_our_kernels:
+            return logits + updates + chunk
+        copied = max(limits.state_bytes([state], self.dtype) for state in set(self.states))  # by TensorRT's attention
+        chunks_updates = 2 * limits.prefill_rows * update_width(self.states) * 4  # as the layers give them, and joined
+        return logits + updates + chunks_updates + chunk * limits.prefill_slots + copied
+
+
+def _row_counts(sizes: Sizes) -> set[int]:
+    return {plan.rows for plan in candidate_plans(DEPTH_WITHOUT_DRAFTER, DECODE_ROWS, sizes, DECODE_ROWS)}
 
 
 def require_memory_to_run(manifest: Manifest, limits: Limits, device: torch.device) -> None:
     """Before anything is loaded. On a CPU, running out would get the process killed, with no message."""
-    plan, on_gpu = Footprint.of(manifest).plan(limits), device.type == "cuda"
-    available = device_memory(device)
-    if plan.total_bytes - (0 if on_gpu else plan.scratch_bytes) > available:
+    on_gpu = device.type != "cpu"
+    footprint = replace(Footprint.of(manifest).on(device), has_our_kernels=bool(limits.max_total_tokens) or not on_gpu)
+    plan, available = footprint.plan(limits), device_memory(device)
+    if plan.weights_bytes + plan.caches_bytes + on_gpu * plan.scratch_bytes > available:
         raise DFlashError(
             f"This bundle needs {plan}, and {'the GPU' if on_gpu else 'this machine'} has {available / 1e9:.1f} GB. "
             "Lower --max-model-len or --max-num-seqs (with engines, by building again), or export with --quantize."
@@ -110,5 +144,5 @@ def require_memory_to_build(manifest: Manifest) -> None:
     if (needed := Footprint.of(manifest).build_bytes) > (available := host_memory()):
         raise DFlashError(
             f"The builder needs about {needed / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
-            "GB with its swap. Add swap, export with --quantize, or run without engines, with --backend torch."
+            "GB. Export with --quantize, or run without engines, with --backend torch."
         )

@@ -1,6 +1,6 @@
 """What a bundle or a checkpoint is, and how much memory it takes, without reading any weights."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,11 +10,10 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, drafter_settings, target_settings, warn_of_guesses
-from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
 from dflash_trt.models.state import declared_state
-from dflash_trt.runtime.sizing.fit import fit
+from dflash_trt.runtime.sizing.fit import Fit, fit
 from dflash_trt.runtime.sizing.plan import Footprint
 
 Summary = dict[str, dict[str, Any]]
@@ -42,7 +41,7 @@ def describe_pair(model: str, draft: str) -> tuple[Summary, Footprint]:
     target = target_settings(config := Checkpoint(model).config)
     drafter = drafter_for(target, drafters_config := Checkpoint(draft).config)
     warn_of_guesses(target, drafters_config)
-    footprint = Footprint.of(planned_manifest(config, drafter))
+    footprint = Footprint.of(planned_manifest(config, drafters_config))
     return {"target": target.model_dump(), "drafter": drafter.model_dump()}, footprint
 
 
@@ -56,24 +55,36 @@ def describe_checkpoint(source: str) -> tuple[Summary, Footprint]:
     return {"target": manifest.target.model_dump()}, Footprint.of(manifest)
 
 
-def planned_manifest(target: Config, drafter: DrafterSettings | None, dtype: str = "bfloat16") -> Manifest:
-    """With the formats that the config states. Only the tensors can tell for certain."""
-    manifest = Manifest.planned(target_settings(target), drafter, dtype)
-    return manifest.with_formats(target.quantization.format_of) if target.quantization else manifest
+def planned_manifest(
+    target: Config, drafter: Config | None, dtype: str = "bfloat16", quantize: str | None = None
+) -> Manifest:
+    """With the formats that the configs state. Only the tensors can tell for certain."""
+    settings, stated = target_settings(target), target.quantization
+    manifest = Manifest.planned(settings, drafter and drafter_for(settings, drafter), dtype)
+    in_target = (lambda name: stated.format_of(settings.stored_name(name))) if stated else None
+    in_drafter = drafter.quantization.format_of if drafter and drafter.quantization else None
+    return manifest.with_formats(in_target, in_drafter).model_copy(update={"quantization": quantize})
 
 
-def describe_memory(footprint: Footprint, length: int | None, slots: int, gpu_bytes: int | None) -> Summary:
-    limits = Limits.resolve(footprint.stack, length, slots)
-    limits = limits.on_gpu() if gpu_bytes else limits
-    plan = footprint.plan(limits)
+def describe_memory(footprint: Footprint, limits: Limits, gpu_bytes: int | None) -> Summary:
+    """On a GPU, with our kernels."""
+    plan = footprint.plan(limits := limits.on_gpu())
     memory = {
         "dtype": str(footprint.dtype).removeprefix("torch."),
         "quantization": footprint.quantization,
-        "max_model_len": limits.max_model_len,
-        "max_num_seqs": slots,
+        **{
+            name: getattr(limits, name)
+            for name in ("max_model_len", "max_num_seqs", "max_total_tokens", "kv_cache_dtype")
+        },
         **asdict(plan),
         "total_bytes": plan.total_bytes,
-        "each_slot_bytes": footprint.plan(replace(limits, max_num_seqs=1)).caches_bytes,
+        "each_slot_bytes": footprint.plan(limits.for_slots(1)).caches_bytes,
+        "embedding_on_the_host_bytes": footprint.bytes_left_on_the_host,
         "host_memory_to_build_bytes": footprint.build_bytes,
+        "bundle_on_disk_bytes": footprint.weights_bytes,
     }
-    return {"memory": memory} | ({"fit": asdict(fit(footprint, limits, gpu_bytes))} if gpu_bytes else {})
+    return ({"fit": _verdict_first(fit(footprint, limits, gpu_bytes))} if gpu_bytes else {}) | {"memory": memory}
+
+
+def _verdict_first(verdict: Fit) -> dict[str, Any]:
+    return {"fits": verdict.fits} | asdict(verdict)
