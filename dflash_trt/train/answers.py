@@ -54,12 +54,12 @@ class AnswerStore:
         return batches
 
     def path(self, batch: list[list[int]]) -> Path:
-        taps = self.teacher.model.taps if self.keep_features else None
+        taps = self.teacher.taps if self.keep_features else None
         answers = [[self.given[tuple(prompt)] for prompt in batch]] if self.given else []
         return self.folder / f"{fingerprint(batch, self.limit, self.stop_ids, taps, *answers)}.safetensors"
 
     def check_space(self, batches: list[list[list[int]]]) -> None:
-        width = len(self.teacher.model.taps) * self.teacher.settings.hidden_size if self.keep_features else 0
+        width = len(self.teacher.taps) * self.teacher.settings.hidden_size if self.keep_features else 0
         tokens = sum(len(p) + self.limit for batch in batches if not self.path(batch).exists() for p in batch)
         needed = tokens * (2 * width + 12 * CHOICES + 8)
         require_space(self.folder, needed, "the feature cache", "use --features online, or fewer prompts")

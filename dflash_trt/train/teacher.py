@@ -1,25 +1,35 @@
 """The frozen target as a source of training data: its greedy answers, its choices and its features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
-from dflash_trt.cache.state import ModelState
-from dflash_trt.checkpoints.weights import TargetWeights
-from dflash_trt.models.layers.weighted import fill, without_weights
-from dflash_trt.models.state import declared_state
-from dflash_trt.models.targets.base import Target, TargetSettings
+from dflash_trt.backends.base import Backend
+from dflash_trt.backends.graph_verifier import GraphVerifier
+from dflash_trt.backends.torch.backend import TorchBackend
+from dflash_trt.base.options import Options
+from dflash_trt.bundle.limits import MOST_PACKED, Limits
+from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.checkpoints.weights import HEAD, HeadWeights, TargetWeights
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.plan import PLAIN
+from dflash_trt.models.layers.weighted import ReadWeight
+from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.ops.sampling import ranking
-from dflash_trt.ops.tree.layout import Path, chain_layout
+from dflash_trt.ops.tree.layout import Tree
+from dflash_trt.policy.choice import Fixed
+from dflash_trt.runtime.answer import Answer, Update
+from dflash_trt.runtime.placement import Reuse
+from dflash_trt.runtime.scheduler import Scheduler
+from dflash_trt.runtime.sequence import Sequence
 
 CHOICES = 8
 SHORTEST_ANSWER = 16  # tokens. However little time there is, no answer is cut shorter
 ROWS_AT_ONCE = 768  # over all the prompts that are prefilled together
+SLOT_BYTES_A_TOKEN = 24  # of the vocabulary, for a slot's logits, counts and masks
 
 
 @dataclass
@@ -36,6 +46,32 @@ class Example:
         return len(self.tokens) - len(self.choices)
 
 
+class _Recorder(GraphVerifier):
+    """A target that also hands over the taps of every row that it runs, with the slot and position of each."""
+
+    def __init__(
+        self, backend: Backend, embedding: Tensor, slots: int, keep: Callable[[int, int, Tensor], None]
+    ) -> None:
+        super().__init__(backend, embedding, slots)
+        self._keep = keep
+
+    def prefill(
+        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
+    ) -> tuple[Tensor | None, Tensor]:
+        logits, taps = super().prefill(slots, tokens, position, count, span, wants_logits)
+        self._hand_over(slots.start, position, taps)
+        return logits, taps
+
+    def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, taps = super().step(tree, position, span)
+        self._hand_over(0, position, taps)
+        return hidden, taps
+
+    def _hand_over(self, first_slot: int, position: Tensor, taps: Tensor) -> None:
+        for slot, (start, own) in enumerate(zip(position.tolist(), taps.bfloat16().cpu(), strict=True), first_slot):
+            self._keep(slot, start, own)
+
+
 class Teacher:
     def __init__(
         self,
@@ -45,22 +81,24 @@ class Teacher:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.settings, self.dtype, self.device = settings, dtype, device
-        self.model = fill(without_weights(lambda: Target(settings, taps), dtype), weights, device)
+        self.settings, self.taps, self.dtype, self.device = settings, taps, dtype, device
+        manifest = Manifest.planned(settings, None, str(dtype).removeprefix("torch."))
+        readers: dict[str, ReadWeight] = {"target": weights, "head": HeadWeights(weights)}
+        self._backend = TorchBackend(manifest, readers, self._limits(2, 1), device, cuda_graphs=False)
+        self._backend.modules["target"].taps = taps  # type: ignore[assignment]
         self.embedding = weights.embedding().to(device, dtype)
-        self.head = weights.head().to(device, dtype)
+        self.head = self._backend.modules["head"].get_parameter(HEAD).data
 
     @torch.no_grad()
     def features(self, tokens: Tensor) -> Tensor:
         """tokens [B, S] -> taps [B, S, n * H], rounded as the cache on disk rounds them."""
-        state = self._new_state(*tokens.shape)
-        return self._run(tokens, 0, torch.full((len(tokens),), tokens.shape[1]), state, slice(len(tokens)))[1]
+        return torch.cat([taps for _, taps in self._read(tokens)], dim=1)
 
     def state_bytes(self, length: int) -> int:
         """What answering one prompt takes, up to that length."""
-        return Limits(length, 1).state_bytes(declared_state(self.model), self.dtype)
+        state = self._limits(length, 1).state_bytes(self._backend.manifest.all_state, self.dtype)
+        return state + SLOT_BYTES_A_TOKEN * self.settings.vocab_size
 
-    @torch.no_grad()
     def answer(
         self,
         prompts: list[list[int]],
@@ -70,103 +108,74 @@ class Teacher:
         goes_on: Callable[[], bool] = lambda: True,
     ) -> list[Example]:
         """Answer greedily, all prompts at once, for as long as it `goes_on`. Similar lengths waste the least."""
-        count, lengths = len(prompts), torch.tensor([len(prompt) for prompt in prompts])
-        longest = int(lengths.max()) + limit
-        state = self._new_state(count, longest)
-        width = len(self.model.taps) * self.settings.hidden_size if keep_features else 0
-        features = torch.zeros(count, longest, width, dtype=torch.bfloat16)
-        choices = torch.zeros(count, limit, CHOICES, dtype=torch.long)
-        probabilities = torch.zeros(count, limit, CHOICES)
-        answered = torch.zeros(count, dtype=torch.long)
+        options, longest = Options(logprobs=CHOICES), max(map(len, prompts)) + limit
+        updates: list[list[Any]] = [[] for _ in prompts]
+        sequences = [
+            # Each is a call of its own, since rows that it shared with another would give it no features.
+            Sequence(Answer(prompt, options, limit, frozenset(stop_ids), lambda _: "", own.append), call=object())
+            for prompt, own in zip(prompts, updates, strict=True)
+        ]
+        width = len(self.taps) * self.settings.hidden_size
+        features = {own: torch.zeros(longest, width * keep_features, dtype=torch.bfloat16) for own in sequences}
 
-        hidden = self._prefill(prompts, state, features)
-        live = torch.arange(count)  # the prompt in each slot
-        for step in range(limit):
-            logits = self.settings.finished_logits((hidden @ self.head.T).float())
-            logits, tokens = (part.cpu() for part in ranking.top_k(logits, CHOICES))
-            choices[live, step], probabilities[live, step] = tokens, logits.softmax(-1)
-            answered[live] += 1
-            going = ~torch.isin(tokens[:, 0], torch.tensor(stop_ids, dtype=torch.long))
-            if step + 1 == limit or not going.any() or not (goes_on() or step < SHORTEST_ANSWER):
-                break
-            live = _close_gaps(live, going, state, longest)
-            position = lengths[live] + step
-            hidden, taps = self._step(
-                choices[live, step, :1], position, torch.ones_like(position), state, slice(len(live))
-            )
-            hidden, features[live, position] = hidden[:, 0], taps[:, 0, :width].cpu()
+        def keep(slot: int, start: int, taps: Tensor) -> None:
+            if keep_features and (sequence := scheduler.slots[slot]) and sequence.is_running:
+                features[sequence][start : start + len(taps)] = taps[: longest - start]
 
+        with self._backend.active():
+            self._backend.limits = self._limits(longest, len(prompts))
+            target = _Recorder(self._backend, self.embedding, len(prompts), keep)
+            decoder = Decoder(self._backend, target, None, len(prompts), lookup=False)
+            scheduler = Scheduler(decoder, Fixed(PLAIN), Reuse(prefix_caching=False), len(prompts))
+            scheduler.submit(sequences)
+            scheduler.prefill_all()
+            while scheduler.has_work and (
+                goes_on() or min(own.generated for own in scheduler.running()) < SHORTEST_ANSWER
+            ):
+                scheduler.step()
+            for sequence in sequences:
+                sequence.answer.deliver()
         return [
-            Example(
-                torch.cat([torch.tensor(prompt), choices[i, :size, 0]]),
-                choices[i, :size],
-                probabilities[i, :size],
-                features[i, : len(prompt) + size - 1] if keep_features else None,
-            )
-            for i, (prompt, size) in enumerate(zip(prompts, answered.tolist(), strict=True))
+            _example(sequence.prompt, own, features[sequence] if keep_features else None)
+            for sequence, own in zip(sequences, updates, strict=True)
         ]
 
     @torch.no_grad()
     def read(self, prompt: list[int], answer: list[int], keep_features: bool) -> Example:
         """An answer that is given. Its own token is the first choice at each position, even where it was sampled."""
         tokens, own = torch.tensor(prompt + answer), torch.tensor(answer, device=self.device)[:, None]
-        fed, state = tokens[None, :-1], self._new_state(1, len(tokens))
-        hidden, taps = self._run(fed, 0, torch.tensor([fed.shape[1]]), state, slice(1))
-        logits = self.settings.finished_logits((hidden[0, len(prompt) - 1 :] @ self.head.T).float())
+        hidden, taps = (torch.cat(parts, dim=1)[0] for parts in zip(*self._read(tokens[None, :-1]), strict=True))
+        logits = self._backend.target_logits(hidden[None, len(prompt) - 1 :])[0]
         choices = torch.cat([own, ranking.top_k(logits.scatter(1, own, -torch.inf), CHOICES - 1)[1]], dim=1)
         probabilities = logits.gather(1, choices).softmax(-1)
-        return Example(tokens, choices.cpu(), probabilities.cpu(), taps[0].cpu() if keep_features else None)
+        return Example(tokens, choices.cpu(), probabilities.cpu(), taps.cpu() if keep_features else None)
 
-    def _new_state(self, slots: int, length: int) -> ModelState:
-        return ModelState(declared_state(self.model), Limits(length, slots), self.dtype, self.device)
+    def _limits(self, length: int, slots: int) -> Limits:
+        return Limits(length, slots, ROWS_AT_ONCE, min(slots, MOST_PACKED))
 
-    def _prefill(self, prompts: list[list[int]], state: ModelState, features: Tensor) -> Tensor:
-        """Fill state and features, and give the hidden state [B, H] of each prompt's last token."""
-        # The chat template's opening is computed once.
-        shared = len(commonprefix([prompt[:-1] for prompt in prompts]))
-        if shared:
-            _, taps = self._run(torch.tensor([prompts[0][:shared]]), 0, torch.tensor([shared]), state, slice(1))
-            features[:, :shared] = taps[:, :, : features.shape[2]].cpu()
-            for slot in range(1, len(prompts)):
-                state.restart(slot, 0, 0, shared, {})
-        group = max(1, ROWS_AT_ONCE // (max(map(len, prompts)) - shared))
-        last = []
-        for start in range(0, len(prompts), group):
-            rests = [torch.tensor(prompt[shared:]) for prompt in prompts[start : start + group]]
-            slots, tokens = slice(start, start + len(rests)), pad_sequence(rests, batch_first=True)
-            hidden, taps = self._run(tokens, shared, torch.tensor([len(rest) for rest in rests]), state, slots)
-            features[slots, shared : shared + tokens.shape[1]] = taps[:, :, : features.shape[2]].cpu()
-            last += [hidden[i, len(rest) - 1] for i, rest in enumerate(rests)]
-        return torch.stack(last)
-
-    def _run(
-        self, tokens: Tensor, start: int, counts: Tensor, state: ModelState, slots: slice
-    ) -> tuple[Tensor, Tensor]:
-        """Commit the first counts [B] of tokens [B, S] from position `start`, in chunks that any state has room for."""
-        results = []
-        for done in range(0, tokens.shape[1], PREFILL_ROWS):
-            chunk, position = tokens[:, done : done + PREFILL_ROWS], start + counts.clamp(max=done)
-            results.append(self._step(chunk, position, (counts - done).clamp(0, PREFILL_ROWS), state, slots))
-        hidden, taps = (torch.cat(parts, dim=1) for parts in zip(*results, strict=True))
-        return hidden, taps
-
-    def _step(
-        self, tokens: Tensor, position: Tensor, count: Tensor, state: ModelState, slots: slice
-    ) -> tuple[Tensor, Tensor]:
-        batch, rows = tokens.shape
-        span = torch.arange(-(-(int(position.max()) + rows) // 64) * 64, device=self.device)  # few shapes, for a GPU
-        embeddings, position = self.embedding[tokens.to(self.device)], position.to(self.device)
-        layout = chain_layout(batch, rows, self.device)
-        hidden, taps, *updates = self.model(embeddings, position, *layout, span, state.tensors(slots))
-        state.commit(slots, position, Path(count.to(self.device), rows), *updates)
-        return hidden, taps.bfloat16()
+    def _read(self, tokens: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The hidden states and taps of tokens [B, S], a chunk at a time."""
+        slots, self._backend.limits = len(tokens), self._limits(*reversed(tokens.shape))
+        target, tokens = GraphVerifier(self._backend, self.embedding, slots), tokens.to(self.device)
+        for start in range(0, tokens.shape[1], ROWS_AT_ONCE):
+            chunk, position = tokens[:, start : start + ROWS_AT_ONCE], tokens.new_full((slots,), start)
+            span = torch.arange(start + chunk.shape[1], device=self.device)
+            _, taps = target.prefill(
+                slice(slots), chunk, position, torch.full_like(position, chunk.shape[1]), span, False
+            )
+            yield target.prefilled, taps.bfloat16()
 
 
-def _close_gaps(live: Tensor, going: Tensor, state: ModelState, held: int) -> Tensor:
-    """Move the last slots into those that have finished, so that the batch shrinks."""
-    size = int(going.sum())
-    gaps, movers = (~going[:size]).nonzero()[:, 0], going[size:].nonzero()[:, 0] + size
-    for gap, mover in zip(gaps.tolist(), movers.tolist(), strict=True):
-        state.restart(gap, held, mover, held, {})
-        live[gap] = live[mover]
-    return live[:size]
+def _example(prompt: list[int], updates: list[Update | Exception], features: Tensor | None) -> Example:
+    answer, choices, logprobs = [], [], []
+    for update in updates:
+        if isinstance(update, Exception):
+            raise update
+        for token, entry in zip(update.token_ids, update.logprobs, strict=True):
+            ranked = sorted(entry.top, key=lambda choice: choice[0] != token)  # in a tie, its own comes first
+            answer.append(token)
+            choices.append([choice for choice, _ in ranked])
+            logprobs.append([logprob for _, logprob in ranked])
+    tokens = torch.tensor(prompt + answer)
+    fed = None if features is None else features[: len(tokens) - 1]
+    return Example(tokens, torch.tensor(choices), torch.tensor(logprobs).softmax(-1), fed)
