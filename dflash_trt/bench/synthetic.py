@@ -10,34 +10,39 @@ from torch import Tensor
 from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
-from dflash_trt.models.layers.weighted import ReadWeight, sources
+from dflash_trt.models.layers.weighted import sources
+from dflash_trt.ops.operation import Random
+from dflash_trt.ops.product.operation import random_matrix
+from dflash_trt.quant.packed import Packed
 
 CONTEXT = 512
 
 
-def qwen3_manifest(size: str, dtype: str = "bfloat16", **changes: Any) -> Manifest:
-    """Qwen3-4B or Qwen3-8B with its released drafter's shape. `changes` replace fields of both configs."""
-    hidden, intermediate = {"4B": (2560, 9728), "8B": (4096, 12288)}[size]
-    shared = {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": hidden, "intermediate_size": intermediate}
-    shared |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 40960, **changes}
-    target = {"num_hidden_layers": 36} | shared
-    drafter = {"num_hidden_layers": 5, "num_target_layers": target["num_hidden_layers"], "mask_token_id": 1} | shared
-    settings = target_settings(Config(target, "The target")), drafter_settings(Config(drafter, "The drafter"))
-    return Manifest.planned(*settings, dtype)
+class RandomWeights:
+    """Reads as a bundle's graph would."""
 
+    def __init__(self, manifest: Manifest, graph: str, device: torch.device) -> None:
+        self._manifest, self._module, self._device = manifest, manifest.module(graph), device
+        self._origins, self._random = sources(self._module), Random(device)
 
-def random_weights(manifest: Manifest, graph: str, device: torch.device) -> ReadWeight:
-    module = manifest.module(graph)
-    origins = sources(module)
-
-    def read(name: str) -> Tensor:
-        if not origins[name].parts:  # it follows from the config
-            return origins[name].combine()
-        weight = torch.empty_like(module.get_parameter(name), device=device)
+    def __call__(self, name: str) -> Tensor:
+        if not self._origins[name].parts:  # it follows from the config
+            return self._origins[name].combine()
+        weight = torch.empty_like(self._module.get_parameter(name), device=self._device)
         return weight.fill_(1) if weight.dim() == 1 else weight.normal_(0, 0.5 * weight.shape[-1] ** -0.5)
 
-    return read
+    def packed(self, name: str) -> Packed | None:
+        matrix: Any = self._module.get_submodule(name.removesuffix(".weight"))
+        format = matrix.format(self._manifest.quantization)
+        return format and random_matrix(self._random, format, *matrix.weight.shape, self._manifest.torch_dtype)
+
+
+def random_tables(manifest: Manifest) -> dict[str, Tensor]:
+    """On the host."""
+    stored = manifest.drafter.candidate_head().stored_tables() if manifest.drafter else {}
+    shapes = {name: shape for name, (_, shape) in stored.items()}
+    shapes["embedding"] = (manifest.target.vocab_size, manifest.target.hidden_size)
+    return {name: torch.empty(shape, dtype=manifest.torch_dtype).uniform_(-0.1, 0.1) for name, shape in shapes.items()}
 
 
 def fastest(run: Callable[[], object], device: torch.device, repeats: int = 7) -> float:
@@ -46,7 +51,7 @@ def fastest(run: Callable[[], object], device: torch.device, repeats: int = 7) -
     for _ in range(2 + repeats):
         started = time.perf_counter()
         run()
-        if device.type == "cuda":
+        if device.type != "cpu":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return min(times[2:])
@@ -63,7 +68,7 @@ def _draft_seconds(manifest: Manifest, layers: int, block_size: int, device: tor
     masks = manifest.drafter.masks[:1] * layers
     settings = manifest.drafter.model_copy(update={"layers": layers, "block_size": block_size, "masks": masks})
     manifest, limits = manifest.model_copy(update={"drafter": settings}).with_declared_state(), Limits(CONTEXT, 1)
-    backend = TorchBackend(manifest, {"drafter": random_weights(manifest, "drafter", device)}, limits, device)
+    backend = TorchBackend(manifest, {"drafter": RandomWeights(manifest, "drafter", device)}, limits, device)
     with backend.active():
         taps, block = (
             torch.randn(1, block_size, size, device=device).to(backend.dtype)

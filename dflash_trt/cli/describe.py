@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.versions import package_version
+from dflash_trt.base.files import write_json
+from dflash_trt.base.versions import VERSION, package_version
 from dflash_trt.cli import common
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 
@@ -23,6 +24,8 @@ PACKAGES = (
     "onnx",
     "onnxruntime",
     "triton",
+    "fla-core",
+    "humming-kernels",
     "polygraphy",
     "tensorrt",
     "tensorrt_rtx",
@@ -51,13 +54,17 @@ def inspect(
     gpu_memory: int | None,
     max_model_len: int | None,
     max_num_seqs: int | None,
+    max_total_tokens: int | None,
+    kv_cache_dtype: str,
     as_json: bool,
 ) -> None:
     """Show a bundle's or a checkpoint's settings, and the memory that it needs. No weights are read."""
+    from dflash_trt.bundle.limits import Limits, PoolWishes
     from dflash_trt.bundle.manifest import MANIFEST
+    from dflash_trt.runtime.sizing.choice import largest_limits
     from dflash_trt.runtime.sizing.summary import describe_bundle, describe_checkpoint, describe_memory, describe_pair
 
-    if not (Path(source).expanduser() / MANIFEST).exists():
+    if is_checkpoint := not (Path(source).expanduser() / MANIFEST).exists():
         summary, footprint = describe_pair(source, draft) if draft else describe_checkpoint(source)
     elif draft:
         raise DFlashError(f"{source} is a bundle, which has its drafter already. Leave out --draft.")
@@ -65,8 +72,13 @@ def inspect(
         summary, footprint = describe_bundle(source)
     footprint = replace(footprint, quantization=quantize or footprint.quantization)
     newest: dict[str, Any] = next(iter(summary.get("engines", {}).values()), {})
-    length, slots = max_model_len or newest.get("max_model_len"), max_num_seqs or newest.get("max_num_seqs", 1)
-    summary |= describe_memory(footprint, length, slots, gpu_memory and gpu_memory * 10**9)
+    length, slots = max_model_len or newest.get("max_model_len"), max_num_seqs or newest.get("max_num_seqs")
+    pool, gpu_bytes = PoolWishes(max_total_tokens, kv_cache_dtype), gpu_memory and gpu_memory * 10**9
+    if is_checkpoint and gpu_bytes and not length:  # as `serve` would choose them
+        limits = largest_limits(footprint, gpu_bytes, None, slots, pool)
+    else:
+        limits = Limits.resolve(footprint.stack, length, slots or 1, pool)
+    summary = describe_memory(footprint, limits, gpu_bytes) | summary
     if as_json:
         click.echo(json.dumps(summary, indent=2))
         return
@@ -93,8 +105,12 @@ def _readable(name: str, value: Any) -> str:
 
 
 @click.command()
-def doctor() -> None:
+@click.option("--full", is_flag=True, help="Also check every kernel and backend, and time models of real sizes.")
+@click.option("--output", type=click.Path(path_type=Path, dir_okay=False), help="Write the report of --full as JSON.")
+def doctor(full: bool, output: Path | None) -> None:
     """Show what is installed, which backends can run, and how to get the others."""
+    if output and not full:
+        raise click.UsageError("--output goes with --full.")
     import torch
 
     from dflash_trt.backends.choice import obstacles
@@ -109,19 +125,50 @@ def doctor() -> None:
             ("GPU", "none that torch can use" + ("" if torch.version.cuda else " (this torch is a CPU build)"))
         )
     common.print_table("Machine", None, machine)
-    common.print_table("Packages", None, [(name, package_version(name) or "not installed") for name in PACKAGES])
+    versions = {name: package_version(name) or "not installed" for name in PACKAGES}
+    common.print_table("Packages", None, versions.items())
     backends = [(name, obstacles(name)) for name in ("tensorrt", "trtllm", "onnxruntime", "torch")]
     common.print_table(
         "Backends", None, [(name, "cannot run" if found else "can run", "\n".join(found)) for name, found in backends]
     )
-    paths = [(name, v.candidate, v.reason) for name, v in _kernel_verdicts(gpu).items()]
-    common.print_table("Kernels, tried at the sizes of real models", None, paths)
+    if not full:
+        paths = [(name, v.candidate, v.reason) for name, v in _kernel_verdicts(gpu).items()]
+        common.print_table("Kernels, tried at the sizes of real models", None, paths)
     install = 'in the checkout, run `pip install ".[{}]"`'.format
     common.print_table(
         "Extras",
         None,
         [(extra, "installed" if package_version(sign) else install(extra)) for extra, sign in EXTRAS.items()],
     )
+    if full:
+        _full_report({"version": VERSION, "machine": dict(machine), "packages": versions}, output)
+
+
+def _full_report(heading: dict[str, Any], output: Path | None) -> None:
+    from dflash_trt.bench.checkup import checkup
+
+    if output:  # so that a path that cannot be written shows before the wait
+        write_json(output, heading)
+    report = heading | checkup()
+    if output:
+        write_json(output, report)
+    common.print_table("Kernels", None, [(name, ": ".join(own.values())) for name, own in report["kernels"].items()])
+    for name, timing in report["timings"].items():
+        if "failure" in timing:
+            common.print_table(name, None, [(timing["failure"],)])
+            continue
+        rows = [(own["work"], _ms(own["seconds"]), _ms(own["floor_seconds"])) for own in timing["times"]]
+        common.print_table(f"{name}, with random weights", ("Work", "Time", "Floor"), rows)
+        for work, costs in timing["largest_costs_seconds"].items():
+            common.print_table(
+                f"The largest costs of {work}", None, [(key, _ms(cost)) for key, cost in costs.items()] or [("none",)]
+            )
+    checked = [(name, own.get("failure", "no fault found")) for name, own in report["backends"].items()]
+    common.print_table("Backends, checked against Transformers", None, checked)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms"
 
 
 def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:

@@ -61,12 +61,32 @@ def test_the_public_api():
     assert all(getattr(dflash_trt, name).__name__ == name for name in dflash_trt.__all__)
 
 
-def test_the_gpu_check_needs_only_torch_triton_and_transformers():
-    blocked = ["pytest", "hypothesis", "onnx", "onnx_ir", "onnxruntime", "polygraphy", "tensorrt_rtx", "matplotlib"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from tests.gpu_check import main; main()"
-    output = python(code, "--tiny")
-    assert output.count("ok: ") == 6 and "skipped: pytest -m gpu" in output
-    assert re.search(r"chain:16 +[\d.]+ +[\d.]+\n", output) and "Transformers" in output
+def test_doctor_full_checks_each_backend_and_times_a_toy(run, tmp_path):
+    shown = run("doctor", "--full", "--output", tmp_path / "report.json").stdout
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert list(report["backends"]) == ["onnxruntime with a dense toy", "torch with a dense toy"]
+    assert all("all the target's own" in own["checks"][-1] for own in report["backends"].values())
+    (timing,) = report["timings"].values()
+    assert len(timing["times"]) == 7 and all(own["seconds"] > 0 < own["floor_seconds"] for own in timing["times"])
+    assert report["packages"]["torch"] and timing["largest_costs_seconds"]["a round"] and "Floor" in shown
+
+
+def test_doctor_full_times_without_onnx_or_transformers_and_goes_on_after_a_failure(tmp_path):
+    blocked = [
+        "onnx",
+        "onnx_ir",
+        "onnxscript",
+        "polygraphy",
+        "tensorrt_rtx",
+        "matplotlib",
+        "llguidance",
+        "transformers",
+    ]
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from dflash_trt.cli.main import main; main()"
+    python(code, "doctor", "--full", "--output", tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [list(own) for own in report["backends"].values()] == [["failure"]] * 2
+    assert all(own["times"] for own in report["timings"].values()) and len(report["kernels"]) > 15
 
 
 def test_generate_json(run, exported):
