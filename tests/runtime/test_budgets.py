@@ -2,18 +2,17 @@
 
 import random
 import re
-import weakref
+from copy import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from dflash_trt import DFlashError, Options, build_engines, load
 from dflash_trt.backends.runner import GraphRunner
 from dflash_trt.backends.torch.backend import TorchBackend
-from dflash_trt.bench.synthetic import qwen3_manifest
+from dflash_trt.bench.sizes import manifest_of, qwen3
+from dflash_trt.bench.synthetic import RandomWeights
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.decoder import Chunk
@@ -32,62 +31,30 @@ from dflash_trt.train.teacher import Teacher
 from tests.support.driving import Driver
 from tests.support.pairs import ROOT, recorded
 from tests.support.stand_ins import cuda, tensorrt
+from tests.support.stand_ins.card import Card, Ledger
 
-META, MANIFEST = torch.device("meta"), qwen3_manifest("8B")
+META, MANIFEST = torch.device("meta"), manifest_of(qwen3("8B"))
 CHAIN, TREE = Plan(16), Plan(32, branching=True)
-
-
-class Meter(TorchDispatchMode):
-    """Counts the operations that would launch a kernel, the bytes that they allocate, and the most alive at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = self.allocated = self.alive = self.peak = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **keywords or {})
-        given = {x.untyped_storage()._cdata for x in tree_leaves((arguments, keywords)) if torch.is_tensor(x)}
-        storages = [x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
-        new = [storage for storage in storages if storage._cdata not in given]
-        self.launches += bool(new or function._schema.is_mutable) and "empty" not in str(function)
-        for storage in new:
-            self.allocated, self.alive = self.allocated + storage.nbytes(), self.alive + storage.nbytes()
-            weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.alive)
-        return result
-
-    def _free(self, size):
-        self.alive -= size
 
 
 @pytest.fixture
 def measure(monkeypatch):
     """Gives a function that meters some work on a decoder, with every kernel taken to have passed its trial."""
-    kernels = pytest.importorskip("dflash_trt.ops.attention.kernels")
+    pytest.importorskip("triton")
     monkeypatch.setattr("dflash_trt.backends.base.verdict_on", lambda *_: Verdict(TRITON, ""))
+    card = Card(80 * 10**9)
+    card.install(monkeypatch)
 
     def measured(slots, work, lookup=False):
-        modules, limits = {graph: MANIFEST.module(graph) for graph in MANIFEST.graphs}, Limits(4096, slots).on_gpu()
-        backend = TorchBackend(MANIFEST, {g: module.get_parameter for g, module in modules.items()}, limits, META)
-        decoder = Models(backend, {"embedding": modules["head"].lm_head.weight}, None, limits).decoder(lookup=lookup)
-        meter, run = Meter(), backend.run
-        meter.in_models = 0
-
-        def count_launch(*_, **__):
-            meter.launches += 1
-
-        def run_apart(*arguments):
-            """An engine has its own scratch space, so what the models allocate is counted apart."""
-            before = meter.allocated
-            result = run(*arguments)
-            meter.in_models += meter.allocated - before
-            return result
-
-        monkeypatch.setattr(type(kernels.write_kernel), "run", count_launch)
-        backend.run = run_apart
-        with torch.no_grad(), meter:
+        limits = Limits.resolve(MANIFEST.target, 4096, slots).on_gpu()
+        readers = {graph: RandomWeights(MANIFEST, graph, META) for graph in MANIFEST.graphs}
+        backend = TorchBackend(MANIFEST, readers, limits, META, cuda_graphs=False)
+        decoder = Models(backend, {"embedding": readers["head"]("lm_head.weight")}, None, limits).decoder(lookup=lookup)
+        card.launches = card.peak = card.host_reads = 0
+        with torch.no_grad(), Ledger(card):
             work(decoder)
-        return meter
+        assert card.host_reads == 0
+        return copy(card)
 
     return measured
 
@@ -117,9 +84,7 @@ def test_lookup_adds_at_most_10_launches_and_no_host_read(measure):
 
 def test_32_slots_with_every_option_need_under_2_gb_of_temporaries(measure):
     meter = measure(32, one_round(TREE, EVERYTHING, 32))
-    print(f"{(meter.allocated - meter.in_models) / 1e9:.2f} GB outside the models, peak {meter.peak / 1e9:.2f}")
-    assert meter.allocated - meter.in_models < 2e9
-    assert meter.peak < memory.Footprint.of(MANIFEST).plan(Limits(4096, 32)).scratch_bytes
+    assert meter.peak < min(2e9, memory.Footprint.of(MANIFEST).plan(Limits(4096, 32).on_gpu()).scratch_bytes)
 
 
 def test_a_chunk_of_a_prompt_reads_nothing_on_the_host_and_runs_few_of_the_drafters_weights(measure):
@@ -139,8 +104,11 @@ def test_a_default_training_step_needs_under_60_gb(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     # FlexAttention keeps no scores.
     monkeypatch.setattr("dflash_trt.train.blocks._attention", lambda *_: lambda q, k, v: q + (k + v).sum())
+    meter = Card(10**12)
+    meter.install(monkeypatch)
+    monkeypatch.setattr("dflash_trt.backends.base.verdict_on", lambda *_: Verdict(TRITON, ""))
     teacher = Teacher(weights(), MANIFEST.target, MANIFEST.drafter.taps, torch.bfloat16, META)
-    with Meter() as meter:
+    with Ledger(meter):
         with META:
             drafter = Drafter(MANIFEST.drafter)
         options = TrainOptions("", (), tmp_path, batch_size=2)  # examples of this size go one at a time, however many
@@ -198,9 +166,10 @@ def test_the_largest_steps_at_start_up_leave_no_trace(exported):
 )
 def test_presets_state_what_they_need(path):
     text = path.read_text()
-    limits = Limits(*(int(re.search(rf"{flag} = (\d+)", text)[1]) for flag in ("max-model-len", "max-num-seqs")))
+    sizes = [int(re.search(rf"{flag} = (\d+)", text)[1]) for flag in ("max-model-len", "max-num-seqs")]
+    limits = Limits.resolve(MANIFEST.target, *sizes).on_gpu()
     for size in ("4B", "8B"):
-        footprint = memory.Footprint.of(qwen3_manifest(size))
+        footprint = memory.Footprint.of(manifest_of(qwen3(size)))
         run, build = footprint.plan(limits).total_bytes, footprint.build_bytes
         assert (
             f"Qwen3-{size} and its drafter: {run / 1e9:.1f} GB to run, and {build / 1e9:.0f} GB of host memory to build"
@@ -216,9 +185,9 @@ def test_the_plan_has_the_size_of_the_files(exported, options):
 
 
 def test_too_little_memory_is_refused_before_loading_or_building(own_bundle, monkeypatch):
-    monkeypatch.setattr(memory, "host_memory", lambda: 1 << 20)
+    cuda.replace_everywhere(monkeypatch, "host_memory", lambda: 1 << 20)
     folder = own_bundle()
     with pytest.raises(DFlashError, match=r"needs .* for weights.*--max-model-len"):
         load(folder)
-    with pytest.raises(DFlashError, match=r"host memory.*swap"):
+    with pytest.raises(DFlashError, match=r"host memory.*--backend torch"):
         build_engines(folder, sm=89)
