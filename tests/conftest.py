@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from dflash_trt import export_bundle
 from dflash_trt.base.files import fingerprint
+from tests.support.interpreter import patch_once_a_launch
 from tests.support.pairs import REFERENCE
 from tests.support.traces import keep_traces
 
@@ -16,6 +18,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    patch_once_a_launch()
+gc.set_threshold(50_000, 20, 100)  # with torch and Transformers loaded, each full collection takes half a second
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("quick")
