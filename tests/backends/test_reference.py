@@ -1,5 +1,7 @@
 """Every backend against what the authors' implementation recorded."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -20,10 +22,10 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def models(backend, name, exported):
+def models(backend, name, exported, tmp_path_factory):
     """On the real device when there is one, and otherwise TensorRT and CUDA graphs are stand-ins."""
     with pytest.MonkeyPatch.context() as monkeypatch:
-        folder = exported(name, block_size=None)  # not the copy that other tests share
+        folder = shutil.copytree(exported(name), tmp_path_factory.mktemp(name) / "bundle")
         stands_in = backend == "tensorrt" and not torch.cuda.is_available()
         if stands_in:
             tensorrt.install(monkeypatch)

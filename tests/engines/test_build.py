@@ -13,7 +13,8 @@ import torch
 
 from dflash_trt import DFlashError, build_engines, export_bundle, load
 from dflash_trt.base.progress import progress_bar
-from dflash_trt.bench.synthetic import qwen3_manifest, random_weights
+from dflash_trt.bench.sizes import manifest_of, qwen3
+from dflash_trt.bench.synthetic import RandomWeights
 from dflash_trt.bundle.engine_sets import EngineRecord, engine_sets
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
@@ -304,8 +305,10 @@ def test_what_full_tensorrt_cannot_build(own_bundle, monkeypatch, version, optio
 def test_with_8_slots_an_engine_holds_its_weights_once(tmp_path, only_rtx, monkeypatch):
     """Two layers of width 1,024, since the builder rearranges only matrices of some size."""
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_heads": 2}
-    manifest = qwen3_manifest("4B", "float16", vocab_size=272, num_hidden_layers=2, target_layer_ids=[0, 1], **sizes)
-    write_graphs(tmp_path, {g: random_weights(manifest, g, torch.device("cpu")) for g in manifest.graphs}, manifest)
+    manifest = manifest_of(
+        qwen3("4B", vocab_size=272, num_hidden_layers=2, target_layer_ids=[0, 1], **sizes), "float16"
+    )
+    write_graphs(tmp_path, {g: RandomWeights(manifest, g, torch.device("cpu")) for g in manifest.graphs}, manifest)
     messages, collect = [], toolchain._collecting_logger
 
     def verbose_logger(trt, warnings):

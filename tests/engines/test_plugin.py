@@ -12,14 +12,14 @@ import torch
 
 from dflash_trt import DFlashError, build_engines
 from dflash_trt.bundle.engine_sets import engine_sets
+from dflash_trt.bundle.limits import PoolWishes
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import Plan
 from dflash_trt.engines import plugin
 from dflash_trt.ops import trials
-from dflash_trt.ops.launch import Kernel
 from dflash_trt.runtime.loading import Models
 from tests.support.attention_cases import TOLERANCES, assert_equals_torch, make_case
-from tests.support.driving import Driver
+from tests.support.driving import Driver, same_answer
 from tests.support.pairs import PAIRS, ROOT, recorded
 from tests.support.stand_ins import plugins, tensorrt
 
@@ -42,7 +42,8 @@ def through_plugins(one_address, check=lambda *_: None):
     def kv_inject(spec, caches, keys, values, first_row, queries, layout):
         def run(name, inputs):
             made = plugins.create_plugin(name, **vars(spec), multiprocessors=6, itemsize=values.itemsize)
-            inputs = [tensor.contiguous() for tensor in inputs]
+            unread_table = [torch.zeros(1, dtype=torch.int32)] * (name != "KvJoin")
+            inputs = [tensor.contiguous() for tensor in inputs] + unread_table
             outputs = inputs[:2] if name == "KvInject" and one_address else plugins.outputs_for(made, inputs)
             check(made, inputs, outputs)
             plugins.enqueue(made, inputs, outputs)
@@ -104,15 +105,23 @@ def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
         "join_kernel",
         "list_kernel",
         "routed_kernel",
+        "attend_kernel",
+        "step_kernel",
     ], done.stderr
-    write, attend, join, lists, routed = found
+    write, attend, join, lists, routed, paged, step = found
+    assert (paged["grid"], paged["sizes"]) == ([1, 16, 16], [16, 16, 16384, 4096, 40])
+    assert (step["grid"], step["shapes"]) == ([4, 48, 2], [[2, 48, 128, 128], [2, 16, 6144], [2, 33, 18480]])
     assert (lists["grid"], lists["sizes"], lists["shapes"]) == ([128, 1, 1], [128], [[128, 128], [128]])
-    assert (routed["grid"], routed["sizes"], routed["shapes"]) == ([48, 128, 1], [128], [[16, 8, 1536]])
-    assert (write["grid"], write["sizes"], write["shapes"]) == ([16, 2, 1], [16, 4224, 1024], [[2, 8, 4224, 128]] * 2)
-    assert (attend["grid"], attend["sizes"]) == ([1, 17, 16], [16, 17, 4224, 4096])
+    assert (routed["grid"], routed["sizes"], routed["shapes"]) == ([24, 128, 1], [128], [[16, 8, 1536]])
+    assert (write["grid"], write["sizes"], write["shapes"]) == (
+        [16, 2, 1],
+        [16, 4224, 1024, 2],
+        [[2, 8, 4224, 128]] * 2,
+    )
+    assert (attend["grid"], attend["sizes"]) == ([1, 16, 16], [16, 16, 4224, 4096, 2])
     assert (join["grid"], join["sizes"], join["shapes"]) == ([256, 1, 1], [1024, 17], [[2, 16, 32, 128]])
-    assert [kernel["parameters"] for kernel in found] == [13, 16, 7, 4, 8]
-    assert [kernel["types"] for kernel in found] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"], ["INT32"] * 2, ["BF16"]]
+    assert [kernel["parameters"] for kernel in found] == [15, 18, 7, 4, 8, 18, 16]
+    assert [kernel["types"] for kernel in found[:5]] == [["BF16"] * 2, ["FLOAT"] * 2, ["BF16"], ["INT32"] * 2, ["BF16"]]
 
 
 @pytest.fixture
@@ -132,6 +141,10 @@ def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(
     plugins.calls.clear()
     result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
+    assert (
+        plugins.calls["DeltaStep", is_stored] == 3 * 3 * (name == "qwen3_5_moe")
+        and plugins.calls["PagedKvAttend", is_stored]
+    )
     assert (plugins.calls["ExpertLists", is_stored], plugins.calls["RoutedProduct", is_stored]) == (3 * 4, 3 * 8)
 
 
@@ -149,9 +162,31 @@ def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, un
     result = Driver(models).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:4])
     # The target's layers in prefill, and both models' in each round. Only the oldest release cannot store a plugin.
-    assert plugins.calls["KvAttend", version != "10.3.0"] == 4 + 6 * 4
+    assert sum(plugins.calls[name, version != "10.3.0"] for name in ("KvAttend", "PagedKvAttend")) == 4 + 6 * 4
     assert Driver(models, Plan(6, branching=True)).answer(row["prompt_ids"], limit=4).token_ids == row["token_ids"][:4]
     assert models.backend.runner.span_for(10) == models.backend.runner.span_for(150)
+
+
+@interpreted
+def test_a_hybrid_with_an_int8_pool_in_the_plugin_gives_torchs_answer(own_bundle, monkeypatch, unverified):
+    """Its prompt is longer than any round, so the plugin carries the memory."""
+    tensorrt.install(monkeypatch)
+    folder, prompt = own_bundle("qwen3_5"), (recorded("qwen3_5")[0]["prompt_ids"] * 3)[:40]
+    build_engines(
+        folder, kv_inject="plugin", max_model_len=64, max_num_seqs=2, max_total_tokens=64, kv_cache_dtype="int8"
+    )
+    with pytest.raises(DFlashError, match="built for --kv-cache-dtype int8"):
+        Models.open(Bundle.open(folder), "tensorrt")
+    ours, torchs = (
+        Driver(
+            Models.open(Bundle.open(folder), backend, pool=PoolWishes(None, "int8")), Plan(20, branching=True)
+        ).answer(prompt, limit=5, logprobs=0)
+        for backend in ("tensorrt", "torch")
+    )
+    assert same_answer(ours, torchs)
+    assert [entry.logprob for entry in ours.logprobs] == pytest.approx(
+        [entry.logprob for entry in torchs.logprobs], abs=0.01
+    )
 
 
 @interpreted
@@ -162,14 +197,16 @@ def test_a_build_takes_the_faster_right_attention(
     own_bundle, monkeypatch, unverified, caplog, times, is_broken, chosen
 ):
     tensorrt.install(monkeypatch)
-    monkeypatch.setattr(trials, "seconds", lambda run, clock=cycle(times): next(clock))  # noqa: B008
+    clock = iter([9, 9, *(time for time in times for _ in range(2))])  # a round and a chunk, first on torch
+    monkeypatch.setattr(trials, "seconds", lambda run: next(clock))
     if is_broken:
-        monkeypatch.setattr(Kernel, "run", lambda *_: None)
+        monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
+        clock = cycle([1])
     folder = own_bundle()
     build_engines(folder, **SMALL)
     assert engine_sets(Bundle.open(folder))[0].record.kv_inject == chosen and not list(folder.glob(".*"))
-    assert "Leaving out our plugin, stored in the engine" in caplog.text
-    assert ("run from Python: its results are off" in caplog.text) == is_broken
+    for form in ("stored in the engine", "run from Python"):
+        assert (f"Leaving out our plugin, {form}: its results are off" in caplog.text) == is_broken
 
 
 def test_without_triton_a_build_is_native_or_says_what_it_needs(own_bundle, monkeypatch, unverified):

@@ -196,8 +196,8 @@ def test_damage_is_named(own_bundle):
     weights.unlink()
     with pytest.raises(DFlashError, match=r"drafter\.weights is missing"):
         load(folder)
-    edit_json(folder / "manifest.json", format_version=3)
-    with pytest.raises(DFlashError, match=r"version 3.*Upgrade"):
+    edit_json(folder / "manifest.json", format_version=4)
+    with pytest.raises(DFlashError, match=r"version 4.*Upgrade"):
         load(folder)
 
 

@@ -52,11 +52,12 @@ def test_export_streams_large_stacks_of_experts(tmp_path, monkeypatch, run):
 def test_verify_in_half_precision_passes_and_still_finds_a_wrong_stack(own_bundle, run):
     folder = own_bundle(NAME, dtype="float16", quantize="int4")
     assert "No fault found" in run("verify", folder).stdout
-    stored = next(t for t in read_graph(Bundle.open(folder), "target").graph.initializer if "experts.down" in t.name)
-    place = {entry.key: entry.value for entry in stored.external_data}
+    stored = next(
+        t for t in read_graph(Bundle.open(folder), "target").graph.initializers.values() if "experts.down" in t.name
+    )
     with (folder / "target.weights").open("r+b") as file:
-        file.seek(int(place["offset"]))
-        file.write(bytes(int(place["length"])))
+        file.seek(stored.const_value.offset)
+        file.write(bytes(stored.const_value.length))
     rehash(folder)
     assert "taps off by" in run("verify", folder, status=1).output
 

@@ -107,7 +107,7 @@ def test_quantised_text_is_the_same_with_and_without_drafts(exported):
 
 
 def test_inspect_counts_the_recurrent_state(exported, run):
-    decoder = Models.open(Bundle.open(exported(HYBRID)), "torch", 512).decoder()
+    decoder = torch_models(PAIR, gpu_limits=True).decoder()
     held = sum(tensor.nbytes for model in (decoder.target, decoder.drafter) for tensor in state_of(model, 0))
     assert json.loads(run("inspect", exported(HYBRID), "--json").stdout)["memory"]["caches_bytes"] == held
 

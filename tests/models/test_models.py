@@ -197,6 +197,6 @@ def test_drafting_from_the_anchor_row(tmp_path):
         seen = record_drafts(driver.decoder.drafter)
         result = driver.answer(PROMPT, limit=48)
         found.append(seen[0][1])
-    assert driver.scheduler.policy.plan == Plan(9) and len(found[1]) == 8
+    assert driver.scheduler.policy.plans[0] == Plan(9) and len(found[1]) == 8
     torch.testing.assert_close(found[1][1:], found[0])  # each row now stands for the position after its own
     assert same_answer(exported_answer(pair), result) and result.token_ids == recorded("qwen3")[3]["token_ids"]

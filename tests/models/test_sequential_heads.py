@@ -22,7 +22,7 @@ def first_block(models, prompt):
     """The drafter's hidden states and logits after a prompt, and the anchor."""
     driver, seen = Driver(models), []
     real = driver.decoder.drafter.logits
-    driver.decoder.drafter.logits = lambda *arguments: seen.append(real(*arguments)) or seen[-1]
+    driver.decoder.drafter.logits = lambda hidden: seen.append((hidden, real(hidden))) or seen[-1][1]
     return *driver.answer(prompt, limit=2).token_ids[:1], *seen[0]
 
 

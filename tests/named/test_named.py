@@ -8,12 +8,14 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from dflash_trt import DFlashError, Options, load
 from dflash_trt.checkpoints import known
 from dflash_trt.named import preparing
 from dflash_trt.named.cache import cached_bundles
 from dflash_trt.runtime.sizing import choice as sizing
+from dflash_trt.verify.building import Builds
 from tests.support.pairs import ROOT, copy_pair, edit_json, recorded
 from tests.support.stand_ins import tensorrt
 
@@ -82,14 +84,43 @@ def test_a_known_drafter_that_does_not_suit_is_left_out_and_a_given_one_is_refus
 
 def test_on_a_gpu_the_engines_are_built_once(target, monkeypatch):
     tensorrt.install(monkeypatch)
-    builds, build = [], preparing.build_engines
+    builds, build = [], Builds.build
     monkeypatch.setattr(preparing, "default_dtype", lambda: "float32")
-    monkeypatch.setattr(preparing, "build_engines", lambda *a, **k: builds.append(build(*a, **k, kv_inject="native")))
+    monkeypatch.setattr(Builds, "by_speed", lambda builds: [builds.records[-1].attention, "torch"])
+    monkeypatch.setattr(Builds, "build", lambda *arguments: builds.append(build(*arguments)))
     for _ in range(2):
         with load(target, speculation="chain") as engine:
             assert "tensorrt" in engine.backend
             assert engine.generate(ROW["prompt"], Options(max_new_tokens=48)).token_ids == ROW["token_ids"]
     assert [path.name[-5:] for path in builds] == ["512x8"]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "dflash_trt.verify.route_trial._engine_seconds",
+        "dflash_trt.verify.building.build_engine_set",
+        "dflash_trt.verify.checks.check_engines",
+        "dflash_trt.backends.choice.open_engines",
+    ],
+    ids=["trial", "build", "check", "start"],
+)
+def test_a_failure_on_the_way_to_engines_ends_on_torch_and_is_not_repeated(target, monkeypatch, caplog, broken):
+    def fail(*_):
+        failures.append(broken)
+        raise RuntimeError("planted")
+
+    failures = []
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(preparing, "default_dtype", lambda: "float32")
+    monkeypatch.setattr("dflash_trt.engines.build._forms_of_attention", lambda *_: [("native", False)])
+    monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)
+    monkeypatch.setattr(broken, fail)
+    for _ in range(2):
+        with load(target, speculation="chain") as engine:
+            assert engine.backend.startswith("torch")
+            assert engine.generate(ROW["prompt"], Options(max_new_tokens=9)).token_ids == ROW["token_ids"][:9]
+    assert len(failures) == 1 and "planted" in caplog.text
 
 
 def test_limits_suit_the_card_and_a_refusal_says_what_would_fit(target, monkeypatch):
@@ -100,10 +131,16 @@ def test_limits_suit_the_card_and_a_refusal_says_what_would_fit(target, monkeypa
     def limits(gigabytes, quantize, length=None):
         monkeypatch.setattr(sizing, "device_memory", lambda _: gigabytes * 10**9)
         footprint = preparing._planned(str(target), None, quantize, "bfloat16")
-        chosen = sizing.chosen_limits(footprint, SimpleNamespace(device=None), length, None)
-        return chosen.max_model_len, chosen.max_num_seqs
+        chosen = sizing.chosen_limits(footprint, SimpleNamespace(device=torch.device("meta")), length, None)
+        return chosen.max_model_len, chosen.max_num_seqs, chosen.kv_cache_dtype
 
-    assert [limits(24, "int4"), limits(80, "int4"), limits(80, "int4", 8192)] == [(8192, 1), (32768, 4), (8192, 8)]
+    monkeypatch.setattr("dflash_trt.runtime.sizing.plan.shares_host_memory", lambda _: False)
+
+    assert [limits(24, "int4"), limits(80, "int4"), limits(80, "int4", 8192)] == [
+        (32768, 1, "int8"),
+        (131072, 4, "auto"),
+        (8192, 8, "auto"),
+    ]
     with pytest.raises(DFlashError, match="It would fit with --quantize int4"):
         limits(24, None)
 

@@ -20,6 +20,7 @@ from dflash_trt.ops.experts import routed
 from dflash_trt.ops.experts.choices import Choices
 from dflash_trt.ops.launch import Kernel
 from dflash_trt.ops.operation import TORCH, TRITON
+from dflash_trt.ops.product.launches import product
 from dflash_trt.ops.product.product import packed_product
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.slots import Slots
@@ -158,6 +159,9 @@ def test_packed_products(kind, inputs, groups, has_zeros, rows):
     for candidate in (TORCH, TRITON):
         found = packed_product(x.to(DEVICE), matrix.map(lambda part: part.to(DEVICE)), candidate)
         torch.testing.assert_close(found.float().cpu(), x.float() @ weights.T, atol=0.01, rtol=0.01)
+    if rows == 20:
+        added = product(x.to(DEVICE), matrix.map(lambda part: part.to(DEVICE)), found)
+        torch.testing.assert_close(added, 2 * found, atol=0.02, rtol=0.01)
 
 
 @pytest.mark.parametrize(("rows", "per_row"), [(1, 1), (11, 2), (75, 1)])
@@ -233,7 +237,7 @@ class TestTrials:
         result = Driver(models).answer(row["prompt_ids"], limit=count)
         assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:6])
         assert same_answer(Driver(models, tree).answer(row["prompt_ids"], **seeded), expected)
-        assert [verdict.candidate for verdict in models.backend.verdicts.values()] == [TRITON] * 6
+        assert [verdict.candidate for verdict in models.backend.verdicts.values()] == [TRITON] * 8
         assert not models.backend.runner.reads_span
 
     @pytest.mark.parametrize(
@@ -267,4 +271,6 @@ class TestTrials:
         assert held <= bundle.manifest.files["target.weights"].size
         assert same_answer(Driver(models).answer(prompt), expanded)
         cuda.enable_kernels(monkeypatch)
-        assert verdict_on(target.layers[0].mlp.down_proj.trial, torch.float32, torch.device("cpu")).candidate == TRITON
+        assert (
+            verdict := verdict_on(target.layers[0].mlp.down_proj.trial, torch.float32, torch.device("cpu"))
+        ).candidate == TRITON, verdict

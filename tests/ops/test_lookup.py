@@ -98,7 +98,7 @@ def script_history(driver, text):
     launch, slots = driver.decoder.launch, driver.decoder.slots
 
     def with_the_answer(*arguments):
-        sequence, held = driver.scheduler._slots[0], int(slots.length[0])
+        sequence, held = driver.scheduler.slots[0], int(slots.length[0])
         rest = text[held + 1 :][:held]
         slots.history[0, : len(rest)], slots.match[0, 0] = torch.tensor(rest), 0
         sequence.track.match.length = 0

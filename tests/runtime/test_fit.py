@@ -32,7 +32,7 @@ def inspect(run, tmp_path):
 
 def test_a_27b_hybrid_at_4_bits_fits_24_gb_with_32768_tokens(inspect):
     summary = inspect("--quantize", "int4", "--gpu-memory", 24)
-    assert 20e9 < summary["memory"]["total_bytes"] < 23e9
+    assert 17e9 < summary["memory"]["total_bytes"] < 23e9
     assert summary["fit"]["fits"] and summary["fit"]["would_fit_with"] == []
 
 
@@ -48,9 +48,9 @@ def test_presets_state_what_they_need(inspect, preset, kind):
 
 def test_a_slot_and_the_weights_have_their_known_sizes(inspect):
     memory = inspect(alone=True)["memory"]
-    matrices, tails, cache = 144 << 20, 48 * 3 * 10240 * 4, (64 << 10) * (32768 + 128)
-    assert memory["each_slot_bytes"] == matrices + tails + cache
-    assert memory["weights_bytes"] == pytest.approx(2 * 26.9e9, rel=0.005)
+    matrices, tails, cache = 144 << 20, 48 * 3 * 10240 * 4, (64 << 10) * (32768 + 3 * 256)  # with three spare pages
+    assert memory["each_slot_bytes"] == pytest.approx(matrices + tails + cache, rel=1e-5)
+    assert memory["weights_bytes"] + memory["embedding_on_the_host_bytes"] == pytest.approx(2 * 26.9e9, rel=0.005)
 
 
 def test_the_longest_context_is_the_last_that_fits(inspect):

@@ -149,7 +149,7 @@ def test_a_dropped_engine_ends_its_thread_and_leaves_torchs_threads_alone(export
 
 
 @pytest.mark.parametrize("name", ["qwen3", "window"])
-def test_with_a_gpus_limits_short_prompts_share_a_step_and_long_ones_take_1024_rows(name, monkeypatch):
+def test_with_a_gpus_limits_short_prompts_share_a_step_and_long_ones_take_2048_rows(name, monkeypatch):
     alone = Driver(torch_models(REFERENCE / name, length=2400), PLAIN, prefix_caching=False)
     models = torch_models(REFERENCE / name, slots=6, length=2400, gpu_limits=True)
     cuda.enable_graphs(monkeypatch, models.backend)  # and with them, padding to a few sizes
@@ -157,5 +157,7 @@ def test_with_a_gpus_limits_short_prompts_share_a_step_and_long_ones_take_1024_r
     steps = record_prefills(driver)
     requests = [driver.submit(text(size, size), limit=6) for size in (200, 3, 256, 90, 2300, 70)]
     results = [driver.finish(request) for request in requests]
-    assert steps[0] == [200, 3, 256, 90] and [1024] in steps and len(steps) == 5
+    assert steps[0] == [200, 3, 256, 90] and sum(map(sum, steps)) == 2919 and len(steps) == 4
+    driver.answer(text(1, 2300), limit=1)
+    assert steps[-2:] == [[2048], [252]]
     assert [result.token_ids for result in results] == [alone.answer(r.prompt, limit=6).token_ids for r in requests]

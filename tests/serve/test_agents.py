@@ -245,7 +245,9 @@ def test_a_clients_own_tool_that_has_no_schema_is_refused(server, path, kind):
 )
 def test_anthropics_effort_counts_without_turning_thinking_on(thinking, expected):
     model = chat_model("{# <|channel|> tools #}{{ reasoning_effort }}|{{ enable_thinking }}")
-    service = SimpleNamespace(engine=SimpleNamespace(chat=model, template_defaults={}), defaults=Defaults())
+    service = SimpleNamespace(
+        engine=SimpleNamespace(chat=model, template_defaults={}, require_room=lambda *_: None), defaults=Defaults()
+    )
     call = MessagesCall(messages=[QUESTION], thinking={"type": thinking}, output_config={"effort": "low"})
     assert model.tokenizer.decode(Service.encode_chat(service, call.query())) == expected
 

@@ -7,25 +7,29 @@ from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.tree.trees import Candidates
 from dflash_trt.policy.choice import Fixed
 from dflash_trt.runtime.answer import Answer
+from dflash_trt.runtime.placement import Reuse
 from dflash_trt.runtime.scheduler import Scheduler
 from dflash_trt.runtime.sequence import Sequence
 
 
 class Driver:
-    def __init__(self, models, plan=None, policy=None, prefix_caching=True):
+    def __init__(self, models, plan=None, policy=None, prefix_caching=True, host_bytes=0, listener=None):
         self.models, self.decoder = (
             models,
             models.decoder(lookup=any(each.lookup for each in (policy.plans if policy else [plan or PLAIN]))),
         )
         plan = plan or Plan(self.decoder.drafter.settings.depth + 1 if self.decoder.drafter else 1)
-        self.scheduler = Scheduler(self.decoder, policy or Fixed(plan), prefix_caching, max_queued=10_000)
+        reuse = Reuse(prefix_caching, host_bytes, listener)
+        self.scheduler = Scheduler(self.decoder, policy or Fixed(plan), reuse, max_queued=10_000)
 
     def submit_together(self, prompts, limit=24, stop_ids=(), **options):
         """Gives the sequences. The `sent` of each collects what its caller is told."""
         sequences, call = [], object()
         for prompt in prompts:
             sent = []
-            answer = Answer(prompt, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer, sent.append)
+            answer = Answer(
+                prompt, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer.decode, sent.append
+            )
             sequences.append(Sequence(answer, call))
             sequences[-1].sent = sent
         self.scheduler.submit(sequences)

@@ -28,9 +28,10 @@ def recorded(name):
     return [json.loads(line) for line in (REFERENCE / name / "expected.jsonl").read_text().splitlines()]
 
 
-def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gpu_limits=False):
+def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gpu_limits=False, **pool):
     """A pair on the torch backend, straight from its checkpoints."""
-    pair, limits = Pair(folder / "target", folder / "drafter"), Limits(length, slots)
+    pair = Pair(folder / "target", folder / "drafter")
+    limits = Limits(length, slots, **{"max_total_tokens": length * slots} | pool)
     manifest = pair.manifest("float32")
     limits = limits.on_gpu() if gpu_limits or device != "cpu" else limits
     backend = TorchBackend(manifest, pair.readers(), limits, torch.device(device), 1, cuda_graphs)

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_trt import DFlashError
-from dflash_trt.bench.synthetic import qwen3_manifest
+from dflash_trt.bench.sizes import manifest_of, qwen3
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
@@ -378,7 +378,7 @@ def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
 
 
 def test_sizes_follow_the_time_but_not_against_a_flag(tmp_path):
-    target, options = qwen3_manifest("8B").target, TrainOptions("", (), tmp_path, minutes=7 * 24 * 60)
+    target, options = manifest_of(qwen3("8B")).target, TrainOptions("", (), tmp_path, minutes=7 * 24 * 60)
     assert budget.sized_for_the_time(options, (), target, 8 * 4e14) == options
     short = budget.sized_for_the_time(dataclasses.replace(options, minutes=6), ["anchors"], target, 1e11)
     assert (short.layers, short.max_new_tokens, short.anchors) == (1, 64, 512)

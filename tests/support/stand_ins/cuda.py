@@ -99,7 +99,7 @@ def enable_kernels(monkeypatch, faster=True, only=Trial):
 
     monkeypatch.setattr(trials, "obstacle", lambda device: None)
     monkeypatch.setattr("dflash_trt.backends.base.verdict_on", verdict_on)
-    monkeypatch.setattr(trials, "seconds", lambda run: 1.0 if run.args == (TORCH,) else 0.5 if faster else 2.0)
+    monkeypatch.setattr(trials, "seconds", lambda run: 1.0 if run.args[-1] == TORCH else 0.5 if faster else 2.0)
     remembered = Path(tempfile.mkdtemp(dir=os.environ["DFLASH_TRT_CACHE"]))
     monkeypatch.setattr(trials, "cache_folder", lambda: remembered)
     monkeypatch.setattr(trials, "bandwidth", lambda device: 1e9)

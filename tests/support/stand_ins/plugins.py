@@ -25,7 +25,7 @@ KERNELS = {kernel.name: kernel for kernel in PLUGIN_KERNELS}
 OPEN_AXES = {
     "partial": (0, 1, 3),
     "log_total": (0, 1, 3),
-    **dict.fromkeys(("key_cache", "value_cache", "x", "chosen", "memory", "tail"), (0,)),
+    **dict.fromkeys(("key_cache", "value_cache", "x", "choices", "memory", "tail", "pages"), (0,)),
     **dict.fromkeys(("filters", "log_rate", "rate_bias"), ()),
 }
 calls = Counter()  # by a plugin's name, and whether it was stored

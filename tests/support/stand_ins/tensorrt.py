@@ -26,7 +26,7 @@ from tests.support.stand_ins import cuda, plugins
 from tests.support.stand_ins.plugins import TYPE_NAMES, create_plugin, memory, to_numpy, to_torch
 
 SCRATCH = 4096
-TORCH_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16, 7: torch.int64, 9: torch.bool}
+TORCH_TYPES = {1: torch.float32, 10: torch.float16, 16: torch.bfloat16, 6: torch.int32, 7: torch.int64, 9: torch.bool}
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
 
 
@@ -187,7 +187,7 @@ class IExecutionContext:
         def kernel():
             assert self._shapes == shapes, "a context changed shape after it was captured"
             for name in shapes:  # TensorRT drops such a write without a word
-                if name.startswith("key_cache"):
+                if name.startswith("key_cache") and name.replace("key_cache", "pages") not in shapes:
                     written = sizes["S"] + (shapes["block"][1] if "block" in shapes else 0)
                     rows, window = shapes[name][2], engine._windows.get(name)
                     first = min(int(views["position"].max()), window or rows)
