@@ -137,6 +137,8 @@ class PrefixIndex:
     def _touch(self, block: Block, points: Sequence[Point]) -> None:
         for point in points:
             if point.length not in block.points:
+                if point in self._on_host:  # in a block that ended sooner, or went on in another way
+                    self._drop_from_host(point)
                 block.points[point.length], self._on_host[point] = point, block
                 self.host_bytes += _size(point)
             self._on_host.move_to_end(block.points[point.length])
