@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from dflash_trt.base.staging import write_json
+from dflash_trt.base.files import write_json
 from dflash_trt.bench.sizes import QWEN_35B, Configs, manifest_of, qwen3, with_drafter
 from dflash_trt.checkpoints.weights import EMBEDDING, HEAD
 from dflash_trt.models.layers.weighted import sources

@@ -24,7 +24,7 @@ def register(trt: Any, sm: int) -> None:
     """Only the builder needs this. Full TensorRT builds for the GPU at hand, so a process has one `sm`."""
     api = import_module(f"{trt.__name__}.plugin")
     for kernel in PLUGIN_KERNELS:
-        parameters = dict.fromkeys(kernel.inputs, api.TensorDesc)
+        parameters = {f"given_{name}": api.TensorDesc for name in kernel.inputs}  # since a field may have that name
         # Releases before 11.4 turn a field into a float in a way that NumPy 2.4 refuses, and leave an array alone.
         parameters |= dict.fromkeys(kernel.fields(), npt.NDArray[np.float32])
         outputs = GenericAlias(tuple, (api.TensorDesc,) * len(kernel.outputs))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.ops.delta.spec import DeltaSpec
 from dflash_trt.ops.launch import Kernel
 
 TORCH, TRITON = "torch", "triton"
@@ -45,7 +44,7 @@ class RoundSizes:
     """What the operations of the round itself depend on."""
 
     vocab_size: int
-    recurrent: DeltaSpec | None
+    recurrent: Any  # the spec of the delta rule, or None
 
 
 class Trial(ABC):

@@ -197,7 +197,8 @@ def test_the_recipes_and_presets_are_read(path):
 
 def test_inspect(run, exported, tmp_path):
     summary = json.loads(run("inspect", exported(), "--json", "--max-model-len", 128, "--max-num-seqs", 3).stdout)
-    assert summary["memory"]["caches_bytes"] == (4 + 2) * 2 * 2 * 32 * (128 + 128) * 3 * 4
+    layers, pages, row_bytes, table_bytes = 4 + 2, 3 * (6 + 1) + 1, 2 * 2 * 32 * 4, 3 * 64 * 4
+    assert summary["memory"]["caches_bytes"] == layers * (pages * 32 * row_bytes + table_bytes)
     assert "causal=True window=8" in run("inspect", REFERENCE / "window" / "drafter").stdout
     assert "rope_type=llama3" in run("inspect", REFERENCE / "llama" / "target" / "config.json").stdout
     (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')

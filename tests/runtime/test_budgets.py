@@ -142,7 +142,8 @@ def test_after_start_up_200_mixed_requests_cause_no_capture_and_no_new_context(o
 
 
 @pytest.mark.parametrize("length", [600, 4096, 9000, 40960])
-def test_every_span_that_a_round_can_need_is_captured(length):
+def test_every_span_that_a_round_can_need_is_captured(length, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
     runner = GraphRunner({}, MANIFEST.depth, Limits(length, 1), META, cuda_graphs=True)
     runner.captures, launched = True, set()
     decoder = SimpleNamespace(backend=SimpleNamespace(runner=runner), slot_count=1, batch_for=int, collect=list)

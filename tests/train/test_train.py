@@ -291,6 +291,9 @@ def test_on_a_gpu_the_largest_step_is_tried_before_any_answering(tmp_path, promp
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(training, "joined_group", lambda: nullcontext(Group(0, 1, Gpu("cpu"))))
+    monkeypatch.setattr(
+        training, "Teacher", lambda *given, real=training.Teacher: real(*given[:-1], torch.device("cpu"))
+    )
     monkeypatch.setattr(budget, "measured_speed", lambda *_: 1e12)  # a GPU's trial takes a CPU over a minute
     monkeypatch.setattr(objective.Objective, "backward", out_of_memory)
     with pytest.raises(DFlashError, match=r"does not fit the GPU.*--anchors"):
