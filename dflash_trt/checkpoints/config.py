@@ -9,7 +9,7 @@ from pydantic import Field
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Foreign, checked, without_nulls
-from dflash_trt.checkpoints.known import TRAINED_WITHOUT_THINKING
+from dflash_trt.checkpoints.known import DRAFTERS, TRAINED_WITHOUT_THINKING
 from dflash_trt.models.config import TRAINING_NOTES, not_understood
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
@@ -22,9 +22,11 @@ from dflash_trt.quant.stated import Stated, read_quantization
 _LOOK_ALIKES = {
     "MiMo": ("attention_sink_bias", "attention_value_scale"),
     "Laguna": (),
+    "Gemma4DSpark": (),
     "EAGLE": ("eagle_config", "eagle_aux_hidden_state_layer_ids"),
     "Medusa": ("medusa_num_heads",),
 }
+_METAS_DRAFTER = "muse_glimmer_assistant"
 RESIZED_SHARE = 0.125  # of a vocabulary. A fine-tune adds a few tokens, or drops the padding
 _DRAFTER_ARCHITECTURES = {name: kind for kind, settings in KINDS.items() for name in settings.architectures}
 
@@ -83,7 +85,7 @@ class Config:
 
     @property
     def is_drafter(self) -> bool:
-        return self.is_dflash or self.look_alike is not None
+        return self.is_dflash or self.look_alike is not None or self.values.get("model_type") == _METAS_DRAFTER
 
     @property
     def is_dflash(self) -> bool:
@@ -108,10 +110,18 @@ def target_settings(config: Config) -> TargetSettings:
         raise DFlashError(f"{config.source} is a drafter, not a target. Are --model and --draft swapped?")
     name, architectures = config.values.get("model_type"), config.labels.architectures
     family = FAMILIES.get(str(name))
-    if family is None or architectures not in ([], [family.architecture]):
+    if family is None:
         raise DFlashError(
             f"{config.source}: targets of type {name!r:.40} ({', '.join(architectures):.80}) are not supported. "
             f"Use a model of one of these types: {', '.join(FAMILIES)}."
+        )
+    # A copy without the vision parts often keeps the other form's architecture.
+    stem = str(name).removesuffix("_text")
+    known = [FAMILIES[own].architecture for own in (stem, f"{stem}_text") if own in FAMILIES]
+    if not set(architectures) <= set(known):
+        raise DFlashError(
+            f"{config.source}: {', '.join(architectures):.80} is not supported. "
+            f"Use a model that writes text, whose `architectures` is {' or '.join(known)}."
         )
     config.quantization  # noqa: B018, which refuses a format that is not read
     parsed = checked(family.config_class, config.text_values, config.source)
@@ -193,6 +203,11 @@ def check_pair(target: TargetSettings, drafter: DrafterSettings) -> None:
 
 
 def _drafter_kind(config: Config) -> str:
+    if config.values.get("model_type") == _METAS_DRAFTER:
+        raise DFlashError(
+            f"{config.source} is DFlash in Meta's own layout, which this release does not read. "
+            f"Use {DRAFTERS['Muse-Glimmer-30B']}, which drafts for the same model."
+        )
     if config.look_alike:
         raise DFlashError(
             f"{config.source} is a drafter of the {config.look_alike} kind, whose extra computations are not "

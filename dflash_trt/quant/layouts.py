@@ -112,8 +112,8 @@ class BlockFp8(Scaled):
 class CompressedTensors(Layout):
     """Integers packed into words, or NVFP4 and MXFP4 packed into bytes."""
 
-    needed = (".weight_packed", ".weight_scale")
-    optional = (".weight_shape", ".weight_zero_point", ".weight_global_scale")
+    needed: ClassVar[tuple[str, ...]] = (".weight_packed", ".weight_scale")
+    optional: ClassVar[tuple[str, ...]] = (".weight_shape", ".weight_zero_point", ".weight_global_scale")
 
     @cached_property
     def kind(self) -> Kind:
@@ -143,7 +143,40 @@ class CompressedTensors(Layout):
         stored = self._read(".weight_zero_point")
         if stored.dtype != torch.int32:
             return stored.float()
-        return _centred(_unpacked(stored.T, self.kind), self.kind).T[: self.shape[0]]  # packed along the outputs
+        return _centred(_unpacked(stored.T, self.kind), self.kind).T[
+            : self._shape(".weight_packed")[0]
+        ]  # packed along the outputs
+
+
+class CompressedStack(CompressedTensors):
+    """A layer's experts in one tensor, which has them as its first axis."""
+
+    needed = ("_packed", "_scale")
+    optional = ("_shape", "_zero_point", "_global_scale")
+
+    @property
+    def name(self) -> str:
+        return self.stem
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, outputs, _ = self.checkpoint.shapes[self.stem + "_packed"]
+        return experts, outputs, super().shape[1]
+
+    def _has(self, suffix: str) -> bool:
+        return super()._has(suffix.removeprefix(".weight"))
+
+    def _shape(self, suffix: str) -> tuple[int, ...]:
+        experts, outputs, columns = super()._shape(suffix.removeprefix(".weight"))
+        return experts * outputs, columns
+
+    def _read(self, suffix: str) -> Tensor:
+        stored = super()._read(suffix.removeprefix(".weight"))
+        if suffix.endswith("_shape"):
+            return stored.flatten()[-2:]
+        if suffix.endswith("_global_scale"):  # one for all experts, or one for each
+            return stored.reshape(-1, 1).repeat_interleave(self._shape("_packed")[0] // stored.numel(), dim=0)
+        return stored.flatten(0, 1)
 
 
 class Awq(Layout):
@@ -236,7 +269,14 @@ class Mxfp4Stack(Layout):
 def layouts_of(stated: Stated | None) -> list[type[Layout]]:
     """AWQ and GPTQ name their tensors alike, so only the config tells them apart."""
     by_config: dict[str | None, list[type[Layout]]] = {"awq": [Awq], "gptq": [Gptq], "gptq_v2": [GptqV2], None: []}
-    return [CompressedTensors, Scaled, BlockFp8, Mxfp4Stack, *by_config[stated.words if stated else None]]
+    return [
+        CompressedTensors,
+        CompressedStack,
+        Scaled,
+        BlockFp8,
+        Mxfp4Stack,
+        *by_config[stated.words if stated else None],
+    ]
 
 
 def _integer_kind(codes_in_a_word: float) -> Kind:

@@ -6,13 +6,18 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from dflash_trt import DFlashError
-from dflash_trt.checkpoints.config import Config, drafter_settings
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
+from dflash_trt.checkpoints.known import known_drafter
+from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.export.pair import Pair
+from tests.models.test_families import GEMMA, SIZES
 from tests.support.device_checks import check_recorded_rounds
 from tests.support.driving import Driver
-from tests.support.pairs import copy_pair, edit_json, edit_tensors, recorded, torch_models
+from tests.support.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, torch_models
 
 
 @pytest.fixture
@@ -141,3 +146,71 @@ def test_the_notes_of_a_drafters_trainer_are_ignored(tmp_path):
     pair = copy_pair("qwen3", tmp_path)
     edit_json(pair / "drafter", dflash_config=notes, attention_backend="flex_attention", l1_loss_scale=0.9)
     check_recorded_rounds(torch_models(pair), "qwen3", slice(1))
+
+
+def test_a_text_only_copy_may_keep_the_multimodal_architecture():
+    values = json.loads((REFERENCE / "qwen3_5_moe" / "target" / "config.json").read_text())
+    text_only = values["text_config"] | {"architectures": values["architectures"]}
+    assert target_settings(Config(text_only, "copy")).family == "qwen3_5_moe_text"
+    with pytest.raises(DFlashError, match="Qwen3_5MoeForSequenceClassification is not supported"):
+        target_settings(Config(text_only | {"architectures": ["Qwen3_5MoeForSequenceClassification"]}, "copy"))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model_type": "muse_glimmer_assistant"}, "DFlash in Meta's own layout"),
+        ({"architectures": ["Gemma4DSparkModel"], "num_target_layers": 48}, "Gemma4DSpark kind"),
+    ],
+)
+def test_drafters_with_layers_of_their_own_are_refused_for_what_they_are(values, message):
+    with pytest.raises(DFlashError, match=message):
+        drafter_settings(Config(values, "drafter"))
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter"),
+    [
+        ("nvidia/Gemma-4-26B-A4B-NVFP4", "z-lab/gemma-4-26B-A4B-it-DFlash"),
+        ("RadixArk/Qwen3.8-27B-NVFP4-BF16-LMHead", "z-lab/Qwen3.8-27B-DFlash2"),
+        ("google/gemma-4-12B-it", "z-lab/gemma4-12B-it-DFlash"),
+        ("Qwen/Qwen3-Coder-Next-FP8", "z-lab/Qwen3-Coder-Next-DFlash"),
+        ("google/gemma-4-26B-A4B", None),
+    ],
+)
+def test_known_drafters_of_quantised_copies(model, drafter):
+    assert known_drafter(model) == drafter
+
+
+@pytest.mark.parametrize("layout", ["stacked", "under moe"])
+def test_gemmas_experts_as_quantisers_store_them(tmp_path, layout):
+    """The same codes must be read as from compressed-tensors' own layout, with a matrix for each expert."""
+
+    def rewritten(layout):
+        def change(tensors):
+            for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+                experts, outputs, inputs = tensors.pop(name).shape
+                rng = torch.Generator().manual_seed(inputs)
+                codes = torch.randint(-(2**31), 2**31, (experts, outputs, inputs // 8), generator=rng).int()
+                parts = {"_packed": codes, "_scale": torch.rand(experts, outputs, inputs // 16, generator=rng)}
+                stem, kinds = name.rpartition(".")[0], ["gate", "up"] if "gate" in name else ["down"]
+                stem = stem.replace(".experts", ".moe.experts") if layout == "under moe" else stem
+                for suffix, stack in parts.items():
+                    apart = {
+                        f"{stem}.{expert}.{kind}_proj.weight{suffix}": matrix.clone()
+                        for expert in range(experts)
+                        for kind, matrix in zip(kinds, stack[expert].chunk(len(kinds)), strict=True)
+                    }
+                    tensors |= {name + suffix: stack} if layout == "stacked" else apart
+
+        target = copy_pair("gemma4", tmp_path / layout) / "target"
+        config = AutoConfig.for_model("gemma4_text", **SIZES, **GEMMA)
+        AutoModelForCausalLM.from_config(config).save_pretrained(target)
+        edit_json(target, per_layer_config=..., **GEMMA)
+        edit_tensors(target, change)
+        return TargetWeights(checkpoint := Checkpoint(target), target_settings(checkpoint.config))
+
+    found, usual = rewritten(layout), rewritten("usual")
+    for name in ("layers.0.experts.gate_up_proj.weight", "layers.1.experts.down_proj.weight"):
+        assert torch.equal(found.packed(name).expanded(), usual.packed(name).expanded())
+        assert torch.equal(found(name), usual(name))

@@ -1,7 +1,7 @@
 """The target families. A new one is a file here and a line in this table, under its `model_type`."""
 
 from dflash_trt.models.targets.base import TargetSettings
-from dflash_trt.models.targets.gemma4 import Gemma4, Gemma4Text, Gemma4Unified
+from dflash_trt.models.targets.gemma4 import Gemma4, Gemma4Text, Gemma4Unified, Gemma4UnifiedText
 from dflash_trt.models.targets.gpt_oss import GptOss
 from dflash_trt.models.targets.granitemoe import GraniteMoe
 from dflash_trt.models.targets.llama import Llama
@@ -25,6 +25,7 @@ FAMILIES: dict[str, type[TargetSettings]] = {
     "gemma4": Gemma4,
     "gemma4_text": Gemma4Text,
     "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": Gemma4UnifiedText,
     "muse_glimmer": MuseGlimmer,
     "gpt_oss": GptOss,
 }

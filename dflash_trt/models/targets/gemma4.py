@@ -191,6 +191,7 @@ class Gemma4(TargetSettings):
     config_class: ClassVar[type[StackConfig]] = Gemma4Config
     activation = "gelu"
     unused_prefixes = ("model.vision_", "model.embed_vision.", "model.audio_", "model.embed_audio.")
+    renamed: ClassVar[dict[str, str]] = {".moe.experts.": ".experts."}  # as some quantisers have them
 
     full_attention: FullAttention
     keys_are_values: bool  # in the layers of full attention
@@ -238,3 +239,7 @@ class Gemma4Unified(Gemma4):
 
     architecture = "Gemma4UnifiedForConditionalGeneration"
     config_class = Gemma4UnifiedConfig
+
+
+class Gemma4UnifiedText(Gemma4Unified):
+    architecture = "Gemma4UnifiedForCausalLM"
