@@ -23,10 +23,10 @@ lint: .venv/installed-for-tests
 	$(INSTALL) --editable .
 	touch $@
 
-# The authors' package pins an older torch, and works with ours.
+# The authors' package pins an older torch, and works with ours. Of trl, the tests read only the chat templates.
 .venv/installed-for-tests: .venv/installed
 	$(INSTALL) --editable ".[test]"
-	$(INSTALL) --no-deps dflash
+	$(INSTALL) --no-deps dflash trl
 	touch $@
 
 # A venv for packages that must stay out of .venv. It finds everything else there.

@@ -8,6 +8,7 @@ from typing import Any
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import parse_json
 from dflash_trt.base.progress import log
+from dflash_trt.base.validation import without_nulls
 
 Message = dict[str, Any]
 Prompt = str | list[int] | list[Message]
@@ -43,7 +44,7 @@ class Entry:
     prompt: Prompt
     origin: str
     later_turns: tuple[str, ...] = ()
-    answer: str | None = None  # that the file records
+    answer: str | Message | None = None  # that the file records. It is a message if it has reasoning or calls
     tools: list[Any] | None = None
 
     def template_options(self, others: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -122,13 +123,14 @@ def _objects_under(fields: dict[str, Any], name: str, origin: str) -> list[Any] 
     return items
 
 
-def _conversation(turns: list[dict[str, Any]], origin: str) -> tuple[list[Message], str | None]:
+def _conversation(turns: list[dict[str, Any]], origin: str) -> tuple[list[Message], str | Message | None]:
     """The messages, and the answer that follows them if there is one."""
     messages = [_message(turn, origin) for turn in turns]
     # Data sets end with a recorded answer; the model is to give its own.
     answer = None
     while messages and messages[-1]["role"] == "assistant":
-        answer = messages.pop()["content"]
+        last = messages.pop()
+        answer = last if last.get("tool_calls") or last.get("reasoning_content") else last["content"]
     if not any(message["role"] == "user" for message in messages):
         raise DFlashError(f"{origin} has no message from the user. Add one.")
     return messages, answer
@@ -144,6 +146,7 @@ def _message(turn: dict[str, Any], origin: str) -> Message:
     for function in (call.get("function") for call in calls or ()):
         if isinstance(function, dict) and isinstance(function.get("arguments"), str):  # templates take an object
             function["arguments"] = parse_json(function["arguments"] or "{}", origin)
+    turn = {"reasoning_content": turn.get("reasoning", turn.get("thinking"))} | without_nulls(turn)
     others = {name: turn[name] for name in _BESIDE_CONTENT if isinstance(turn.get(name), str)}
     return {"role": ROLES[role.lower()], "content": text, **others, **({"tool_calls": calls} if calls else {})}
 

@@ -45,11 +45,16 @@ class StopMatcher:
             end, start = min(found)
             self.stopped, self._held = text[start:end], ""
             return text[:start]
-        partial = (n for s in self._stops for n in range(1, min(len(s), len(text) + 1)) if text.endswith(s[:n]))
-        cut = len(text) - max(partial, default=0)
+        cut = len(text) - begun_length(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+def begun_length(text: str, markers: Sequence[str]) -> int:
+    """Of the longest end of the text that is the start of a marker."""
+    begun = (own for own in markers if own[0] in text[-len(own) :])
+    return max((n for own in begun for n in range(1, len(own)) if text.endswith(own[:n])), default=0)

@@ -1,14 +1,13 @@
 """Prompts to token ids and back: the one rendering that every command and the server share."""
 
-import inspect
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.errors import DFlashError, RequestError, SettingError
 from dflash_trt.base.files import read_text
 from dflash_trt.text.prompts import Entry, Message, Prompt, message_text
 
@@ -27,7 +26,11 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 # Text is far too long for a prompt if it has this many times the tokens. A template may leave much of it out.
 FAR_OVER = 4
+MAX_TEMPLATE_BYTES = 1 << 20
 COUNTED_AT_ONCE = 1 << 14  # characters
+# Where a prompt is tokenised apart. It passes through a template's filters unchanged, and no client can know it.
+_CUT = str(secrets.randbits(128))
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -49,6 +52,17 @@ class Tokenizer:
             ) from None
         self.vocab_size = vocab_size
 
+    def use_chat_template(self, path: Path) -> None:
+        """In place of its own, before anything is encoded."""
+        self.backend.chat_template = read_text(path, MAX_TEMPLATE_BYTES)
+        probe = "a question to try the template on"
+        try:
+            is_shown = probe in self.decode(self.encode(probe))
+        except RequestError as error:
+            raise SettingError(f"{path} does not work as a chat template. {error}") from None
+        if not is_shown:
+            raise SettingError(f"{path} leaves the user's message out. Give a Jinja chat template.")
+
     def encode(
         self, prompt: Prompt, *, raw: bool = False, template_options: Mapping[str, Any] | None = None
     ) -> list[int]:
@@ -60,9 +74,9 @@ class Tokenizer:
             raise RequestError("This is a list of prompts. Give one, or use `generate_many`.", "prompt")
         if isinstance(prompt, str) and raw:
             ids = self.tokenize(prompt, add_special_tokens=True)
-        elif isinstance(prompt, str) or isinstance(prompt[0], dict):
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids = self.encode_chat(list(map(_with_plain_content, messages)), template_options or {})
+        elif messages := as_messages(prompt):
+            require_unicode(messages[-1]["content"] if messages[-1]["role"] == "user" else "")
+            ids = self.encode_chat(messages, template_options or {})
         else:
             ids = list(prompt)
         if not ids or not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
@@ -77,11 +91,13 @@ class Tokenizer:
 
     def continuation(self, text: str, *, keep_text: bool = False) -> list[int]:
         """Text that follows a prompt, and so gets no opening token."""
-        if not keep_text:
-            return self.tokenize(text, add_special_tokens=False)
-        # Cut inside each control token, where no piece can be taken for one.
-        inside = "|".join(f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in self.special_tokens.values())
-        return [token for piece in re.split(inside or "(?!)", text) for token in self.continuation(piece)]
+        return self._tokenize_in_pieces(self._as_text(text) if keep_text else text)
+
+    @property
+    def template_source(self) -> str:
+        """Of all its chat templates, if it has several."""
+        templates = self.backend.chat_template or ""
+        return "".join(templates.values()) if isinstance(templates, dict) else templates
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
         return str(self.backend.backend_tokenizer.decode(ids, skip_special_tokens=skip_special))
@@ -101,7 +117,7 @@ class Tokenizer:
         return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
 
     def tokenize(self, text: str, *, add_special_tokens: bool) -> list[Any]:
-        _require_unicode(text)
+        require_unicode(text)
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def has_far_over(self, most: int, text: str) -> bool:
@@ -117,50 +133,62 @@ class Tokenizer:
         return False
 
     def encode_chat(
-        self, messages: Sequence[Any], options: Mapping[str, Any], *, keep_text: bool = False, prelude: str = ""
+        self,
+        messages: Sequence[Any],
+        options: Mapping[str, Any],
+        *,
+        keep_text: bool = False,
+        prelude: str = "",
+        opens_an_answer: bool = True,
     ) -> list[int]:
         """With `keep_text`, control tokens that the messages spell out are encoded as text. `prelude` is Jinja."""
         from jinja2 import TemplateError
 
         if not self.backend.chat_template:
-            raise RequestError("This model has no chat template. Send a raw prompt (--raw).", "messages")
+            raise RequestError("This model has no chat template. Give --chat-template, or a raw prompt.", "messages")
         if reserved := _RESERVED_OPTIONS & options.keys():
             raise RequestError(f"`{min(reserved)}` is not a template option. Remove it.", "chat_template_kwargs")
-        _require_unicode(given := json.dumps([messages, dict(options)], ensure_ascii=False, default=str))
         if keep_text:
-            # Transformers 5 keeps values as text, but not keys, such as the name of a tool's parameter.
-            exposed = "\n".join(_keys([messages, dict(options)])) if self._can_keep_text else given
-            if spelt := [text for text in self.special_tokens.values() if text in exposed]:
-                raise RequestError(
-                    f"The control token {spelt[0]} stands where it cannot be kept as text. Leave it out.", "messages"
-                )
-            options = {**options, "sanitize_control_tokens": True} if self._can_keep_text else options
+            messages, options = self._as_text([list(messages), dict(options)])
         try:
             template = prelude + self.backend.get_chat_template(tools=options.get("tools"))
-            return list(
-                self.backend.apply_chat_template(
-                    messages,
-                    chat_template=template,
-                    add_generation_prompt=True,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                    **options,
-                )
+            text = self.backend.apply_chat_template(
+                messages, chat_template=template, add_generation_prompt=opens_an_answer, tokenize=False, **options
             )
-        except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
-            raise RequestError(f"The chat template refuses these messages: {error}", "messages") from None
+        except (TemplateError, TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
+            raise RequestError(f"The chat template refuses these messages: {error!s:.300}", "messages") from None
+        # A client that shortens a tool's output in UTF-16 can leave half a character.
+        return self._tokenize_in_pieces(_HALF_A_CHARACTER.sub("\ufffd", text))
+
+    def _as_text(self, value: Any) -> Any:
+        """With a cut inside each control token that its strings or keys spell out."""
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._as_text, value))
+        return (
+            self._control_tokens.sub(lambda own: own[0][0] + _CUT + own[0][1:], value)
+            if isinstance(value, str)
+            else value
+        )
 
     @cached_property
-    def _can_keep_text(self) -> bool:
-        return "sanitize_control_tokens" in inspect.signature(self.backend.apply_chat_template).parameters
+    def _control_tokens(self) -> re.Pattern[str]:
+        """The special tokens, and those others that the template writes."""
+        added, template = self.backend.added_tokens_decoder.values(), self.template_source
+        texts = [own.content for own in added if own.special or (own.content.strip() and own.content in template)]
+        return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+    def _tokenize_in_pieces(self, text: str) -> list[int]:
+        return [token for piece in text.split(_CUT) for token in self.tokenize(piece, add_special_tokens=False)]
 
 
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from map(str, value)
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _keys(item)
+def as_messages(prompt: Prompt) -> list[Message]:
+    """There are none if it is token ids, or no prompt at all."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}] if prompt else []
+    is_a_conversation = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict)
+    return list(map(_with_plain_content, prompt)) if is_a_conversation else []
 
 
 def _with_plain_content(message: Any) -> Message:
@@ -171,7 +199,7 @@ def _with_plain_content(message: Any) -> Message:
     return message | {"content": text}
 
 
-def _require_unicode(text: str) -> None:
+def require_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError:

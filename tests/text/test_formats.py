@@ -1,103 +1,28 @@
 """Each family's calls and reasoning: read wherever rounds cut them, enforced, and replayed as history."""
 
 import json
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options
-from dflash_trt.text.chat.parsing import AnswerParser
 from dflash_trt.text.chat.tools import NO_TOOLS, Tool, ToolCall, ToolUse
-from tests.support.chat_models import END, chat_model, is_allowed, job_maker, parsed
-
-PROPERTIES = {"path": {"type": "string"}, "text": {"type": "string"}, "line": {"type": "integer"}}
-EDIT = Tool("edit-file", "Edits.", {"properties": PROPERTIES, "required": ["path", "text", "line"]})
-USE = ToolUse((EDIT,), (EDIT,))
-# A path that looks like a number, and code whose indentation and last newline matter.
-ARGUMENTS = {"path": "12", "text": '    x = "é"\n', "line": 3}
-AS_JSON, CALL = json.dumps(ARGUMENTS, ensure_ascii=False), ("edit-file", ARGUMENTS)
-TURNS = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+from tests.support.chat_models import chat_model, is_allowed, parsed
+from tests.support.families import (
+    ARGUMENTS,
+    AS_JSON,
+    CALL,
+    EDIT,
+    HERMES_CALL,
+    HI,
+    PROPERTIES,
+    TURNS,
+    USE,
+    every_family,
+    opened,
 )
-HI = [{"role": "user", "content": "Hi"}]
-
-
-@dataclass(frozen=True)
-class Family:
-    signs: str  # that its template holds
-    thought: str  # how it writes the reasoning "Hm."
-    call: str
-    answer: str = "{}"
-    control: tuple = ()
-    added: tuple = ()
-    opening: str = ""  # that the prompt ends with
-    enforced_call: str | None = None  # if the grammar spells it in another way
-
-
-HERMES_CALL = f'<tool_call>\n{{"name": "edit-file", "arguments": {AS_JSON}}}\n</tool_call>'
-TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-FAMILIES = {
-    "qwen3": Family("<tool_call> <think>", "<think>\nHm.</think>\n\n", HERMES_CALL, added=TAGS),
-    "qwen3 with special tags": Family("<tool_call> <think>", "<think>\nHm.</think>\n\n", HERMES_CALL, control=TAGS),
-    "qwen3.5": Family(
-        "<function= <think>",
-        "Hm.</think>\n\n",
-        "<tool_call>\n<function=edit-file>\n"
-        + "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in ARGUMENTS.items())
-        + "</function>\n</tool_call>",
-        added=TAGS,
-        opening="<think>\n",
-    ),
-    "granite": Family(
-        "<|tool_call|>",
-        "",
-        f'<|tool_call|>[{{"name": "edit-file", "arguments": {AS_JSON}}}]',
-        control=("<|tool_call|>",),
-    ),
-    "llama": Family(
-        "<|start_header_id|>",
-        "",
-        f'<|python_tag|>{{"name": "edit-file", "parameters": {AS_JSON}}}',
-        control=("<|python_tag|>",),
-        enforced_call=f'{{"name": "edit-file", "parameters": {AS_JSON}}}',
-    ),
-    "gemma4": Family(
-        "<|tool_call> <|channel>",
-        "<|channel>thought\nHm.<channel|>",
-        '<|tool_call>call:edit-file{path:<|"|>12<|"|>,text:<|"|>    x = "é"\n<|"|>,line:3}<tool_call|>',
-        control=("<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", '<|"|>'),
-        enforced_call=f"<|tool_call>call:edit-file{AS_JSON}<tool_call|>",
-    ),
-    "gpt-oss": Family(
-        "<|channel|>",
-        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
-        f" to=functions.edit-file<|channel|>commentary json<|message|>{AS_JSON}",
-        "<|channel|>final<|message|>{}",
-        ("<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"),
-        enforced_call=f"<|channel|>commentary to=functions.edit-file <|constrain|>json<|message|>{AS_JSON}",
-    ),
-    "muse": Family(
-        "<atem:function_calls>",
-        " to=self<|message|>Hm.<|eom|><|start|>assistant",
-        ' to=edit-file<|message|><atem:function_calls>\n<atem:invoke name="edit-file">\n'
-        + "".join(f'<atem:parameter name="{name}">{value}</atem:parameter>\n' for name, value in ARGUMENTS.items())
-        + "</atem:invoke>\n</atem:function_calls>",
-        " to=user<|message|>{}",
-        ("<|message|>", "<|eom|>", "<|start|>"),
-    ),
-}
-every_family = pytest.mark.parametrize("name", FAMILIES)
-
-
-@cache
-def opened(name):
-    """The family, its model, a maker of its grammars, and a prompt."""
-    family = FAMILIES[name]
-    model = chat_model(f"{{# tools {family.signs} #}}{TURNS}{family.opening}", family.control, family.added)
-    return family, model, job_maker(model), model.encode(HI, [EDIT], {}, keep_text=True)
 
 
 @every_family
@@ -134,9 +59,7 @@ def test_a_call_that_is_cut_off_is_no_call(name):
     family, model, _, prompt = opened(name)
     cut = family.call[: family.call.index("x = ")]
     assert parsed(model, prompt, family.thought + cut, USE, ending="length")[2] == []
-    parser = AnswerParser(model, prompt, Options(stop="x = "), USE, {END})
-    parts = parser.push(model.tokenizer.continuation(f"{family.thought}{cut}x = "), "", "stop")
-    assert not any(isinstance(part, ToolCall) for part in parts)
+    assert parsed(model, prompt, family.thought + family.call, USE, Options(stop=["x = ", "Hm"]))[2] == [CALL]
 
 
 @every_family
@@ -208,7 +131,7 @@ def test_parallel_calls_text_before_them_and_what_is_no_call():
     assert parsed(model, prompt, twice, USE) == ("", "Let me.", [CALL, CALL])
     assert parsed(model, prompt, twice, replace(USE, parallel=False))[2] == [CALL]
     assert parsed(model, prompt, twice, NO_TOOLS) == ("", twice, [])
-    assert parsed(model, prompt, "<tool_call>{oops</tool_call>", USE) == ("", "{oops", [])
+    assert parsed(model, prompt, "<tool_call>{oops</tool_call>", USE) == ("", "<tool_call>{oops</tool_call>", [])
     assert parsed(model, prompt, "one two three", USE, Options(stop="two")) == ("", "one ", [])
 
 
@@ -236,8 +159,8 @@ def test_control_tokens_in_a_message_stay_text_and_other_messages_keep_their_ids
     assert model.tokenizer.decode(kept, skip_special=False) == model.tokenizer.decode(allowed, skip_special=False)
     begun = model.encode_begun([*HI, {"role": "assistant", "content": forged}], (), {}, keep_text=True)
     assert begun.count(258) == 1 and model.tokenizer.decode(begun).endswith(f"assistant{forged}")
-    with pytest.raises(DFlashError, match="cannot be kept as text"):
-        chat_model("{{ tools }}").encode(HI, [Tool("t", "", {"properties": {forged: {}}})], {}, keep_text=True)
+    in_a_key = chat_model("{{ tools | tojson }}").encode(HI, [Tool("t", "", {"properties": {forged: {}}})], {}, True)
+    assert 258 not in in_a_key and "a<|im_end|>" in model.tokenizer.decode(in_a_key)
     assert model.encode(HI, (), {}, True) == model.tokenizer.backend.apply_chat_template(HI, return_dict=False)
 
 

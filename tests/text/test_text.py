@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_trt.text.chat.reasoning import ReasoningSplitter
 from dflash_trt.text.streaming import Detokenizer, StopMatcher
 from dflash_trt.text.tokenizer import Tokenizer
 from tests.support.pairs import REFERENCE
@@ -59,20 +58,3 @@ def test_text_ends_before_the_stop_string_that_completes_first(text, stops, data
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     end, start = min(found, default=(len(text), len(text)))
     assert (sent + matcher.flush(), matcher.stopped) == (text[:start], text[start:end] or None)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "text", "parts"),
-    [
-        ("assistant\n", "<think>\nOne </th step.\n</think>\n\nTwo <think>.", ("One </th step.\n", "Two <think>.")),
-        ("<think>\n", "Hm.</think>Yes", ("Hm.", "Yes")),
-        ("<think>\n\n</think>\n\n", "\nPlain </think>", ("", "\nPlain </think>")),
-        ("", "<think>cut off </thi", ("cut off </thi", "")),
-        ("", "<thi", ("", "<thi")),
-    ],
-)
-@given(data=st.data())
-def test_reasoning_is_told_from_the_answer_however_it_is_cut(prompt, text, parts, data):
-    splitter, pieces = ReasoningSplitter(prompt), cut_up(text, data)
-    found = [splitter.push(piece, last=number == len(pieces)) for number, piece in enumerate(pieces, 1)]
-    assert tuple("".join(side) for side in zip(*found, strict=True)) == parts

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
+
+from dflash_trt.text.chat.schemas import pointed_to
 
 MAX_DEPTH = 2048
 
@@ -29,23 +30,13 @@ def _of_schema(schema: Any) -> int:
     def inside(key: int) -> Iterator[tuple[int, int]]:
         part = by_id[key]
         if isinstance(part, dict):
-            part = [*part.values(), _pointed_to(schema, part.get("$ref"))]
+            part = [*part.values(), pointed_to(schema, part.get("$ref"))]
         for child in part if isinstance(part, list) else ():
             if isinstance(child, dict | list):
                 by_id[id(child)] = child
                 yield id(child), 1
 
     return _height(id(schema), inside)
-
-
-def _pointed_to(schema: Any, reference: object) -> Any:
-    if not (isinstance(reference, str) and reference.startswith("#/")):
-        return None
-    with suppress(LookupError, TypeError, ValueError):  # which llguidance then explains
-        for step in unquote(reference).split("/")[1:]:
-            schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]
-        return schema
-    return None
 
 
 def _of_lark(source: str) -> int:

@@ -1,20 +1,18 @@
-"""Each family's markup: the regions that Transformers' `ResponseParser` reads, and the grammar of a call."""
+"""Each family's markup, and the grammar of its calls."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import ClassVar
 
 from dflash_trt.base.errors import RequestError
+from dflash_trt.text.chat.calls import CallMarkup
 from dflash_trt.text.chat.lark import SPACE, Lark, any_of, literal
 from dflash_trt.text.chat.schemas import respelt
 from dflash_trt.text.chat.tools import Json, Tool, listed_values
+from dflash_trt.text.chat.values import GEMMAS_QUOTE
 
 # With the same spaces as a template would write, the next turn's prompt matches the cache.
 SPACED_AS_TEMPLATES = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-_NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_AS_JSON = {"content": "json", "content_args": {"allow_non_json": True}, "repeats": True}
-_AS_TEXT = {"content": "text", "content_args": {"strip": False}, "repeats": True}
 # What a schema may say about a parameter that is written as bare text.
 _ANNOTATIONS = {"title", "description", "default", "examples", "format", "deprecated", "nullable"}
 _OF_BARE_TEXT = {"type", "enum", "const", "minLength", "maxLength", "pattern", *_ANNOTATIONS}
@@ -30,16 +28,20 @@ class Format:
     between_calls: ClassVar[str | None] = f"{SPACE}?"  # None if the opening stands only once
     answer_opening: ClassVar[str | None] = None  # if set, a message is either calls or an answer
     one_call_a_turn: ClassVar[bool] = False
-    effort_option: ClassVar[str | None] = None  # the template's name for how long to reason
+    calls: ClassVar[CallMarkup] = CallMarkup(("<tool_call>",), "</tool_call>", bare=("{", "<function="))
+    message_ends: ClassVar[tuple[str, ...]] = ()  # if a turn is a series of messages
+    stops: ClassVar[tuple[str, ...]] = ("<|im_end|>",)  # which a checkpoint's configs may leave out
+    other_markup: ClassVar[str] = ""  # control tokens that reading needs, besides those above
+    may_reason_again: ClassVar[bool] = False  # after its answer has begun
+    pairs_results: ClassVar[bool] = False  # whether its template needs each call's result straight after it
     template_prelude: ClassVar[str] = ""
 
-    def regions(self) -> dict[str, Json]:
-        opening, closing = self.reasoning
-        reasoning = {"open": opening, "close": closing, **_AS_TEXT}
-        return {"reasoning": reasoning, "tool_calls": self.call_region(), "content": _AS_TEXT}
-
-    def call_region(self) -> Json:
-        return {"open": "<tool_call>", "close": "</tool_call>", **_AS_JSON}
+    @property
+    def markup(self) -> str:
+        """All that a reader looks for."""
+        return "".join(
+            [*self.reasoning, *self.calls.openings, self.calls.closing, *self.message_ends, self.other_markup]
+        )
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """The grammar of what follows `call_opening`."""
@@ -50,14 +52,6 @@ class QwenXml(Format):
     """Qwen3-Coder's and Qwen3.5's. A value is bare text on lines of its own, and its type comes from the schema."""
 
     sign = "<function="
-
-    def call_region(self) -> Json:
-        return {
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"</function>\s*</tool_call>",
-            # Only one newline at each end is markup. Any other space is part of the value, as in an edit of code.
-            **_as_parameters(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))"),
-        }
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         calls = (
@@ -73,6 +67,8 @@ class Granite(Format):
     sign = call_opening = "<|tool_call|>"
     misspelt_call_openings = ("<tool_call>",)
     between_calls = None
+    calls = CallMarkup((call_opening, *misspelt_call_openings), "</tool_call>")
+    stops = ("<|end_of_text|>",)
     template_prelude = (
         "{%- set rewritten = namespace(messages=[]) -%}"
         "{%- for message in messages -%}"
@@ -83,9 +79,6 @@ class Granite(Format):
         "{%- endfor -%}"
         "{%- set messages = rewritten.messages -%}"
     )
-
-    def call_region(self) -> Json:
-        return {"open": [self.call_opening, *self.misspelt_call_openings], **_AS_JSON}
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         call = g.named(_call_as_json(g, tools))
@@ -98,10 +91,9 @@ class Llama(Format):
     sign = "<|start_header_id|>"
     call_opening = answer_opening = ""
     between_calls = None
-    one_call_a_turn = True
-
-    def call_region(self) -> Json:
-        return {"open_pattern": r'(?<![^\n])(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', **_AS_JSON}
+    one_call_a_turn = pairs_results = True
+    calls = CallMarkup(("<|python_tag|>",), bare=("{", "<function="))
+    stops = ("<|eot_id|>", "<|eom_id|>")
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """Each call is one schema. A lexer never backs up, so a literal `{"name"` would shut out an answer in JSON."""
@@ -118,11 +110,10 @@ class Gemma(Format):
 
     sign = call_opening = "<|tool_call>"
     reasoning = ("<|channel>thought\n", "<channel|>")
-
-    def call_region(self) -> Json:
-        dialect = {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']], "allow_non_json": True}
-        region = {"open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)(?=\{)", "close": "<tool_call|>", **_AS_JSON}
-        return region | {"content_args": dialect, "transform": _NAMED_CALL}
+    calls = CallMarkup((call_opening,), "<tool_call|>", bare=("call:",))
+    stops = ("<turn|>", "<|tool_response>")
+    other_markup = GEMMAS_QUOTE
+    may_reason_again = pairs_results = True
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         calls = (f"{literal(f'call:{tool.name}')} {_as_json(g, tool, tool.schema)}" for tool in tools)
@@ -136,26 +127,11 @@ class Harmony(Format):
     reasoning = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
     call_opening, answer_opening = "<|channel|>commentary to=functions.", "<|channel|>final<|message|>"
     between_calls = None
-    one_call_a_turn = True
-    effort_option = "reasoning_effort"
-
-    def regions(self) -> dict[str, Json]:
-        start = r"(?:<\|start\|>assistant)?"
-        answer = start + r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>"
-        call = (
-            start
-            + r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^\s<]+)(?:[^<]|<\|(?:channel|constrain)\|>)*<\|message\|>"
-        )
-        return {
-            "reasoning": {"open_pattern": start + re.escape(self.reasoning[0]), "close": "<|end|>", **_AS_TEXT},
-            "tool_calls": {
-                "open_pattern": call,
-                "close": ["<|call|>", "<|end|>"],
-                "transform": _NAMED_CALL,
-                **_AS_JSON,
-            },
-            "content": {"open_pattern": answer, "close": ["<|end|>", "<|return|>"], **_AS_TEXT},
-        }
+    one_call_a_turn = pairs_results = True
+    calls = CallMarkup()
+    message_ends = ("<|end|>", "<|call|>", "<|return|>")
+    stops = ("<|return|>", "<|call|>")
+    other_markup = "<|constrain|>"
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         header = g.markup(" <|constrain|>json<|message|>")
@@ -169,23 +145,9 @@ class Muse(Format):
     reasoning = (" to=self<|message|>", "<|eom|><|start|>assistant")
     call_opening, answer_opening = " to=", " to=user<|message|>"
     between_calls = None
-    effort_option = "reasoning_strength"
-
-    def regions(self) -> dict[str, Json]:
-        start, ends = r"(?:<\|start\|>assistant)?", ["<|eom|>", "<|eot|>"]
-        parameter = (
-            r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>(?=\s*(?:<atem:parameter |\Z))'
-        )
-        call = {"open_pattern": r'<atem:invoke name="(?P<name>[^"]+)">', "close": "</atem:invoke>"}
-        return {
-            "reasoning": {"open_pattern": start + re.escape(self.reasoning[0]), "close": ends, **_AS_TEXT},
-            "tool_calls": call | _as_parameters(parameter),
-            "content": {
-                "open_pattern": start + r"(?: to=user|\A|(?<=assistant))<\|message\|>",
-                "close": ends,
-                **_AS_TEXT,
-            },
-        }
+    calls = CallMarkup((sign,), "</atem:function_calls>", bare=("<atem:invoke",))
+    message_ends = ("<|eom|>", "<|eot|>")
+    stops = ("<|eot|>",)
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         def one(tool: Tool) -> str:
@@ -205,15 +167,6 @@ def format_of(chat_template: str) -> Format | None:
     if Format.call_opening in chat_template:
         return Format()
     return Llama() if Llama.sign in chat_template and "tools" in chat_template else None
-
-
-def _as_parameters(pattern: str) -> Json:
-    return {
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": pattern},
-        "transform": _NAMED_CALL,
-        "repeats": True,
-    }
 
 
 def _as_json(g: Lark, tool: Tool, schema: Json) -> str:
@@ -236,11 +189,10 @@ def _call_as_json(g: Lark, tools: Sequence[Tool]) -> str:
 
 def _parameters(g: Lark, tool: Tool, opening: str, closing: str) -> str:
     """Each parameter between two tags, in the schema's order. `opening` has {} where the name goes."""
-    expression, required = "", tool.schema.get("required")
+    expression, required = "", tool.required()
     for name, schema in tool.properties().items():
         value = _bare_value(g, tool, name, schema, closing)
-        is_required = isinstance(required, list) and name in required
-        expression += f" ({literal(opening.format(name))} {value})" + ("" if is_required else "?")
+        expression += f" ({literal(opening.format(name))} {value})" + ("" if name in required else "?")
     return expression
 
 

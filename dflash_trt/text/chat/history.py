@@ -1,10 +1,14 @@
 """A conversation as clients send it, made into one that the model's chat template takes whole."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from contextlib import suppress
+from itertools import groupby, pairwise, takewhile
 
-from dflash_trt.text.chat.tools import Tool
+from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.files import parse_json
+from dflash_trt.text.chat.tools import Json, Tool, ToolCall
 from dflash_trt.text.prompts import Message
 
 _ABOUT_TOOLS = """\
@@ -13,6 +17,38 @@ You can call these tools:
 
 To call one, write <tool_call>{{"name": "its name", "arguments": {{...}}}}</tool_call>. \
 Its result then comes between <tool_response> tags."""
+
+
+_NO_RESULT = "(This call gave no result.)"
+_NO_QUESTION = "Continue."
+# Claude Code's first line. It can change with every request, which would void the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+def past_call(id: str, name: str, arguments: object) -> Json:
+    """Templates take an object, and OpenAI's clients send any text. What is no object is shown as it came."""
+    with suppress(DFlashError):
+        parsed = parse_json(arguments or "{}", name) if isinstance(arguments, str) else arguments
+        if isinstance(parsed, dict):
+            return ToolCall(id, name, parsed).for_template()
+    return ToolCall(id, name, {"arguments": arguments}).for_template()
+
+
+def with_parsed_calls(message: Message) -> Message:
+    """For a message from Python, whose calls no dialect has checked."""
+    try:
+        functions = [(call.get("id", ""), call.get("function", call)) for call in message.get("tool_calls") or ()]
+        calls = [past_call(id, function["name"], function.get("arguments", "")) for id, function in functions]
+    except (AttributeError, KeyError, TypeError):
+        raise RequestError("Each of a message's `tool_calls` needs a `function` with a `name`.", "messages") from None
+    return {key: own for key, own in message.items() if key != "tool_calls"} | ({"tool_calls": calls} if calls else {})
+
+
+def without_billing_line(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        text, is_found = _BILLING_LINE.subn("", message["content"]) if message["role"] == "system" else ("", 0)
+        if text or not is_found:
+            yield message | {"content": text} if is_found else message
 
 
 def with_one_system_message(messages: list[Message]) -> list[Message]:
@@ -33,24 +69,75 @@ def with_named_results(messages: list[Message]) -> list[Message]:
     ]
 
 
-def with_one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each later call of a turn becomes a turn of its own, just before its result."""
-    later: dict[str, Message] = {}
+def with_paired_results(messages: list[Message]) -> Iterator[Message]:
+    """Each call is followed by one result, in the calls' order. A result that has no call becomes the user's text."""
+    turns: list[tuple[Message, list[Message]]] = [({}, [])]
     for message in messages:
-        if call := later.pop(message.get("tool_call_id", ""), None):
-            yield call
-        if len(calls := message.get("tool_calls", ())) > 1:
-            later |= {call["id"]: {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]}
-            message = message | {"tool_calls": calls[:1]}
+        if message["role"] == "tool":
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    for message, results in turns:
+        yield from [message] if message else []
+        yield from _results_of(message.get("tool_calls", []), results)
+        yield from map(_as_text, results)
+
+
+def _results_of(calls: list[Json], results: list[Message]) -> Iterator[Message]:
+    """Takes them out of `results`: by their ids, and those with other ids in order."""
+    ids = [call["id"] for call in calls]
+    for call in calls:
+        fitting = [own for own in results if own.get("tool_call_id") == call["id"]]
+        fitting += [own for own in results if own.get("tool_call_id") not in ids]
+        result = results.pop(results.index(fitting[0])) if fitting else {"role": "tool", "content": _NO_RESULT}
+        yield result | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+
+
+def with_one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each later call of a turn becomes a turn of its own, just before its result. The results are paired already."""
+    later: list[Json] = []
+    for previous, message in pairwise([{"role": ""}, *messages]):
+        if previous["role"] == message["role"] == "tool":
+            yield {"role": "assistant", "content": "", "tool_calls": [later.pop(0)]}
+        if calls := message.get("tool_calls"):
+            message, later = message | {"tool_calls": calls[:1]}, calls[1:]
         yield message
 
 
-def with_thinking(message: Message) -> Message:
-    """gpt-oss's template has its own name for reasoning, and takes no other text beside a call."""
-    if not message.get("tool_calls"):
-        return message
-    thinking = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
-    return message | {"content": ""} | ({"thinking": thinking} if thinking else {})
+def with_text_apart(messages: list[Message]) -> Iterator[Message]:
+    """Text beside calls becomes a message before them, which does not end the turn."""
+    for message in messages:
+        if message.get("tool_calls") and message["content"].strip():
+            yield {key: own for key, own in message.items() if key != "tool_calls"} | {"end_turn": False}
+            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        yield message
+
+
+def with_text_as_reasoning(messages: list[Message]) -> Iterator[Message]:
+    """For templates that have no other place for text before a call. gpt-oss's has its own name for reasoning."""
+    for message in messages:
+        if message.get("tool_calls"):
+            thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+            names = ("reasoning_content", "thinking") if thought else ()
+            message = message | {"content": ""} | dict.fromkeys(names, thought)
+        yield message
+
+
+def with_a_question(messages: list[Message]) -> list[Message]:
+    """Compaction may have taken the user's first message."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    rest = messages[len(leading) :]
+    return (
+        messages if rest and rest[0]["role"] == "user" else [*leading, {"role": "user", "content": _NO_QUESTION}, *rest]
+    )
+
+
+def as_plain_dialogue(messages: list[Message], has_system: bool) -> list[Message]:
+    """Only text, by the user and the assistant in turn, which is what every template takes."""
+    written = with_one_system_message(list(map(_as_text, messages)))
+    roles = {"system": "system" if has_system else "user", "user": "user", "assistant": "assistant"}
+    turns = groupby(with_a_question(written), lambda message: roles.get(message["role"], "user"))
+    return [{"role": role, "content": "\n\n".join(own["content"] for own in group)} for role, group in turns]
 
 
 def with_tools_as_text(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -68,4 +155,5 @@ def _as_text(message: Message) -> Message:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-    return message | {"content": message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)}
+    text = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return {key: own for key, own in message.items() if key != "tool_calls"} | {"content": text}

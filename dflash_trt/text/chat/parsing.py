@@ -1,173 +1,150 @@
 """An answer's tokens as reasoning, text and tool calls. They are read one by one, so rounds make no difference."""
 
-import uuid
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Iterable
+from itertools import groupby
 
 from dflash_trt.base.options import Options
+from dflash_trt.text.chat.described_turn import DescribedTurn
+from dflash_trt.text.chat.messages_turn import MessagesTurn
 from dflash_trt.text.chat.model import ENDING, ChatModel
-from dflash_trt.text.chat.reasoning import ReasoningSplitter
-from dflash_trt.text.chat.tools import Json, Tool, ToolCall, ToolUse
-from dflash_trt.text.streaming import StopMatcher
+from dflash_trt.text.chat.tools import ToolCall, ToolUse
+from dflash_trt.text.chat.turns import Kind, Part, Text, Turn
+from dflash_trt.text.chat.values import SPELT_OUT
+from dflash_trt.text.streaming import Detokenizer, StopMatcher
 
-_CALLS = "tool_calls"
-
-
-@dataclass(frozen=True)
-class Text:
-    kind: Literal["reasoning", "content"]
-    text: str
-
-
-Part = Text | ToolCall
+_LONGEST_CONTROL_TOKEN = 64
 
 
 class AnswerParser:
     def __init__(
-        self,
-        model: ChatModel,
-        prompt_ids: list[int],
-        options: Options,
-        use: ToolUse,
-        stop_ids: Collection[int],
-        is_begun: bool = False,
+        self, model: ChatModel, prompt_ids: list[int], options: Options, use: ToolUse, is_begun: bool = False
     ) -> None:
         """An answer `is_begun` if the prompt ends with the start of its text."""
-        self._stop_ids, self._is_begun = stop_ids, is_begun
         self._model, self._options, self._use = model, options, use
-        self._count, self._stops = 0, StopMatcher(options.stop_strings)
-        self._kind: Any = "content"  # of the text that came last
-        self._space, self._has_text = "", False  # that is held back, since it may belong to a tag that follows
-        self._after_tag = model.opening(prompt_ids).is_reasoning
-        self._call_text, self._calls = "", 0
-        self._has_ended = False  # by the model's own choice, and not at a limit or a stop string
+        self._turn = _new_turn(model, prompt_ids, options, use, is_begun)
+        self._detokenizer, self._last_text = Detokenizer(model.tokenizer.decode), ""
+        self._stops = StopMatcher(options.stop_strings)
+        self._space = ""  # that is held back, since a call may follow
+        self._after_tag = self._has_answered = False
+        self._count = self._calls = self._tokens_thought = 0
         self.reasoning_tokens = 0  # up to the last one that gave any reasoning
-        self._may_reason = self._after_tag or not options.is_constrained or model.opening(prompt_ids).may_reason
-        if model.has_parser:
-            self._parser = self._new_parser(prompt_ids)
-        else:
-            self._splitter = ReasoningSplitter(model.tokenizer.decode(prompt_ids[-ENDING:], skip_special=False))
 
-    def push(self, tokens: list[int], text: str, ending: str | None) -> list[Part]:
-        """Take an update's tokens and text. With the last comes why the answer ended."""
-        if not self._model.has_parser:
-            reasoning, content = self._splitter.push(text, last=ending is not None)
-            return [part for part in (Text("reasoning", reasoning), Text("content", content)) if part.text]
-        parts: list[Part] = []
-        for token in tokens:
-            self._count, self._has_ended = self._count + 1, token in self._stop_ids
-            if token not in self._silent_tokens:
-                parts += self._parts(partial(self._parser.feed, [token]))
-        if ending:
-            parts += self._parts(lambda: self._parser.finalize()[1], is_cut_off=not self._has_ended)
-            parts += self._passed("" if self._calls else self._space, last=True)
-        return _joined(parts)
+    def push(self, token: int) -> list[Part]:
+        """Any token but one that ends the turn."""
+        self._count += 1
+        self._tokens_thought += self._turn.kind == "reasoning"
+        if marker := self._model.markup_tokens.get(token):
+            self._turn.push(self._unfinished_character() + marker)
+            self._last_text = ""
+        else:
+            self._turn.push(self._marked(self._detokenizer.push(token)))
+        return self._parts()
+
+    def end(self, is_cut_off: bool) -> list[Part]:
+        """It `is_cut_off` unless the model has ended it."""
+        self._turn.push(self._unfinished_character())
+        self._turn.end(is_cut_off)
+        parts = self._parts() + self._spaced(self._stops.flush())
+        return [*parts, Text("content", self._space)] if self._space and not self._calls else parts
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended the answer."""
+        """The one that ended the answer. They do not count in reasoning or in a call, which no client can foresee."""
         return self._stops.stopped
 
-    def _new_parser(self, prompt_ids: list[int]) -> Any:
-        from transformers.utils.chat_parsing import ResponseParser
+    @property
+    def is_answering(self) -> bool:
+        """Whether the next token's text is known to be the answer's."""
+        return self._turn.kind == "content" and not self._after_tag
 
-        model, tokenizer = self._model, self._model.tokenizer
-        template, prefix = model.own_response_template, prompt_ids[-4 * ENDING :]
-        if template is None:
-            regions = model.format.regions()
-            unwanted = [_CALLS] * (not self._use.callable) + ["reasoning"] * (not self._may_reason)
-            template = {"start_anchor": "\0", "fields": {k: v for k, v in regions.items() if k not in unwanted}}
-            opened = model.format.reasoning[0] if self._after_tag else self._is_begun and model.format.answer_opening
-            prefix = tokenizer.continuation(opened or "")
-        markup = str(template).replace("\\", "") + model.format.call_opening * bool(self._use.callable)
-        # Special tokens are no part of the text, but the format's own must reach the parser.
-        self._silent_tokens = {token for token, text in tokenizer.special_tokens.items() if text not in markup}
-        self._silent_tokens.update(self._stop_ids)
-        typed = [_with_plain_types(tool).for_template() for tool in self._use.callable]
-        return ResponseParser(template, prefix, tools=typed, tokenizer=tokenizer.backend)
+    def thinking_left(self) -> int | None:
+        """How many tokens are certain to be within the budget. None once the budget has no more bearing."""
+        if (
+            (budget := self._options.thinking_token_budget) is None
+            or self._has_answered
+            or self._turn.kind == "content"
+        ):
+            return None
+        if self._turn.kind is None:  # after reasoning, only a call or an answer can be on its way
+            return None if self._tokens_thought else max(1, budget)
+        return max(budget - self._tokens_thought, int(not self._count or bool(self._detokenizer.flush())))
 
-    def _parts(self, read: Callable[[], list[Json]], is_cut_off: bool = False) -> Iterator[Part]:
-        try:
-            events = read()
-        except (ValueError, KeyError, RecursionError):  # the parser cannot go on after a call that it cannot read
-            self._use, self._after_tag, events = ToolUse(), False, []
-            yield from self._text("content", self._call_text)
-            self._parser = self._new_parser([])
-        for event in events:
-            kind = _CALLS if event["field"] == _CALLS else "content" if event["field"] == "content" else "reasoning"
-            if event["type"] == "region_open":
-                self._call_text = ""
-            elif event["type"] == "region_chunk" and kind == _CALLS:
-                self._call_text += event["text"]
-            elif event["type"] == "region_chunk":
-                yield from self._text(kind, event["text"])
-            elif kind == _CALLS:
-                yield from self._finished_calls(None if is_cut_off else event["value"])
-            if kind != "content" and event["type"] != "region_chunk":
-                self._after_tag = True
+    def end_of_thinking(self) -> list[int]:
+        format = self._model.format
+        opening = "" if self._use.callable else format.answer_opening or ""
+        return self._model.tokenizer.continuation(format.reasoning[1] + opening)
 
-    def _finished_calls(self, value: object) -> Iterator[Part]:
-        """What is no call, or only the start of one, is passed on as text."""
-        calls = [_as_call(item) for item in (value if isinstance(value, list) else [value])]
-        if not self._model.format.call_opening:  # with no tag, only a tool's name tells a call from an answer in JSON
-            names = {tool.name for tool in self._use.tools}
-            calls = [call if call and call.name in names else None for call in calls]
-        if not calls or None in calls:
-            yield from self._text("content", self._call_text)
-            return
-        yield from self._passed("", last=True)
-        for call in filter(None, calls):
-            self._calls += 1
-            if self._use.parallel or self._calls == 1:
-                yield call
+    def _unfinished_character(self) -> str:
+        text, self._detokenizer = self._detokenizer.flush(), Detokenizer(self._model.tokenizer.decode)
+        return text
 
-    def _text(self, kind: Any, text: str) -> Iterator[Part]:
-        """Blank lines after a tag belong to the tag, and so does space before the reasoning or a call."""
-        if kind != self._kind:
-            yield from self._passed("", last=True)
-            self._kind, self._space = kind, ""
+    def _marked(self, text: str) -> str:
+        """A control token that ordinary tokens spell out is text, so it is marked before its last character."""
+        known, text = len(self._last_text), self._last_text + text
+        self._last_text = text[-_LONGEST_CONTROL_TOKEN:]
+        return self._model.markup_pattern.sub(
+            lambda found: found[0] if found.end() <= known else found[0][:-1] + SPELT_OUT + found[0][-1], text
+        )[known:]
+
+    def _parts(self) -> list[Part]:
+        found, self._turn.found, parts = self._turn.found, [], list[Part]()
+        for item in found:
+            if self._stops.stopped:
+                break
+            if isinstance(item, Text):
+                parts += self._text(item.kind, item.text.replace(SPELT_OUT, ""))
+                continue
+            parts += self._spaced(self._stops.flush())
+            self._after_tag = True
+            if isinstance(item, ToolCall):
+                self._calls, self._has_answered = self._calls + 1, True
+                parts += [item] if self._use.parallel or self._calls == 1 else []
+        return parts
+
+    def _text(self, kind: Kind, text: str) -> list[Part]:
+        """Blank lines after a tag belong to the tag."""
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
-        text, self._space = self._space + text, ""
-        if kind == "content" and (self._use.callable or not self._has_text):
-            text, self._space = text.rstrip(), text[len(text.rstrip()) :]
+        if not text:
+            return []
         if kind == "reasoning":
             self.reasoning_tokens = self._count
-        self._has_text |= kind == "content" and bool(text)
-        yield from self._passed(text)
+            return [Text(kind, text)]
+        self._has_answered = True
+        return self._spaced(self._stops.push(text, armed=self._count >= self._options.min_tokens))
 
-    def _passed(self, text: str, last: bool = False) -> Iterator[Part]:
-        """The engine ends an answer at a stop string, but its last tokens still hold that string."""
-        if not self._stops.stopped:
-            text = self._stops.push(text, armed=self._count >= self._options.min_tokens)
-            if text := text + (self._stops.flush() if last else ""):
-                yield Text(self._kind, text)
-
-
-def _with_plain_types(tool: Tool) -> Tool:
-    """The parser casts a bare value by its `type`, and follows no reference to find that."""
-    properties = {name: {"anyOf": tool.forms(schema)} for name, schema in tool.properties().items()}
-    return replace(tool, parameters={"properties": properties})
+    def _spaced(self, text: str) -> list[Part]:
+        """The space before a call belongs to the call."""
+        text, self._space = self._space + text, ""
+        if self._use.callable:
+            text, self._space = text.rstrip(), text[len(text.rstrip()) :]
+        return [Text("content", text)] if text else []
 
 
-def _as_call(value: Any) -> ToolCall | None:
-    fields = value.get("function", value) if isinstance(value, dict) else None
-    if isinstance(fields, str):  # Llama may write {"type": "function", "function": NAME, "parameters": ...}
-        fields = value | {"name": fields}
-    if not isinstance(fields, dict) or not isinstance(fields.get("name"), str):
-        return None
-    arguments = fields.get("arguments", fields.get("parameters", {}))
-    return ToolCall(f"call_{uuid.uuid4().hex[:24]}", fields["name"], arguments) if isinstance(arguments, dict) else None
+def _new_turn(
+    model: ChatModel, prompt_ids: list[int], options: Options, use: ToolUse, is_begun: bool
+) -> Turn | DescribedTurn:
+    if model.response_template:
+        ending = model.tokenizer.decode(prompt_ids[-4 * ENDING :], skip_special=False)
+        return DescribedTurn(model.response_template, ending, use)
+    opening, has_headers = model.opening(prompt_ids), bool(model.format.message_ends)
+    # A grammar's text may look like the opening tag.
+    may_reason = not is_begun and (opening.may_reason or not options.is_constrained)
+    begins_in: Kind | None = None if may_reason and opening.may_reason else "content"
+    if may_reason and opening.is_reasoning:
+        begins_in = "reasoning"
+    return (MessagesTurn if has_headers else Turn)(model.format, use, begins_in, may_reason)
 
 
-def _joined(parts: list[Part]) -> list[Part]:
-    joined: list[Part] = []
-    for part in parts:
-        if isinstance(part, Text) and joined and isinstance(last := joined[-1], Text) and last.kind == part.kind:
-            joined[-1] = Text(part.kind, last.text + part.text)
-        else:
-            joined.append(part)
-    return joined
+def joined(parts: Iterable[Part]) -> list[Part]:
+    """With adjacent texts of one kind as one."""
+    whole: list[Part] = []
+    for kind, group in groupby(parts, lambda part: part.kind if isinstance(part, Text) else None):
+        adjacent = list(group)
+        whole += [Text(kind, text_of_kind(adjacent, kind))] if kind else adjacent
+    return whole
+
+
+def text_of_kind(parts: Iterable[Part], kind: Kind) -> str:
+    return "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)

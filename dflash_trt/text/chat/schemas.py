@@ -1,6 +1,8 @@
 """Valid JSON schemas that llguidance would refuse, respelt so that it takes them."""
 
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _DATA = ("const", "enum", "default", "examples")
@@ -27,3 +29,14 @@ def _value_of(keyword: str, value: Any) -> Any:
     if keyword in ("maximum", "exclusiveMaximum") and type(value) in (int, float):
         return min(value, _WIDEST)
     return value if keyword in _DATA else respelt(value)
+
+
+def pointed_to(schema: Any, reference: object) -> Any:
+    """The part that a `$ref` names, or None."""
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return None
+    with suppress(LookupError, TypeError, ValueError):  # which llguidance then explains
+        for step in unquote(reference).split("/")[1:]:
+            schema = schema[int(step) if isinstance(schema, list) else step.replace("~1", "/").replace("~0", "~")]
+        return schema
+    return None

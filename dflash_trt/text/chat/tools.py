@@ -2,7 +2,10 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+
+from dflash_trt.text.chat.schemas import pointed_to
 
 Json = dict[str, Any]
 
@@ -16,6 +19,7 @@ class Tool:
     description: str = ""
     parameters: Json = field(default_factory=dict)  # a JSON schema
     strict: bool = False
+    is_custom: bool = False  # its client takes a text in place of arguments
 
     @property
     def schema(self) -> Json:
@@ -28,12 +32,33 @@ class Tool:
         }
 
     def properties(self) -> dict[str, Json]:
-        given = self.schema["properties"]
-        return (
-            {name: own if isinstance(own, dict) else {} for name, own in given.items()}
-            if isinstance(given, dict)
-            else {}
-        )
+        """Wherever the schema has them: at its root, or behind references and alternatives."""
+        return self._properties
+
+    @cached_property
+    def _properties(self) -> dict[str, Json]:
+        found: dict[str, list[Json]] = {}
+        for part in self._parts_of_the_root():
+            given = part.get("properties")
+            for name, own in given.items() if isinstance(given, dict) else ():
+                found.setdefault(name, []).append(own if isinstance(own, dict) else {})
+        return {name: own[0] if len(own) == 1 else {"anyOf": own} for name, own in found.items()}
+
+    def required(self) -> set[str]:
+        """The parameters that every call needs."""
+        lists = (part.get("required") for part in self._parts_of_the_root(choices=False))
+        return {name for own in lists if isinstance(own, list) for name in own if isinstance(name, str)}
+
+    def _parts_of_the_root(self, choices: bool = True) -> list[Json]:
+        parts = [self.schema]
+        for part in parts:  # which grows meanwhile
+            parts += self._inside(part, ("allOf", "anyOf", "oneOf") if choices else ("allOf",))
+            del parts[MOST_FORMS:]
+        return parts
+
+    def forms_of(self, parameter: str) -> list[Json]:
+        schema = self.properties().get(parameter, self.schema.get("additionalProperties"))
+        return self.forms(schema) if isinstance(schema, dict) else []
 
     def forms(self, schema: Json) -> list[Json]:
         """The alternatives that a parameter's schema allows, with references followed and an enum's type spelt out."""
@@ -46,15 +71,16 @@ class Tool:
         return forms
 
     def _alternatives(self, schema: Json) -> list[Json]:
-        section, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
-        named, wrapped = self.parameters.get(section), schema.get("allOf")
-        if isinstance(named, dict) and name in named:
-            found = [named[name]]
-        elif isinstance(wrapped, list) and len(wrapped) == 1:
-            found = wrapped
-        else:
-            found = schema.get("anyOf") or schema.get("oneOf") or []
-        return [form for form in found[:MOST_FORMS] if isinstance(form, dict)] if isinstance(found, list) else []
+        """Of several parts that must all hold, those that say nothing of the type are left out."""
+        parts = self._inside(schema, ("allOf",))
+        typed = [part for part in parts if part.keys() & {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}]
+        return typed[:1] or self._inside(schema, ("anyOf", "oneOf"))
+
+    def _inside(self, schema: Json, keywords: tuple[str, ...]) -> list[Json]:
+        """What it refers to, and what it lists under those keywords."""
+        lists = (schema.get(keyword) for keyword in keywords)
+        listed = [part for own in lists if isinstance(own, list) for part in own[:MOST_FORMS]]
+        return [part for part in (pointed_to(self.parameters, schema.get("$ref")), *listed) if isinstance(part, dict)]
 
 
 def listed_values(form: Json) -> list[Any] | None:
@@ -63,9 +89,20 @@ def listed_values(form: Json) -> list[Any] | None:
     return values if isinstance(values, list) and values else None
 
 
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def types_of(form: Json) -> set[str]:
+    """Those that it names, or that its keywords imply."""
+    named = form.get("type", "object" if "properties" in form else "array" if "items" in form else None)
+    names = {str(own).lower() for own in (named if isinstance(named, list) else [named] if named else [])}
+    return names | {"null"} if form.get("nullable") is True else names
+
+
 def _with_type(form: Json) -> Json:
     values = listed_values(form)
-    return {"type": sorted({_TYPES.get(type(value), "null") for value in values})} | form if values else form
+    return {"type": sorted(set(map(type_of, values)))} | form if values else form
 
 
 @dataclass(frozen=True)
@@ -74,6 +111,10 @@ class ToolUse:
     callable: tuple[Tool, ...] = ()  # that this answer may call
     required: bool = False
     parallel: bool = True
+
+    @cached_property
+    def by_name(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.tools}
 
     @property
     def needs_grammar(self) -> bool:
@@ -87,6 +128,8 @@ NO_TOOLS = ToolUse()
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model has made."""
+
     id: str
     name: str
     arguments: Json
