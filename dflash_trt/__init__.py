@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dflash_trt.named.opening import load
     from dflash_trt.runtime.answer import Result, Update
     from dflash_trt.runtime.engine import Engine, Stream
+    from dflash_trt.text.chat.tools import ToolCall
 
 __version__ = VERSION
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Options",
     "Result",
     "Stream",
+    "ToolCall",
     "Update",
     "build_engines",
     "export_bundle",
@@ -34,6 +36,7 @@ _HOMES = {
     "runtime.engine": ("Engine", "Stream"),
     "base.options": ("Options",),
     "runtime.answer": ("Result", "Update"),
+    "text.chat.tools": ("ToolCall",),
 }
 
 

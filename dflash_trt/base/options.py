@@ -15,6 +15,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logit_bias`
 MAX_CHOICES, MAX_GRAMMAR_LENGTH = 4096, 1 << 20
 MAX_SALT_LENGTH = 1024
+MAX_TOOLS = 512
 _MAX_COUNT = 2**31 - 1
 
 
@@ -63,6 +64,8 @@ class Options:
     grammar: _Source | None = None
     # Only requests with the same one reuse each other's prefixes.
     cache_salt: Annotated[str, Field(strict=True, min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
+    tools: Annotated[Sequence[Mapping[str, Any]], Field(max_length=MAX_TOOLS)] | None = None  # as OpenAI describes them
+    thinking_token_budget: Annotated[int, _within(0, _MAX_COUNT)] | None = None  # after which reasoning is closed
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_token_ids, Iterator):  # which only the first request could read

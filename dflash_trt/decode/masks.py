@@ -37,13 +37,14 @@ class Constraint:
         reason = self._matcher.get_error().partition("\n")[0]
         return _DEAD_END if reason.startswith("NoExtension") else reason
 
-    def is_ready(self, within: float = 0.0) -> bool:
+    def is_ready(self, within: float | None = 0.0) -> bool:
         """Whether `next_mask` is there, or comes within that many seconds."""
         return not (self._pending and wait([self._pending], within).not_done)
 
     def advance(self, tokens: list[int]) -> None:
         """Follow tokens that were emitted."""
         if tokens[-1] not in self._stop_ids:
+            self.is_ready(within=None)
             self._pending = _SLOW_WORK.submit(self._advance, tokens) if self._is_slow else None
             if not self._pending:
                 self._advance(tokens)

@@ -8,6 +8,10 @@ from typing import Literal
 
 from dflash_trt.base.options import Options
 from dflash_trt.decode.outcome import Outcome, TokenLogprobs
+from dflash_trt.text.chat.parsing import AnswerParser, joined, text_of_kind
+from dflash_trt.text.chat.tools import ToolCall
+from dflash_trt.text.chat.turns import Part, Text
+from dflash_trt.text.prompts import Message
 from dflash_trt.text.streaming import Detokenizer, StopMatcher
 
 FinishReason = Literal["stop", "length"]
@@ -22,8 +26,26 @@ class Timings:
     decode_s: float
 
 
+class Parsed:
+    """Text as the chat format divides it. After a raw prompt, all of it is content."""
+
+    parts: list[Part]  # in their order, for this package's own server
+
+    @property
+    def reasoning(self) -> str:
+        return text_of_kind(self.parts, "reasoning")
+
+    @property
+    def content(self) -> str:
+        return text_of_kind(self.parts, "content")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
 @dataclass(frozen=True)
-class Result:
+class Result(Parsed):
     prompt_ids: list[int]
     token_ids: list[int]  # ends with the stop token, if there was one
     text: str
@@ -34,6 +56,18 @@ class Result:
     logprobs: list[TokenLogprobs]
     looked_up: int = 0  # the accepted drafts that came from lookup. The others came from the drafter
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each token but the first
+    stop_string: str | None = None  # that ended it
+    reasoning_tokens: int = 0
+    parts: list[Part] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def message(self) -> Message:
+        """The answer as the next message of its conversation."""
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.for_template() for call in self.tool_calls],
+        }
+        return {"role": "assistant", "content": self.content} | {key: own for key, own in optional.items() if own}
 
     @property
     def acceptance_length(self) -> float:
@@ -42,7 +76,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Update:
+class Update(Parsed):
     """What the prefill or one round added. The last update has the result."""
 
     text: str
@@ -51,6 +85,7 @@ class Update:
     logprobs: list[TokenLogprobs]
     result: Result | None = None
     looked_up: int = 0  # how many of its accepted drafts came from lookup
+    parts: list[Part] = field(default_factory=list, repr=False, compare=False)
 
 
 Send = Callable[[Update | Exception], object]
@@ -66,6 +101,7 @@ class Answer:
     stop_ids: frozenset[int]
     decode: Callable[[Sequence[int]], str]
     send: Send
+    parser: AnswerParser | None = None
     closed: bool = False  # nothing more will be sent
     streamed: bool = True  # if not, only the last update is sent
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -76,6 +112,7 @@ class Answer:
         self._stops = StopMatcher(self.options.stop_strings)
         self._undelivered: list[tuple[Outcome, int, int, float]] = []
         self._updates: list[Update] = []
+        self._parts: list[Part] = []  # of the update that is being read
         self._count, self._admitted, self._first_token = 0, 0.0, 0.0
 
     def note_admission(self, cached_tokens: int) -> None:
@@ -94,7 +131,8 @@ class Answer:
             self._first_token = self._first_token or moment
             text, kept, reason = self._read(outcome.tokens)
             logprobs = _with_top(outcome.logprobs[:kept], self.options.logprobs)
-            update = Update(text, outcome.tokens[:kept], drafted, logprobs, looked_up=min(foretold, kept - 1))
+            parts, self._parts = joined(self._parts) if self.parser else [Text("content", text)], []
+            update = Update(text, outcome.tokens[:kept], drafted, logprobs, None, min(foretold, kept - 1), parts)
             self._updates.append(update)
             if reason:
                 update = replace(update, result=self._result(reason, moment))
@@ -119,10 +157,24 @@ class Answer:
             is_stop = token in self.stop_ids
             is_last = is_stop or self._count >= self.limit
             piece = ("" if is_stop else self._detokenizer.push(token)) + (self._detokenizer.flush() if is_last else "")
-            text += self._stops.push(piece, armed=self._count >= self.options.min_tokens)
-            if is_last or self._stops.stopped:
-                return text + self._stops.flush(), kept, "stop" if is_stop or self._stops.stopped else "length"
+            is_answer = self._parse(None if is_stop else token)
+            text += self._stops.push(piece, armed=is_answer and self._count >= self.options.min_tokens)
+            if is_last or self._stop_string:
+                self._parts += self.parser.end(is_cut_off=not is_stop) if self.parser else []
+                return text + self._stops.flush(), kept, "stop" if is_stop or self._stop_string else "length"
         return text, len(tokens), None
+
+    def _parse(self, token: int | None) -> bool:
+        """Gives whether a stop string counts in this token's text."""
+        if self.parser is None:
+            return True
+        was_answering = self.parser.is_answering
+        self._parts += [] if token is None else self.parser.push(token)
+        return was_answering or self.parser.stop_string is not None
+
+    @property
+    def _stop_string(self) -> str | None:
+        return (self.parser.stop_string if self.parser else None) or self._stops.stopped
 
     def _result(self, reason: FinishReason, ended: float) -> Result:
         updates = self._updates
@@ -139,6 +191,9 @@ class Answer:
             logprobs=[entry for update in updates for entry in update.logprobs],
             looked_up=sum(update.looked_up for update in updates),
             prompt_logprobs=_with_top(self.prompt_logprobs, self.options.prompt_logprobs),
+            stop_string=self._stop_string,
+            reasoning_tokens=self.parser.reasoning_tokens if self.parser else 0,
+            parts=joined(part for update in updates for part in update.parts),
         )
 
 

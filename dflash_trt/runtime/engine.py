@@ -8,18 +8,23 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Any
 
 from dflash_trt.backends.base import Backend
-from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError
+from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError, RequestError
 from dflash_trt.base.options import Options
 from dflash_trt.base.progress import log
 from dflash_trt.runtime.answer import Answer, Result, Send, Update
 from dflash_trt.runtime.jobs import Job, JobMaker
 from dflash_trt.runtime.scheduler import Load, Scheduler
 from dflash_trt.runtime.sequence import Sequence
+from dflash_trt.text.chat.history import with_parsed_calls
 from dflash_trt.text.chat.model import ChatModel
-from dflash_trt.text.prompts import Prompt
-from dflash_trt.text.tokenizer import Tokenizer
+from dflash_trt.text.chat.offers import offered
+from dflash_trt.text.chat.tools import Tool
+from dflash_trt.text.prompts import Message, Prompt
+from dflash_trt.text.tokenizer import Tokenizer, as_messages
 
 DEFAULT_QUEUE = 256
 
@@ -80,10 +85,10 @@ class Worker(threading.Thread):
 class Stream:
     """An answer's updates as they come. Closing it early, or dropping it, cancels the request."""
 
-    def __init__(self, engine: "Engine", prompt_ids: list[int], options: Options) -> None:
+    def __init__(self, engine: "Engine", job: Job) -> None:
         self._engine = engine  # keeps it open
         self._inbox: queue.SimpleQueue[Update | Exception] = queue.SimpleQueue()
-        (self._sequence,) = engine.submit([(engine.job(prompt_ids, options), self._inbox.put)])
+        (self._sequence,) = engine.submit([(job, self._inbox.put)])
         self._cancel = weakref.finalize(self, engine.cancel, self._sequence)
         self._result: Result | None = None
 
@@ -138,20 +143,20 @@ class Engine:
             {"enable_thinking": drafter.thinking} if drafter and drafter.thinking is not None else {}
         )
         self.max_model_len, self.max_num_seqs = max_model_len, worker.scheduler.decoder.slot_count
-        self.needs_points = worker.scheduler.decoder.needs_points
+        self.max_total_tokens = worker.scheduler.decoder.limits.max_total_tokens or max_model_len * self.max_num_seqs
+        self._needs_points = worker.scheduler.decoder.needs_points
 
     def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
         return self.stream(prompt, options).result()
 
     def stream(self, prompt: Prompt, options: Options | None = None) -> Stream:
         """Start answering text, chat messages or token ids. The request is queued at once."""
-        options = _checked(options)
-        return Stream(self, self.encode(prompt, options), options)
+        return Stream(self, self._job_for(prompt, _checked(options)))
 
     async def astream(self, prompt: Prompt, options: Options | None = None) -> AsyncIterator[Update]:
         """As `stream`, for asyncio. The request is queued when reading starts, and closing the iterator cancels it."""
         options, loop, inbox = _checked(options), asyncio.get_running_loop(), asyncio.Queue[Update | Exception]()
-        job = await asyncio.to_thread(lambda: self.job(self.encode(prompt, options), options))
+        job = await asyncio.to_thread(self._job_for, prompt, options)
         (sequence,) = self.submit([(job, on_loop(loop, inbox.put_nowait))])
         try:
             while True:
@@ -172,9 +177,14 @@ class Engine:
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
         """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
         options = _checked(options)
-        template_options = {**self.template_defaults, **(options.chat_template_kwargs or {})}
-        self.require_room(prompt, template_options)
-        ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=template_options)
+        template_options, tools = self._template_options(options), offered(options.tools).tools
+        self.require_room(prompt, template_options, tools)
+        if tools and options.raw:
+            raise RequestError("`tools` need the chat template. Leave out `raw`.", "tools")
+        if tools and (messages := as_messages(prompt)):
+            ids = self.chat.encode(list(map(with_parsed_calls, messages)), tools, template_options, keep_text=True)
+        else:
+            ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=template_options)
         self.require_room(ids)
         return ids
 
@@ -187,6 +197,26 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def partings(
+        self, prompt_ids: list[int], messages: list[Message], tools: tuple[Tool, ...], options: Mapping[str, Any]
+    ) -> tuple[int, ...]:
+        """Only a model that cannot go back to any length needs them."""
+        if self._needs_points:
+            with suppress(RequestError):
+                return self.chat.partings(prompt_ids, messages, tools, options)
+        return ()
+
+    def _job_for(self, prompt: Prompt, options: Options) -> Job:
+        ids, use = self.encode(prompt, options), offered(options.tools)
+        job = self.job(ids, options, use)
+        if options.raw or not (self._needs_points and (messages := as_messages(prompt))):
+            return job
+        messages = list(map(with_parsed_calls, messages))
+        return replace(job, partings=self.partings(ids, messages, use.tools, self._template_options(options)))
+
+    def _template_options(self, options: Options) -> dict[str, Any]:
+        return {**self.template_defaults, **(options.chat_template_kwargs or {})}
 
     def streams(self, prompts: Iterable[Prompt], options: Options | None) -> Iterator[Stream]:
         """A stream for each prompt, to be read in turn. The next few are queued, to keep the slots full."""
@@ -205,7 +235,7 @@ class Engine:
         for job, send in jobs:
             room = self.max_model_len - len(job.prompt_ids)
             limit = min(job.options.max_new_tokens or room, room)
-            answer = Answer(job.prompt_ids, job.options, limit, job.stop_ids, self.tokenizer.decode, send)
+            answer = Answer(job.prompt_ids, job.options, limit, job.stop_ids, self.tokenizer.decode, send, job.parser)
             sequences.append(Sequence(answer, call, job.constraint, job.partings))
         self._worker.submit(sequences)
         return sequences

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from importlib.metadata import version
 from itertools import islice
 from typing import Any
+
+from packaging.version import Version
 
 from dflash_trt.backends.base import Backend
 from dflash_trt.base.errors import RequestError
@@ -17,6 +20,7 @@ from dflash_trt.text.chat import grammars
 from dflash_trt.text.chat.depth import MAX_DEPTH, nesting
 from dflash_trt.text.chat.lark import Lark
 from dflash_trt.text.chat.model import ChatModel
+from dflash_trt.text.chat.parsing import AnswerParser
 from dflash_trt.text.chat.tools import NO_TOOLS, ToolUse
 
 # An overflow in native code would end the process. This is enough for any chain of references that fits the limit on
@@ -31,6 +35,7 @@ class Job:
     options: Options
     stop_ids: frozenset[int]
     constraint: Constraint | None
+    parser: AnswerParser | None  # a raw prompt has none
     partings: tuple[int, ...] = ()  # as in `Sequence`
 
 
@@ -39,12 +44,14 @@ class JobMaker:
 
     def __init__(self, chat: ChatModel, backend: Backend) -> None:
         self._chat, self._vocab_size = chat, chat.tokenizer.vocab_size
-        self._own_stop_ids, self._scores_prompts = backend.manifest.stop_token_ids, backend.abilities.scores_prompts
+        self._own_stop_ids = list(dict.fromkeys([*chat.stop_ids, *backend.manifest.stop_token_ids]))
+        self._scores_prompts = backend.abilities.scores_prompts
         self._vocabulary: Any = None
         self._wrapping = threading.Lock()
         self._compiled = lru_cache(maxsize=32)(self._compile)  # an agent sends the same tools with every turn
 
-    def __call__(self, prompt_ids: list[int], options: Options, use: ToolUse = NO_TOOLS) -> Job:
+    def __call__(self, prompt_ids: list[int], options: Options, use: ToolUse = NO_TOOLS, is_begun: bool = False) -> Job:
+        """An answer `is_begun` if the prompt ends with the start of its text."""
         stop_ids = self._token_ids(options.stop_token_ids, "stop_token_ids")
         stop_ids |= frozenset(() if options.ignore_eos else self._own_stop_ids)
         if options.logit_bias:  # a copy, which the caller cannot change while the request waits
@@ -54,9 +61,10 @@ class JobMaker:
             raise RequestError("Every token is a stop token, so `min_tokens` leaves none to choose.", "min_tokens")
         if options.prompt_logprobs is not None and not self._scores_prompts:
             raise RequestError("This backend's target cannot score a prompt. Use another backend.", "prompt_logprobs")
-        if not (options.is_constrained or use.needs_grammar):
-            return Job(prompt_ids, options, stop_ids, None)
-        return Job(prompt_ids, options, stop_ids, self._constraint(prompt_ids, options, use, stop_ids))
+        needs_grammar = options.is_constrained or use.needs_grammar
+        constraint = self._constraint(prompt_ids, options, use, stop_ids) if needs_grammar else None
+        parser = None if options.raw else AnswerParser(self._chat, prompt_ids, options, use, is_begun)
+        return Job(prompt_ids, options, stop_ids, constraint, parser)
 
     def _token_ids(self, given: Any, field: str) -> frozenset[int]:
         ids = list(islice(given, MAX_LISTED_TOKENS + 1))
@@ -123,10 +131,10 @@ class JobMaker:
             raise ValueError("this model has no stop token to end it with")
         with self._wrapping:
             if self._vocabulary is None:
-                stops = list(self._own_stop_ids)
-                self._vocabulary = from_tokenizer(
-                    self._chat.tokenizer.backend, self._vocab_size, stops[0] if len(stops) == 1 else stops
-                )
+                # Before 1.7 it takes a single stop token, and TensorRT-LLM pins 0.7.29. The first ends a turn.
+                takes_several = Version(version("llguidance")) >= Version("1.7")
+                stops: Any = self._own_stop_ids if takes_several else self._own_stop_ids[0]
+                self._vocabulary = from_tokenizer(self._chat.tokenizer.backend, self._vocab_size, stops)
         return self._vocabulary
 
 

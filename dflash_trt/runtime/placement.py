@@ -53,6 +53,13 @@ class Placement:
         self.prefixes.plan_points(sequence, max(prefixes, key=lambda prefix: prefix.shared))
         return True
 
+    def resume(self, sequence: Sequence) -> None:
+        """Take it from decoding back to prefill, in its slot."""
+        slot = sequence.slot or 0
+        sequence.spoiled |= not self._decoder.release(slot)
+        self._decoder.restart(slot, slot, sequence.held)
+        self._configure(sequence, slot)
+
     def grow(self, sequence: Sequence) -> bool:
         """Give it pages for all its tokens and another round. Gives False if running requests hold too many."""
         slot = sequence.slot or 0
@@ -137,11 +144,12 @@ class Placement:
             self._send_pages(slot)
         self.grow(sequence)
         sequence.keep_points(points)
-        answer, generated = sequence.answer, sequence.tokens[len(sequence.prompt) :]
-        self._decoder.configure(
-            slot, sequence.options, sequence.seed, sequence.prompt, list(answer.stop_ids), generated
-        )
-        answer.note_admission(prefix.length)
+        self._configure(sequence, slot)
+        sequence.answer.note_admission(prefix.length)
+
+    def _configure(self, sequence: Sequence, slot: int) -> None:
+        stop_ids, generated = list(sequence.answer.stop_ids), sequence.tokens[len(sequence.prompt) :]
+        self._decoder.configure(slot, sequence.options, sequence.seed, sequence.prompt, stop_ids, generated)
 
     def _take_rows(self, slot: int, prefix: Prefix) -> None:
         """Whole pages are shared. One that the slot will go on writing is copied, as is what lies on the host."""

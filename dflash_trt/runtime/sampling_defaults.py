@@ -9,6 +9,8 @@ from dflash_trt.base.files import read_json_object
 from dflash_trt.base.validation import Foreign, checked, without_nulls
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
 
+_FILE = f"{TOKENIZER}/generation_config.json"
+
 
 class _GenerationConfig(Foreign):
     do_sample: bool | None = None
@@ -19,10 +21,15 @@ class _GenerationConfig(Foreign):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
 
 
+def has_generation_config(bundle: Bundle) -> bool:
+    return (bundle.folder / _FILE).is_file()
+
+
 def checkpoints_sampling(bundle: Bundle) -> dict[str, Any]:
     """The fields of Options that the target's generation_config.json sets."""
-    path = bundle.folder / TOKENIZER / "generation_config.json"
-    config = checked(_GenerationConfig, read_json_object(path) if path.is_file() else {}, path)
+    if not has_generation_config(bundle):
+        return {"temperature": 1.0}  # as the APIs have it. Greedy thinking is known to loop
+    config = checked(_GenerationConfig, read_json_object(path := bundle.folder / _FILE), path)
     stated = config.model_dump(include=_GenerationConfig.model_fields.keys() - {"do_sample"}, exclude_none=True)
     if config.do_sample is False:
         return {name: value for name, value in stated.items() if name == "repetition_penalty"}

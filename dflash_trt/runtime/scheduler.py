@@ -268,8 +268,12 @@ class Scheduler:
             self.drafter_overflowed = True
             log.warning("The drafter's logits are not finite: the text is right, but comes no sooner. %s", _OVERFLOW)
         sequence.answer.take(outcome, plan.rows - 1, foretold if plan.lookup else 0)
-        if at_once or sequence.is_done:
+        has_paused = sequence.generated == sequence.pause_at
+        if at_once or has_paused or sequence.is_done:
             sequence.answer.deliver()
+        if has_paused and not sequence.is_done:
+            sequence.resume()
+            self.placement.resume(sequence)
 
     def _close_gaps(self) -> None:
         """A round covers every slot up to the last running one, so requests move down when that shrinks it."""

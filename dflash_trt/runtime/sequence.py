@@ -10,7 +10,7 @@ from dflash_trt.base.progress import log
 from dflash_trt.cache.index import Point
 from dflash_trt.decode.decoder import Chunk
 from dflash_trt.decode.masks import Constraint
-from dflash_trt.decode.outcome import Outcome
+from dflash_trt.decode.outcome import Outcome, TokenLogprobs
 from dflash_trt.ops.sampling.sampling import Needs
 from dflash_trt.policy.choice import Track
 from dflash_trt.runtime.answer import Answer
@@ -26,6 +26,7 @@ class Sequence:
     call: object  # the same for requests that were submitted together, which may always share a prefix
     constraint: Constraint | None = None
     partings: tuple[int, ...] = ()  # where the chat template says that later prompts will part from this one
+    pause_at: int | None = None  # the number of generated tokens at which its thinking may have to be ended
     slot: int | None = None
     held: int = 0  # how many of `tokens` the slot's state has committed
     points_wanted: dict[int, bool] = field(default_factory=dict)  # by length, and whether each is a landmark
@@ -79,7 +80,25 @@ class Sequence:
         needs = Needs.of([self.options], bool(self.constraint)) if end == self.to_read else None
         mask = self.constraint.next_mask if self.constraint else None
         scored = self.prompt[self.held + 1 : end + 1] if self.is_scored else None
-        return Chunk(self.held, self.tokens[self.held : end], needs, self.answer.limit - self.generated, mask, scored)
+        thinking_left = self.answer.parser.thinking_left() if self.answer.parser else None
+        self.pause_at = self.generated + thinking_left if thinking_left else None
+        allowance = min(self.answer.limit, self.pause_at or self.answer.limit) - self.generated
+        return Chunk(self.held, self.tokens[self.held : end], needs, allowance, mask, scored)
+
+    def resume(self) -> None:
+        """After its pause. Thinking that has used its budget is closed, and prefill reads all that is not held yet."""
+        parser = self.answer.parser
+        closing = parser.end_of_thinking() if parser and parser.thinking_left() == 0 else []
+        if closing and self.generated + len(closing) < self.answer.limit:
+            self.tokens += closing
+            certain = [TokenLogprobs(0.0, [(token, 0.0)]) for token in closing]
+            self.answer.take(Outcome(closing, True, True, certain, (0, 0)), 0, 0)
+            self.answer.deliver()
+            if self.constraint:
+                self.constraint.advance(closing)
+        if self.constraint:
+            self.constraint.is_ready(within=None)
+        self.to_read = len(self.tokens)
 
     def start_over(self) -> None:
         """It has lost its slot. In its next one, all its tokens so far are read as a prompt."""

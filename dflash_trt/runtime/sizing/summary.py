@@ -8,7 +8,6 @@ import torch
 from dflash_trt.bundle.engine_sets import engine_sets
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
-from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, drafter_settings, target_settings, warn_of_guesses
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.weighted import without_weights
@@ -37,16 +36,15 @@ def describe_bundle(source: str) -> tuple[Summary, Footprint]:
     return summary, Footprint.of(manifest)
 
 
-def describe_pair(model: str, draft: str) -> tuple[Summary, Footprint]:
-    target = target_settings(config := Checkpoint(model).config)
-    drafter = drafter_for(target, drafters_config := Checkpoint(draft).config)
+def describe_pair(config: Config, drafters_config: Config) -> tuple[Summary, Footprint]:
+    target = target_settings(config)
+    drafter = drafter_for(target, drafters_config)
     warn_of_guesses(target, drafters_config)
     footprint = Footprint.of(planned_manifest(config, drafters_config))
     return {"target": target.model_dump(), "drafter": drafter.model_dump()}, footprint
 
 
-def describe_checkpoint(source: str) -> tuple[Summary, Footprint]:
-    config = Checkpoint(source).config
+def describe_checkpoint(config: Config) -> tuple[Summary, Footprint]:
     if config.is_drafter:
         drafter = without_weights(lambda: Drafter(drafter_settings(config)), PLANNED_DTYPE)
         footprint = Footprint(drafter.settings, [drafter], declared_state(drafter), 0, PLANNED_DTYPE, None)
