@@ -3,10 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from dflash_trt.base.validation import without_nulls
 from dflash_trt.text.chat.tools import NO_TOOLS, Json, ToolUse
 from dflash_trt.text.prompts import Message, Prompt
 
 MAX_CHOICES = 16  # n times the number of prompts
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """What a request says about reasoning. None leaves it to the server."""
+
+    is_on: bool | None = None
+    effort: str | None = None  # as one of OpenAI's levels
+    budget: int | None = None  # of tokens
+
+    @classmethod
+    def at(cls, effort: str | None) -> "Thinking":
+        """OpenAI's level also says whether to think."""
+        return cls(None if effort is None else effort != "none", effort)
+
+    def or_else(self, other: "Thinking") -> "Thinking":
+        return Thinking(**without_nulls(vars(other)) | without_nulls(vars(self)))
 
 
 @dataclass(frozen=True)
@@ -18,6 +36,5 @@ class Query:
     prompts: Sequence[Prompt] = ()
     messages: list[Message] | None = None
     use: ToolUse = NO_TOOLS
-    effort: str | None = None  # how long to reason, as one of OpenAI's levels
-    effort_sets_thinking: bool = True  # if not, the effort counts only where the model would think anyway
+    thinking: Thinking = Thinking()
     continues: bool = False  # whether the last message is the start of the answer

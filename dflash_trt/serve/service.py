@@ -1,10 +1,9 @@
 """What a server holds: the engine, its names, defaults and metrics, and the calls in progress."""
 
 import asyncio
-import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dflash_trt.base.errors import DFlashError, RequestError
@@ -62,29 +61,44 @@ class Service:
 
     def jobs(self, query: Query) -> list[Job]:
         """`n` for each prompt. Tokenising and compiling a grammar take a while, so this is not for the event loop."""
-        engine, options = self.engine, Options(**with_sampling_defaults(query.settings, self.defaults.sampling))
+        settings = query.settings | {
+            "thinking_token_budget": None if query.thinking.budget == -1 else query.thinking.budget
+        }
+        engine, options = self.engine, Options(**with_sampling_defaults(settings, self.defaults.sampling))
         if query.n * max(1, len(query.prompts)) > MAX_CHOICES:
             raise RequestError(f"`n` times the number of prompts must be from 1 to {MAX_CHOICES}.", "n")
         if query.continues and (options.is_constrained or query.use.needs_grammar):
             raise RequestError("An answer that is already begun cannot be held to a schema. Leave one out.", "messages")
+        partings: tuple[int, ...] = ()
         if query.messages is None:
             prompts = [engine.encode(prompt, options) for prompt in query.prompts]
         else:
             prompts = [self.encode_chat(query)]
             engine.require_room(prompts[0])
+            partings = engine.partings(prompts[0], query.messages, query.use.tools, self._template_options(query))
         seeds = [None if options.seed is None else (options.seed + choice) % 2**64 for choice in range(query.n)]
-        return [engine.job(ids, dataclasses.replace(options, seed=s), query.use) for ids in prompts for s in seeds]
+        seeded = [replace(options, seed=seed) for seed in seeds]
+        jobs = (engine.job(ids, own, query.use, query.continues) for ids in prompts for own in seeded)
+        return [replace(job, partings=partings) for job in jobs]
 
     def encode_chat(self, query: Query) -> list[int]:
-        chat, messages = self.engine.chat, query.messages or []
-        by_effort = chat.effort_options("none" if query.continues else query.effort)
-        if not (query.continues or query.effort_sets_thinking):
-            by_effort.pop("enable_thinking", None)
-        template = self.engine.template_defaults | self.defaults.template | by_effort
-        template |= query.settings.get("chat_template_kwargs") or {}
+        chat, messages, template = self.engine.chat, query.messages or [], self._template_options(query)
         self.engine.require_room(messages, query.use.tools, template)
         encode = chat.encode_begun if query.continues else chat.encode
         return encode(messages, query.use.tools, template, self.defaults.keep_text)
+
+    def _template_options(self, query: Query) -> Json:
+        prompter, thinking = self.engine.chat.prompter, query.thinking
+        is_on = False if query.continues or thinking.budget == 0 else thinking.is_on
+        effort = "none" if is_on is False else thinking.effort  # for a model that cannot stop thinking
+        return {
+            **self.engine.template_defaults,
+            **self.defaults.template,
+            **({} if is_on is None else {"enable_thinking": is_on}),
+            **(prompter.effort_options(effort) if effort else {}),
+            **prompter.schema_options(query.settings.get("json_schema")),
+            **(query.settings.get("chat_template_kwargs") or {}),
+        }
 
     @asynccontextmanager
     async def answering(self, jobs: Sequence[Job]) -> AsyncIterator[Answers]:

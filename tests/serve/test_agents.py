@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Literal
@@ -15,6 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
+from dflash_trt.serve.app import DIALECTS as DIALECT_CALLS
+from dflash_trt.serve.dialects.chat import ChatCall
 from dflash_trt.serve.dialects.messages import MessagesCall
 from dflash_trt.serve.service import Defaults, Service
 from tests.support.chat_models import chat_model
@@ -240,16 +243,119 @@ def test_a_clients_own_tool_that_has_no_schema_is_refused(server, path, kind):
     assert status == 400 and kind in text
 
 
+def template_of(call, template="{{ reasoning_effort }}|{{ enable_thinking }}"):
+    model = chat_model("{# tools #}" + template)
+    service = Service.__new__(Service)
+    service.engine = SimpleNamespace(chat=model, template_defaults={}, require_room=lambda *_: None)
+    service.defaults = Defaults()
+    return model.tokenizer.decode(service.encode_chat(call.query()))
+
+
 @pytest.mark.parametrize(
     ("thinking", "expected"), [("adaptive", "low|"), ("enabled", "low|True"), ("disabled", "low|False")]
 )
 def test_anthropics_effort_counts_without_turning_thinking_on(thinking, expected):
-    model = chat_model("{# <|channel|> tools #}{{ reasoning_effort }}|{{ enable_thinking }}")
-    service = SimpleNamespace(
-        engine=SimpleNamespace(chat=model, template_defaults={}, require_room=lambda *_: None), defaults=Defaults()
-    )
     call = MessagesCall(messages=[QUESTION], thinking={"type": thinking}, output_config={"effort": "low"})
-    assert model.tokenizer.decode(Service.encode_chat(service, call.query())) == expected
+    assert template_of(call) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"thinking": {"type": "enabled", "keep": "all"}, "session_id": "a", "promptId": "b"}, "|True"),
+        ({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, "low|False"),
+        ({"enable_thinking": False}, "low|False"),
+        ({"reasoning": {"effort": "medium"}}, "medium|True"),
+        ({"reasoning": False}, "low|False"),
+        ({"thinking_token_budget": 0}, "low|False"),
+    ],
+)
+def test_other_providers_switches_and_labels_in_chat(fields, expected):
+    assert template_of(ChatCall(messages=[QUESTION], **fields)) == expected
+
+
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+BILLING = "x-anthropic-billing-header: cc_version=1; cch=0a1b2;"
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_the_billing_line_alone_is_left_out(path):
+    def prompt(system):
+        turns = [QUESTION] if path == MESSAGES else [{"role": "system", "content": system}, QUESTION]
+        body = body_for(path, turns, **({"system": system} if path == MESSAGES else {}))
+        return template_of(DIALECT_CALLS[path].model_validate(body), "{{ messages }}")
+
+    in_parts = [{"type": "text", "text": text} for text in (BILLING, "Go.")]
+    assert prompt(f"{BILLING}\nGo.") == prompt(in_parts) == prompt("Go.")
+
+
+@pytest.mark.parametrize(
+    ("path", "history"),
+    [
+        (CHAT, [{"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": '{"ci'}}]}]),
+        (
+            CHAT,
+            [{"role": "assistant", "function_call": {"name": "weather"}}, {"role": "function", "content": {"a": 1}}],
+        ),
+        (CHAT, [{"role": "tool", "content": [{"type": "image_url"}]}, {"role": "user", "content": [IMAGE]}][::-1]),
+        (RESPONSES, [{"type": "function_call", "name": "weather", "arguments": "null"}]),
+        (RESPONSES, [{"type": "function_call_output", "output": [{"type": "input_image"}]}]),
+        (RESPONSES, [{"type": "web_search_call"}, {"type": "local_shell_call", "call_id": "a", "action": {}}]),
+        (MESSAGES, [{"role": "user", "content": [{"type": "tool_result", "content": [IMAGE]}, IMAGE]}]),
+        (MESSAGES, [{"role": "assistant", "content": [{"type": "server_tool_use", "input": "x"}]}]),
+    ],
+)
+def test_a_history_that_its_client_cannot_mend_is_answered(server, path, history):
+    post(server, path, body_for(path, [QUESTION, *history, {"role": "user", "content": "Go on."}], max_tokens=2))
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_an_image_that_the_user_has_just_sent_is_refused(server, path):
+    status, text = server.fetch(path, body_for(path, [{"role": "user", "content": [IMAGE]}]), KEY)
+    assert status == 400 and "only text" in text
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_a_custom_tool_takes_one_text(server, is_added_later):
+    tools = [{"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "x"}}]
+    asked = [{"role": "user", "content": say('<tool_call>{"name": "patch", "arguments": {"input": "-a\\n+b"}}')}]
+    asked, tools = ([{"type": "additional_tools", "tools": tools}, *asked], []) if is_added_later else (asked, tools)
+    with server.client.responses.stream(model="tiny", input=asked, tools=tools) as events:
+        streamed = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
+        (call,) = events.get_final_response().output
+    assert (call.type, call.name, [call.input], call.input) == ("custom_tool_call", "patch", streamed, "-a\n+b")
+    output = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": RESULT}
+    later = server.client.responses.create(model="tiny", input=[*asked, call.to_dict(), output], tools=tools)
+    assert later.output_text == "It rains."
+
+
+def test_a_streamed_response_reports_overflow_as_codex_reads_it(server):
+    (event,) = server.client.responses.create(model="tiny", input="x" * 9000, stream=True)
+    assert (event.type, event.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_a_salt_keeps_prefixes_apart(server, path):
+    def cached(salt):
+        body = body_for(path, [{"role": "user", "content": "salted " * 20}], max_tokens=1, cache_salt=salt)
+        return int(re.search(r'"(?:cached|cache_read_input)_tokens": (\d+)', json.dumps(post(server, path, body)))[1])
+
+    assert (cached(f"a{path}"), cached(f"b{path}")) == (0, 0) and cached(f"a{path}") > 140
+
+
+def test_what_llama_cpps_clients_send(server):
+    def usage(**fields):
+        return post(server, "/v1/completions", {"prompt": "again " * 9 + say("x" * 30)} | fields)["usage"]
+
+    assert usage(max_tokens=-1, cache_prompt=True)["completion_tokens"] > 30
+    assert usage(cache_prompt=False)["prompt_tokens_details"]["cached_tokens"] == 0
+
+    def text(**fields):
+        return post(server, "/v1/completions", {"prompt": "Hi", "temperature": 0, "ignore_eos": True} | fields)[
+            "choices"
+        ]
+
+    assert text(repeat_penalty=9) == text(repetition_penalty=9) != text()
 
 
 def test_a_models_own_sampling_is_the_default(server):

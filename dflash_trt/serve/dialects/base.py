@@ -6,16 +6,16 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from dflash_trt.base.validation import Foreign
 from dflash_trt.runtime.answer import Result, Update
 from dflash_trt.runtime.jobs import Job
+from dflash_trt.serve.dialects.conversation import Budget
 from dflash_trt.serve.query import Query
 from dflash_trt.text.chat.model import ChatModel
-from dflash_trt.text.chat.parsing import AnswerParser
 from dflash_trt.text.chat.tools import Json
 
 TokenLimit = Annotated[int, Field(ge=1, lt=2**31)]
@@ -49,9 +49,6 @@ class Exchange:
     def cached_tokens(self) -> int:
         return sum(result.cached_tokens for index, result in self.results.items() if index % self.query.n == 0)
 
-    def parser(self, job: Job) -> AnswerParser:
-        return AnswerParser(self.chat, job.prompt_ids, job.options, self.query.use, job.stop_ids, self.query.continues)
-
 
 class Reply(ABC):
     """A streamed reply is the events of `opening`, of each `add`, and of `closing` or else `failure`."""
@@ -77,12 +74,22 @@ class Reply(ABC):
         """The reply to a call that is not streamed, after the last `add`."""
 
     def as_text(self, events: list[Json], is_last: bool = False) -> str:
-        return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+        return named_events(events)
+
+
+def named_events(events: list[Json]) -> str:
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
 
 class Call(Foreign):
     model: str | None = None
     stream: bool = False
+    cache_salt: Any = None
+    thinking_token_budget: Budget | None = None
+
+    def overflow_as_a_stream(self, error: Json) -> str | None:
+        """For a dialect whose clients look there for a prompt that is too long."""
+        return None
 
     @abstractmethod
     def query(self) -> Query: ...

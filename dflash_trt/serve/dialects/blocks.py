@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Exchange, Reply, new_id
+from dflash_trt.text.chat.offers import custom_input
 from dflash_trt.text.chat.parsing import Part, Text
 from dflash_trt.text.chat.tools import Json, ToolCall
 
@@ -12,7 +13,7 @@ from dflash_trt.text.chat.tools import Json, ToolCall
 @dataclass
 class Block:
     index: int
-    kind: str  # reasoning, content or call
+    kind: str  # reasoning, content, call, or custom for the call of such a tool
     call: ToolCall | None
     text: str = ""  # of a call, its arguments
     id: str = field(default_factory=lambda: new_id(""))
@@ -21,7 +22,6 @@ class Block:
 class BlockReply(Reply):
     def __init__(self, exchange: Exchange) -> None:
         super().__init__(exchange)
-        self.parser = exchange.parser(exchange.jobs[0])
         self.blocks: list[Block] = []
 
     @abstractmethod
@@ -35,7 +35,7 @@ class BlockReply(Reply):
 
     def add(self, index: int, update: Update) -> list[Json]:
         ending = update.result.finish_reason if update.result else None
-        parts = self.parser.push(update.token_ids, update.text, ending)
+        parts = update.parts
         if ending and not (parts or self.blocks):  # clients expect some block, even for an empty answer
             parts = [Text("content", "")]
         events = [event for part in parts for event in self._take(part)]
@@ -44,6 +44,8 @@ class BlockReply(Reply):
     def _take(self, part: Part) -> list[Json]:
         call, events = part if isinstance(part, ToolCall) else None, []
         kind, text = (part.kind, part.text) if isinstance(part, Text) else ("call", part.arguments_text)
+        if call and (own := custom_input(call, self.exchange.query.use)) is not None:
+            kind, text = "custom", own
         if call or not self.blocks or self.blocks[-1].kind != kind:
             events += self.closed(self.blocks[-1]) if self.blocks else []
             self.blocks.append(Block(len(self.blocks), kind, call))

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from dflash_trt.base.errors import RequestError
+from dflash_trt.base.options import MAX_TOOLS
 from dflash_trt.base.validation import Foreign, expecting
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects import logprobs
@@ -12,72 +13,83 @@ from dflash_trt.serve.dialects.base import Exchange, Reply, TokenLimit
 from dflash_trt.serve.dialects.choices import Alternatives, ChoicesCall, ChoicesReply
 from dflash_trt.serve.dialects.conversation import (
     MAX_MESSAGES,
-    MAX_TOOLS,
     Effort,
-    Function,
+    ThinkingSwitch,
     listed,
-    past_call,
+    require_only_text,
     text_of,
-    tool_use,
 )
-from dflash_trt.serve.query import Query
-from dflash_trt.text.chat.parsing import Part, Text
-from dflash_trt.text.chat.tools import Json, ToolCall, ToolUse
+from dflash_trt.serve.query import Query, Thinking
+from dflash_trt.text.chat.history import past_call
+from dflash_trt.text.chat.offers import CustomTool, Function, custom_input, tool_use
+from dflash_trt.text.chat.tools import Json, Tool, ToolUse
 from dflash_trt.text.prompts import Message
 
 
 class _Called(Foreign):
-    name: str
-    arguments: str | Json = ""
+    name: str = ""
+    arguments: Any = ""
+    input: Any = ""  # of a custom tool
 
 
 class _PastCall(Foreign):
     id: str = ""
-    function: _Called
+    function: _Called = _Called()
+    custom: _Called | None = None
+
+    def for_template(self) -> Json:
+        if self.custom:
+            return past_call(self.id, self.custom.name, {"input": self.custom.input})
+        return past_call(self.id, self.function.name, self.function.arguments)
 
 
 class _Message(Foreign):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None
     name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
     tool_calls: Annotated[list[_PastCall], listed(MAX_TOOLS)] = Field(default_factory=list)
     tool_call_id: str | None = None
+    function_call: _Called | None = None  # the older form of a call, whose result has the role `function`
 
     def for_template(self) -> Message:
-        for name in ("function_call", "audio"):
-            if (self.model_extra or {}).get(name):
-                raise RequestError(f"`{name}` in a message is not supported. Leave it out.", "messages")
-        calls = [
-            past_call(call.id, call.function.name, call.function.arguments, "messages") for call in self.tool_calls
-        ]
+        calls = [*self.tool_calls, *([_PastCall(function=self.function_call)] if self.function_call else [])]
         optional = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": calls,
+            "reasoning_content": text_of(self.reasoning_content or self.reasoning),
+            "tool_calls": [call.for_template() for call in calls],
             "tool_call_id": self.tool_call_id,
         }
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text_of(self.content, "messages"), **{k: v for k, v in optional.items() if v}}
+        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        return {"role": role, "content": text_of(self.content), **{k: v for k, v in optional.items() if v}}
 
 
 class _Tool(Foreign):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: CustomTool | None = None
 
+    @model_validator(mode="after")
+    def _is_described(self) -> "_Tool":
+        if getattr(self, self.type) is None:
+            raise ValueError(f"It should have a `{self.type}`")
+        return self
 
-class _NamedTool(Foreign):
-    function: Function
+    def tool(self) -> Tool:
+        return getattr(self, self.type).tool()
 
 
 class _Allowed(Foreign):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[_NamedTool], listed(MAX_TOOLS)]
+    tools: Annotated[list[_Tool], listed(MAX_TOOLS)]
 
 
 class _AllowedTools(Foreign):
     allowed_tools: _Allowed
+
+
+_Switch = Annotated[ThinkingSwitch, BeforeValidator(lambda given: {"enabled": given} if type(given) is bool else given)]
 
 
 class ChatCall(ChoicesCall):
@@ -86,11 +98,15 @@ class ChatCall(ChoicesCall):
     messages: Annotated[list[_Message], listed(MAX_MESSAGES, least=1)]
     tools: Annotated[list[_Tool], listed(MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | _NamedTool | _AllowedTools,
+        Literal["none", "auto", "required"] | _Tool | _AllowedTools,
         expecting("none, auto, required, a function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    # As other providers spell it.
+    enable_thinking: bool | None = None
+    thinking: _Switch = ThinkingSwitch()
+    reasoning: _Switch = ThinkingSwitch()
     continue_final_message: bool = False
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
@@ -102,8 +118,13 @@ class ChatCall(ChoicesCall):
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if self.continue_final_message:  # vLLM wants this turned off with it
             (self.model_extra or {}).pop("add_generation_prompt", None)
+        if self.messages[-1].role == "user" and [own.role for own in self.messages[-2:-1]] != ["tool"]:
+            require_only_text(self.messages[-1].content, "messages")
+        thinking = Thinking(self.enable_thinking, budget=self.thinking_token_budget)
+        for other in (self.thinking.thinking(), Thinking.at(self.reasoning_effort), self.reasoning.thinking()):
+            thinking = thinking.or_else(other)
         settings = self.settings() | {
-            "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "max_new_tokens": self.max_completion_tokens or (None if self.max_tokens == -1 else self.max_tokens),
             "logprobs": self.top_logprobs if self.logprobs else None,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
@@ -112,7 +133,7 @@ class ChatCall(ChoicesCall):
             self.n,
             messages=[message.for_template() for message in self.messages],
             use=self._tool_use(),
-            effort=self.reasoning_effort,
+            thinking=thinking,
             continues=self.continue_final_message,
         )
 
@@ -120,11 +141,11 @@ class ChatCall(ChoicesCall):
         return _ChatReply(exchange, self)
 
     def _tool_use(self) -> ToolUse:
-        tools, choice = [tool.function.tool() for tool in self.tools], self.tool_choice
-        if isinstance(choice, _NamedTool):
-            return tool_use(tools, "required", False, [choice.function.name])
+        tools, choice = [tool.tool() for tool in self.tools], self.tool_choice
+        if isinstance(choice, _Tool):
+            return tool_use(tools, "required", False, [choice.tool().name])
         if isinstance(choice, _AllowedTools):
-            names = [tool.function.name for tool in choice.allowed_tools.tools]
+            names = [tool.tool().name for tool in choice.allowed_tools.tools]
             return tool_use(tools, choice.allowed_tools.mode, self.parallel_tool_calls, names)
         return tool_use(tools, choice, self.parallel_tool_calls)
 
@@ -134,15 +155,15 @@ class _ChatReply(ChoicesReply):
 
     def __init__(self, exchange: Exchange, call: ChatCall) -> None:
         super().__init__(exchange, call)
-        self._parsers, self._calls = list(map(exchange.parser, exchange.jobs)), [0] * len(exchange.jobs)
+        self._calls = [0] * len(exchange.jobs)
 
     def opening(self) -> list[Json]:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self.chunk([{"index": index, **role}]) for index in range(len(self._parsers))]
+        return [self.chunk([{"index": index, **role}]) for index in range(len(self._calls))]
 
     def piece(self, index: int, update: Update) -> Json | None:
         ending = update.result.finish_reason if update.result else None
-        delta = self._delta(index, self._parsers[index].push(update.token_ids, update.text, ending))
+        delta = self._delta(index, update)
         if not (delta or update.logprobs or ending):
             return None
         tokenizer = self.exchange.chat.tokenizer
@@ -164,18 +185,17 @@ class _ChatReply(ChoicesReply):
     def whole(self) -> Json:
         return super().whole() | self.scored_prompt(0)
 
-    def _delta(self, index: int, parts: list[Part]) -> Json:
+    def _delta(self, index: int, update: Update) -> Json:
         """A call is sent whole, since its arguments have their types only once it is complete."""
-        reasoning, content = (
-            "".join(part.text for part in parts if isinstance(part, Text) and part.kind == kind)
-            for kind in ("reasoning", "content")
-        )
         calls = []
-        for call in (part for part in parts if isinstance(part, ToolCall)):
-            function = {"name": call.name, "arguments": call.arguments_text}
-            calls.append({"index": self._calls[index], "id": call.id, "type": "function", "function": function})
+        for call in update.tool_calls:
+            body = {"type": "function", "function": {"name": call.name, "arguments": call.arguments_text}}
+            if (text := custom_input(call, self.exchange.query.use)) is not None:
+                body = {"type": "custom", "custom": {"name": call.name, "input": text}}
+            calls.append({"index": self._calls[index], "id": call.id, **body})
             self._calls[index] += 1
-        return {key: value for key, value in (_texts(reasoning, content) | {"tool_calls": calls}).items() if value}
+        delta = _texts(update.reasoning, update.content) | {"tool_calls": calls}
+        return {key: value for key, value in delta.items() if value}
 
 
 def _texts(reasoning: str | None, content: str) -> Json:

@@ -1,16 +1,17 @@
 """What /v1/chat/completions and /v1/completions share: vLLM's fields, and a reply that is a list of choices."""
 
 import json
+import re
 from abc import abstractmethod
 from collections import Counter
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from dflash_trt.base.errors import DFlashError, RequestError
 from dflash_trt.base.files import parse_json
 from dflash_trt.base.options import MAX_LISTED_TOKENS, MAX_LOGPROBS
-from dflash_trt.base.validation import Foreign
+from dflash_trt.base.validation import Foreign, expecting
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
 from dflash_trt.serve.dialects.conversation import AnswerFormat, listed
@@ -24,8 +25,9 @@ _SAMPLING = {
 # These label a request or give a hint, and any answer honours them.
 _LABELS = {
     "user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "request_id", "store",
-    "prompt_cache_options", "verbosity", "prediction", "service_tier",
+    "prompt_cache_options", "verbosity", "prediction", "service_tier", "id_slot",
 }  # fmt: skip
+_NAMED_AS_A_LABEL = re.compile(r"(?!.*token)(.*[_-])?(id|metadata|tags|session|conversation|client|agent)|.*[a-z]Id")
 # Values that ask for what happens anyway.
 _NEUTRAL: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
@@ -83,7 +85,7 @@ class ChoicesCall(Call):
 
     n: int = Field(1, ge=1)
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: TokenLimit | None = None
+    max_tokens: Annotated[TokenLimit | Literal[-1], expecting("at least 1, or -1 for no limit")] | None = None
     min_tokens: int = 0
     top_k: int | None = None
     ignore_eos: bool = False
@@ -92,16 +94,23 @@ class ChoicesCall(Call):
     prompt_logprobs: Alternatives | None = None
     response_format: AnswerFormat = AnswerFormat()
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    # llama.cpp's.
+    cache_prompt: bool = True
+    repeat_penalty: float | None = None
 
     def settings(self) -> Json:
         neutral = _NEUTRAL | {"add_special_tokens": [self.adds_special_tokens]}
         for name, value in (self.model_extra or {}).items():
-            if name not in _SAMPLING | _LABELS and value not in neutral.get(name, []):
+            is_a_label = name in _LABELS or _NAMED_AS_A_LABEL.fullmatch(name[:60])
+            if not (is_a_label or name in _SAMPLING or value in neutral.get(name, [])):
                 raise RequestError(f"`{name:.60}` is not supported with this value. Leave it out.", name[:60])
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("`prompt_logprobs` cannot be streamed. Leave out `stream`.", "prompt_logprobs")
         names = _SAMPLING | {"min_tokens", "top_k", "ignore_eos", "stop_token_ids", "prompt_logprobs"}
         settings = {name: getattr(self, name, None) for name in names} | self.structured_outputs.settings()
+        settings["cache_salt"] = self.cache_salt if self.cache_prompt else new_id("")
+        if settings["repetition_penalty"] is None:
+            settings["repetition_penalty"] = self.repeat_penalty
         if (schema := self.response_format.enforced_schema()) is not None:
             if settings["json_schema"] is not None:
                 raise RequestError("`response_format` and `structured_outputs` both give a schema.", "response_format")

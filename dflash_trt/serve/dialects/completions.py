@@ -25,15 +25,21 @@ class CompletionCall(ChoicesCall):
     adds_special_tokens = True
 
     prompt: Annotated[str | _Ids | _Batch, expecting("text, token ids, or a list of either")]
-    max_tokens: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    max_tokens: Annotated[int, Field(ge=-1, lt=2**31)] | None = None  # -1 is no limit
     logprobs: Alternatives | None = None
     echo: bool = False
 
     def query(self) -> Query:
+        if self.thinking_token_budget not in (None, -1):
+            raise RequestError("`thinking_token_budget` goes with messages. Leave it out.", "thinking_token_budget")
         if self.max_tokens == 0 and not self.echo:
             raise RequestError("`max_tokens` is 0, which goes only with `echo`. Give at least 1.", "max_tokens")
         limit = max(DEFAULT_TOKENS, self.min_tokens) if self.max_tokens is None else max(1, self.max_tokens)
-        settings = self.settings() | {"max_new_tokens": limit, "logprobs": self.logprobs, "raw": True}
+        settings = self.settings() | {
+            "max_new_tokens": None if self.max_tokens == -1 else limit,
+            "logprobs": self.logprobs,
+            "raw": True,
+        }
         if self.echo and self.logprobs is not None:
             settings["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         prompt: Any = self.prompt

@@ -1,18 +1,18 @@
-"""The parts of a chat request that all dialects spell much alike: text, tools, past calls and the answer's format."""
+"""The parts of a chat request that all dialects spell much alike: text, thinking and the answer's format."""
 
-from collections.abc import Collection, Iterable
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from dflash_trt.base.errors import DFlashError, RequestError
-from dflash_trt.base.files import parse_json
+from dflash_trt.base.errors import RequestError
 from dflash_trt.base.validation import Foreign
-from dflash_trt.text.chat.tools import Json, Tool, ToolCall, ToolUse
+from dflash_trt.serve.query import Thinking
+from dflash_trt.text.chat.tools import Json
 
-MAX_MESSAGES, MAX_TOOLS = 8192, 512
+MAX_MESSAGES = 8192
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+Budget = Annotated[int, Field(ge=-1, lt=2**31)]  # of tokens for thinking, where -1 is no limit
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -21,60 +21,60 @@ def listed(most: int, least: int = 0) -> Any:
     return Field(min_length=least, max_length=most, fail_fast=True)
 
 
-def text_of(content: object, field: str) -> str:
-    """Content is text, or a list of parts that hold text."""
+def text_of(content: object) -> str:
+    """Content is text, or a list of parts. What is not text leaves a note, since it stays in the history for good."""
     if content is None or isinstance(content, str):
         return content or ""
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+    return "\n".join(_note_for(part) if (text := _text_in(part)) is None else text for part in _parts_of(content))
+
+
+def require_only_text(content: object, field: str) -> None:
+    """For the message that the user has just written, and can still change."""
+    if not (isinstance(content, str | None) or (isinstance(content, list) and all(map(_is_an_object, content)))):
         raise RequestError(f"Content in `{field}` must be a string or a list of text parts.", field)
-    texts = [part.get("text", part.get("refusal", part.get("tool_name"))) for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
+    for part in content if isinstance(content, list) else ():
+        if _text_in(part) is None:
             raise RequestError(
                 f"`{field}` has a part of type {part.get('type')!r:.40}. This server reads only text, "
                 "so leave out images, audio and files.",
                 field,
             )
-    return "\n".join(texts)
 
 
-class Function(Foreign):
-    name: ToolName
-    description: str = ""
-    parameters: Json = Field(default_factory=dict)
-    strict: bool = False
-
-    def tool(self, prefix: str = "") -> Tool:
-        return Tool(prefix + self.name, self.description, self.parameters, self.strict)
+def _is_an_object(part: object) -> bool:
+    return isinstance(part, dict)
 
 
-def tool_use(
-    tools: Iterable[Tool], mode: str, parallel: bool, allowed: Collection[str | None] | None = None
-) -> ToolUse:
-    """`mode` is auto, required or none. Only the tools that are `allowed` may be called, if that is given."""
-    tools = tuple(tools)
-    names = {tool.name for tool in tools}
-    if not len(names) == len(tools) <= MAX_TOOLS:
-        raise RequestError(f"Give up to {MAX_TOOLS} tools, each with a name of its own.", "tools")
-    if unknown := [name for name in allowed or () if name not in names]:
-        raise RequestError(f"`tool_choice` names {unknown[0]!r:.80}, which is not one of the `tools`.", "tool_choice")
-    usable = tuple(tool for tool in tools if mode != "none" and (allowed is None or tool.name in allowed))
-    if mode == "required" and not usable:
-        raise RequestError("`tool_choice` requires a call, but there is no tool to call. Give `tools`.", "tool_choice")
-    return ToolUse(tools, usable, mode == "required", parallel)
+def _parts_of(content: object) -> list[Any]:
+    return content if isinstance(content, list) else [content]
 
 
-def past_call(id: str, name: str, arguments: str | Json, field: str) -> Json:
-    """Templates take the arguments as an object, and OpenAI's clients send them as text."""
-    try:
-        parsed = (
-            parse_json(arguments or "{}", f"The arguments of {name:.80}") if isinstance(arguments, str) else arguments
-        )
-    except DFlashError as error:
-        raise RequestError(str(error), field) from None
-    if not isinstance(parsed, dict):
-        raise RequestError(f"The arguments of {name:.80} must be a JSON object.", field)
-    return ToolCall(id, name, parsed).for_template()
+def _text_in(part: object) -> str | None:
+    text = part.get("text", part.get("refusal", part.get("tool_name"))) if isinstance(part, dict) else part
+    return text if isinstance(text, str) else None
+
+
+def _note_for(part: object) -> str:
+    """A value with no type is a tool's result as JSON."""
+    if not (isinstance(part, dict) and "type" in part):
+        return json.dumps(part, ensure_ascii=False)
+    return f"[A part of type {part['type']!s:.40} stood here. It cannot be shown, since this model is given only text.]"
+
+
+class ThinkingSwitch(Foreign):
+    """Anthropic's `thinking` and OpenAI's `reasoning`, with what other providers add to them."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget_tokens: Budget | None = None
+    max_tokens: Budget | None = None
+
+    def thinking(self) -> Thinking:
+        """The type `adaptive` leaves it to the server."""
+        is_on = {"enabled": True, "disabled": False}.get(self.type or "", self.enabled)
+        budget = self.max_tokens if self.budget_tokens is None else self.budget_tokens
+        return Thinking(is_on, budget=budget).or_else(Thinking.at(self.effort))
 
 
 class AnswerFormat(Foreign):

@@ -6,21 +6,22 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dflash_trt.base.errors import RequestError
+from dflash_trt.base.options import MAX_TOOLS
 from dflash_trt.base.validation import Foreign
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
 from dflash_trt.serve.dialects.blocks import Block, BlockReply
 from dflash_trt.serve.dialects.conversation import (
     MAX_MESSAGES,
-    MAX_TOOLS,
     AnswerFormat,
     Effort,
-    ToolName,
+    ThinkingSwitch,
     listed,
-    past_call,
+    require_only_text,
     text_of,
-    tool_use,
 )
-from dflash_trt.serve.query import Query
+from dflash_trt.serve.query import Query, Thinking
+from dflash_trt.text.chat.history import past_call
+from dflash_trt.text.chat.offers import ToolName, tool_use
 from dflash_trt.text.chat.tools import Json, Tool, ToolUse
 from dflash_trt.text.prompts import Message
 
@@ -28,8 +29,6 @@ from dflash_trt.text.prompts import Message
 _UNSUPPORTED = ("mcp_servers", "container")
 # The client runs these tools, but only Anthropic's own models know their parameters.
 _UNDESCRIBED_TOOLS = ("bash_", "text_editor_", "memory_", "computer_")
-# Claude Code's first system block. It can change with every request, which would void the cache.
-_BILLING_LINE = "x-anthropic-billing-header:"
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "content": ("text_delta", "text"),
@@ -42,7 +41,7 @@ class _Block(Foreign):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = Field(default_factory=dict)
+    input: Any = Field(default_factory=dict)
     tool_use_id: str = ""
     content: Any = None
 
@@ -54,8 +53,8 @@ def _as_blocks(content: object) -> object:
 _Blocks = Annotated[list[_Block], listed(MAX_MESSAGES), BeforeValidator(_as_blocks)]
 
 
-def _text_of(blocks: list[_Block], field: str) -> str:
-    return text_of([block.model_dump(include={"type", "text"}) for block in blocks], field)
+def _as_parts(blocks: list[_Block]) -> list[Json]:
+    return [block.model_dump(include={"type", "text"}) for block in blocks]
 
 
 class _Message(Foreign):
@@ -64,19 +63,19 @@ class _Message(Foreign):
 
     def for_template(self) -> Iterator[Message]:
         """Tools' results come inside the user's message, and are turns of their own for a template."""
-        results, calls, thoughts = (self._of(kind) for kind in ("tool_result", "tool_use", "thinking"))
+        results, calls, thoughts = (self.blocks_of(kind) for kind in ("tool_result", "tool_use", "thinking"))
         for block in results:
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content, "messages")}
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content)}
         handled = ("tool_result", "tool_use", "thinking", "redacted_thinking")
         rest = [block for block in self.content if block.type not in handled]
         optional = {
-            "tool_calls": [past_call(block.id, block.name, block.input, "messages") for block in calls],
+            "tool_calls": [past_call(block.id, block.name, block.input) for block in calls],
             "reasoning_content": "".join(block.thinking for block in thoughts),
         }
         if rest or not results:
-            yield {"role": self.role, "content": _text_of(rest, "messages"), **{k: v for k, v in optional.items() if v}}
+            yield {"role": self.role, "content": text_of(_as_parts(rest)), **{k: v for k, v in optional.items() if v}}
 
-    def _of(self, kind: str) -> list[_Block]:
+    def blocks_of(self, kind: str) -> list[_Block]:
         return [block for block in self.content if block.type == kind]
 
 
@@ -94,10 +93,6 @@ class _ToolChoice(Foreign):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Foreign):
-    type: str | None = None
-
-
 class _OutputConfig(Foreign):
     effort: Effort | None = None
     format: AnswerFormat | None = None
@@ -108,7 +103,7 @@ class MessagesCall(Call):
     system: _Blocks = Field(default_factory=list)
     tools: Annotated[list[_Tool], listed(MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking = _Thinking()
+    thinking: ThinkingSwitch = ThinkingSwitch()
     output_config: _OutputConfig = _OutputConfig()
     output_format: AnswerFormat = AnswerFormat()
     max_tokens: TokenLimit | None = None
@@ -120,20 +115,18 @@ class MessagesCall(Call):
         settings = {name: others.get(name) for name in ("temperature", "top_p", "top_k", "chat_template_kwargs")}
         schema = (self.output_config.format or self.output_format).enforced_schema()
         settings |= {"max_new_tokens": self.max_tokens, "stop": others.get("stop_sequences"), "json_schema": schema}
+        settings["cache_salt"] = self.cache_salt
+        if (last := self.messages[-1]).role == "user" and not last.blocks_of("tool_result"):
+            require_only_text(_as_parts(last.content), "messages")
         messages = [turn for message in self.messages for turn in message.for_template()]
-        if system := [block for block in self.system if not _text_of([block], "system").startswith(_BILLING_LINE)]:
-            messages.insert(0, {"role": "system", "content": _text_of(system, "system")})
-        continues = messages[-1]["role"] == "assistant"
-        thinks = {"disabled": False, "enabled": True}.get(self.thinking.type or "")  # adaptive leaves it to the server
-        effort = "none" if thinks is False else self.output_config.effort or ("medium" if thinks else None)
-        return Query(
-            settings,
-            messages=messages,
-            use=self._tool_use(),
-            effort=effort,
-            effort_sets_thinking=thinks is not None,
-            continues=continues,
+        if self.system:
+            messages.insert(0, {"role": "system", "content": text_of(_as_parts(self.system))})
+        # Its effort counts only where the model would think anyway.
+        thinking = self.thinking.thinking().or_else(
+            Thinking(None, self.output_config.effort, self.thinking_token_budget)
         )
+        continues = messages[-1]["role"] == "assistant"
+        return Query(settings, messages=messages, use=self._tool_use(), thinking=thinking, continues=continues)
 
     def reply(self, exchange: Exchange) -> Reply:
         return _MessagesReply(exchange)
@@ -183,7 +176,7 @@ class _MessagesReply(BlockReply):
         reason = "tool_use" if any(block.call for block in self.blocks) else "end_turn"
         if self.exchange.results[0].finish_reason == "length":
             reason = "max_tokens"
-        stop = self.parser.stop_string
+        stop = self.exchange.results[0].stop_string
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:

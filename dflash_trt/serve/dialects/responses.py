@@ -1,28 +1,22 @@
 """/v1/responses, without stored state: each request carries its whole history."""
 
+import time
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from dflash_trt.base.errors import RequestError
+from dflash_trt.base.options import MAX_TOOLS
 from dflash_trt.base.validation import Foreign, checked_request, expecting
-from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
+from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, named_events, new_id
 from dflash_trt.serve.dialects.blocks import Block, BlockReply
-from dflash_trt.serve.dialects.conversation import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    AnswerFormat,
-    Effort,
-    Function,
-    ToolName,
-    listed,
-    past_call,
-    text_of,
-    tool_use,
-)
-from dflash_trt.serve.query import Query
+from dflash_trt.serve.dialects.conversation import AnswerFormat, ThinkingSwitch, listed
+from dflash_trt.serve.dialects.items import Item, as_messages, items_of, prefix_of
+from dflash_trt.serve.query import Query, Thinking
+from dflash_trt.text.chat.offers import CustomTool, Function, ToolName, tool_use
 from dflash_trt.text.chat.tools import Json, Tool, ToolUse
 from dflash_trt.text.prompts import Message
 
@@ -33,23 +27,8 @@ _NAMES = {
     "reasoning": ("rs_", "reasoning_text"),
     "content": ("msg_", "output_text"),
     "call": ("fc_", "function_call_arguments"),
+    "custom": ("ctc_", "custom_tool_call_input"),
 }
-
-
-class _Item(Foreign):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Any = None
-    summary: Any = None
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = ""
-    output: Any = None
-
-    @property
-    def is_the_models(self) -> bool:
-        return self.type in ("reasoning", "function_call") or (self.type == "message" and self.role == "assistant")
 
 
 class _Tool(Foreign):
@@ -59,24 +38,21 @@ class _Tool(Foreign):
 
     def functions(self, namespace: str = "") -> Iterator[tuple[str, Tool]]:
         """Each with its namespace. Tools that OpenAI's own servers would run, such as web_search, are left out."""
-        if self.type in ("custom", "apply_patch", "local_shell", "computer", "computer_use_preview"):
+        if self.type in ("apply_patch", "local_shell", "computer", "computer_use_preview"):
             raise RequestError(f"A `{self.type}` tool is not supported. Describe it as a function.", "tools")
-        if self.type == "function":
-            function = checked_request(Function, self.model_dump(exclude={"tools"}), "tools")
-            yield namespace, function.tool(_prefix(namespace))
+        if self.type in ("function", "custom"):
+            kind: Any = Function if self.type == "function" else CustomTool
+            function = checked_request(kind, self.model_dump(exclude={"tools"}), "tools")
+            yield namespace, function.tool(prefix_of(namespace))
         for tool in self.tools:
             yield from tool.functions(self.name or "")
 
 
 class _ToolChoice(Foreign):
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[list[Function], listed(MAX_TOOLS)] = Field(default_factory=list)
-
-
-class _Reasoning(Foreign):
-    effort: Effort | None = None
 
 
 class _TextOptions(Foreign):
@@ -92,7 +68,7 @@ class ResponsesCall(Call):
         expecting("none, auto, required, a function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning = _Reasoning()
+    reasoning: ThinkingSwitch = ThinkingSwitch()
     text: _TextOptions = _TextOptions()
     max_output_tokens: TokenLimit | None = None
 
@@ -103,58 +79,52 @@ class ResponsesCall(Call):
         names = ("temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs")
         settings = {name: others.get(name) for name in names}
         settings |= {"max_new_tokens": self.max_output_tokens, "json_schema": self.text.format.enforced_schema()}
-        return Query(settings, messages=self._messages(), use=self._tool_use(), effort=self.reasoning.effort)
+        settings["cache_salt"] = self.cache_salt
+        system: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        thinking = Thinking(budget=self.thinking_token_budget).or_else(self.reasoning.thinking())
+        return Query(settings, messages=system + as_messages(self._items), use=self._tool_use(), thinking=thinking)
+
+    def overflow_as_a_stream(self, error: Json) -> str | None:
+        """Codex takes a 400 for an ordinary bad request, and shortens its history only after this event."""
+        response = self.as_response(new_id("resp_"), int(time.time()), self.model or "", "failed")
+        response["error"] = {"code": error["code"], "message": error["message"]}
+        return named_events([{"type": "response.failed", "sequence_number": 0, "response": response}])
+
+    def as_response(self, id: str, created: int, model: str, status: str) -> Json:
+        return {
+            "id": id,
+            "object": "response",
+            "created_at": created,
+            "model": model,
+            "status": status,
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage", "metadata")),
+            "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
+            **self.model_dump(include={"instructions", "tool_choice", "parallel_tool_calls", "max_output_tokens"}),
+        }
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        return items_of(self.input)
 
     def reply(self, exchange: Exchange) -> Reply:
         return _ResponsesReply(exchange, self)
 
     def functions(self) -> list[tuple[str, Tool]]:
-        return [function for tool in self.tools for function in tool.functions()]
+        """Those that items of the history add come last, and replace any of the same name."""
+        added = (item.tools or [] for item in self._items if item.type == "additional_tools")
+        later = [checked_request(_Tool, {"type": "namespace", "tools": tools}, "input") for tools in added]
+        functions = [function for tool in self.tools for function in tool.functions()]
+        replacing = {own[1].name: own for tool in later for own in tool.functions()}
+        return [own for own in functions if own[1].name not in replacing] + list(replacing.values())
 
     def _tool_use(self) -> ToolUse:
         tools, choice = [tool for _, tool in self.functions()], self.tool_choice
         if isinstance(choice, str):
             return tool_use(tools, choice, self.parallel_tool_calls)
-        if choice.type == "function":
+        if choice.type != "allowed_tools":
             return tool_use(tools, "required", False, [choice.name])
         return tool_use(tools, choice.mode, self.parallel_tool_calls, [tool.name for tool in choice.tools])
-
-    def _messages(self) -> list[Message]:
-        items = [{"content": self.input}] if isinstance(self.input, str) else self.input
-        messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in checked_request(_Input, {"input": items}).input:
-            if item.is_the_models:
-                # One turn of the model comes as several items, of which its reasoning is the first.
-                last = messages[-1] if messages else {}
-                if last.get("role") != "assistant" or item.type == "reasoning":
-                    messages.append({"role": "assistant", "content": ""})
-                _add_to_turn(messages[-1], item)
-            elif item.type == "function_call_output":
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output, "input")}
-                )
-            else:
-                role = "system" if item.role == "developer" else item.role
-                messages.append({"role": role, "content": text_of(item.content, "input")})
-        return messages
-
-
-class _Input(Foreign):
-    input: Annotated[list[_Item], listed(MAX_MESSAGES, least=1)]
-
-
-def _add_to_turn(turn: Message, item: _Item) -> None:
-    if item.type == "reasoning":
-        turn["reasoning_content"] = text_of(item.content or item.summary, "input")
-    elif item.type == "function_call":
-        call = past_call(item.call_id, _prefix(item.namespace) + item.name, item.arguments, "input")
-        turn.setdefault("tool_calls", []).append(call)
-    else:
-        turn["content"] += text_of(item.content, "input")
-
-
-def _prefix(namespace: str) -> str:
-    return f"{namespace}." if namespace else ""
 
 
 class _ResponsesReply(BlockReply):
@@ -176,7 +146,7 @@ class _ResponsesReply(BlockReply):
     def closed(self, block: Block) -> list[Json]:
         name = f"{_NAMES[block.kind][1]}.done"
         if block.call:
-            events = [self._about(block, name, name=block.call.name, arguments=block.text)]
+            events = [self._about(block, name, name=block.call.name, **_given_to_the_tool(block))]
         else:
             events = [self._about(block, name, text=block.text, logprobs=[])]
             events.append(self._about(block, "content_part.done", part=_part(block)))
@@ -196,7 +166,7 @@ class _ResponsesReply(BlockReply):
             "input_tokens": exchange.prompt_tokens,
             "input_tokens_details": {"cached_tokens": exchange.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": exchange.new_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.parser.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": exchange.results[0].reasoning_tokens},
             "total_tokens": exchange.prompt_tokens + exchange.new_tokens,
         }
         if exchange.results[0].finish_reason == "stop":
@@ -205,30 +175,20 @@ class _ResponsesReply(BlockReply):
         return self._response("incomplete", output) | cut_off
 
     def _response(self, status: str, output: list[Json]) -> Json:
-        call, options = self._call, self.exchange.jobs[0].options
-        return {
-            "id": self._id,
-            "object": "response",
-            "created_at": self.exchange.created,
-            "model": self.exchange.model,
-            "status": status,
-            "output": output,
-            **dict.fromkeys(("error", "incomplete_details", "usage", "metadata")),
-            "temperature": options.temperature,
-            "top_p": options.top_p,
-            "tools": [tool.model_dump(exclude_unset=True) for tool in call.tools],
-            **call.model_dump(include={"instructions", "tool_choice", "parallel_tool_calls", "max_output_tokens"}),
-        }
+        exchange, options = self.exchange, self.exchange.jobs[0].options
+        response = self._call.as_response(self._id, exchange.created, exchange.model, status)
+        return response | {"output": output, "temperature": options.temperature, "top_p": options.top_p}
 
     def _item(self, block: Block, is_done: bool = True) -> Json:
         item = {"id": _item_id(block), "status": "completed" if is_done else "in_progress"}
         content = [_part(block)] if is_done else []
         if call := block.call:
             namespace = self._namespaces.get(call.name, "")
-            named = {"name": call.name.removeprefix(_prefix(namespace))} | (
+            named = {"name": call.name.removeprefix(prefix_of(namespace))} | (
                 {"namespace": namespace} if namespace else {}
             )
-            return item | {"type": "function_call", "call_id": call.id, "arguments": block.text, **named}
+            kind = "custom_tool_call" if block.kind == "custom" else "function_call"
+            return item | {"type": kind, "call_id": call.id, **_given_to_the_tool(block), **named}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": content}
         return item | {"type": "message", "role": "assistant", "content": content}
@@ -247,3 +207,7 @@ def _item_id(block: Block) -> str:
 def _part(block: Block) -> Json:
     part = {"type": _NAMES[block.kind][1], "text": block.text}
     return part | {"annotations": [], "logprobs": []} if block.kind == "content" else part
+
+
+def _given_to_the_tool(block: Block) -> Json:
+    return {"input" if block.kind == "custom" else "arguments": block.text}
