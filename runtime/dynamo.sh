@@ -4,7 +4,8 @@
 #     runtime/dynamo.sh BUNDLE WORKERS [worker flags]
 #
 # PORT is the frontend's (8000). The broker takes the next two ports, and each worker one after those for
-# its /health and /metrics. GPUS, such as "0 1", gives the workers their devices in turn.
+# its /health and /metrics. GPUS, such as "0 1", gives the workers their devices in turn, and "0,1 2,3"
+# gives each two. ROUTER is one of Dynamo's modes. The default, kv, sends a conversation to the worker that holds it.
 set -euo pipefail
 usage="usage: $0 BUNDLE WORKERS [worker flags]"
 bundle=${1:?$usage} workers=${2:?$usage}
@@ -35,7 +36,7 @@ zmq.proxy(*sockets)
 BROKER
 
 "$python" -m dynamo.frontend --http-host 127.0.0.1 --http-port "$port" --discovery-backend file \
-    --request-plane tcp --event-plane zmq --router-mode round-robin &
+    --request-plane tcp --event-plane zmq --router-mode "${ROUTER:-kv}" &
 frontend=$!
 
 running=()

@@ -8,25 +8,32 @@ import asyncio
 import os
 import sys
 from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dflash_trt.base.errors import BusyError, DFlashError, RequestError
 from dflash_trt.base.progress import log
+from dflash_trt.bundle.limits import KV_CACHE_DTYPES, PoolWishes
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
+from dflash_trt.cache.holdings import BLOCK_TOKENS, Removed, Stored
+from dflash_trt.named.cache import Variant
 from dflash_trt.named.opening import open_routes
 from dflash_trt.named.routes import Wishes
+from dflash_trt.ops.launch import ceil_div
 from dflash_trt.runtime.answer import Update
 from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS
 from dflash_trt.runtime.sampling_defaults import checkpoints_sampling
 from dflash_trt.serve.answers import Answers
-from dflash_trt.serve.query import Query
+from dflash_trt.serve.query import Query, Thinking
 from dflash_trt.serve.service import Defaults, Service, UnavailableError, default_names
 
 try:
     from dynamo.common.backend import EngineConfig, LLMEngine, LlmRegistration, WorkerConfig
     from dynamo.common.backend.health_check import build_health_check_payload
     from dynamo.common.backend.metrics import register_engine_registry
+    from dynamo.common.backend.publisher import PushSource
     from dynamo.common.backend.run import run
     from dynamo.common.utils.token_ids import normalize_request_token_ids
     from dynamo.llm.exceptions import EngineShutdown, InvalidArgument
@@ -52,7 +59,6 @@ _UNSUPPORTED = {
     "best_of": 1,
     "length_penalty": 1,
     "use_beam_search": False,
-    "max_thinking_tokens": None,
     "prompt_logprobs": None,
 }
 
@@ -64,6 +70,7 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         self._folder = str(self._bundle.path(TOKENIZER).resolve())  # a path that is not there is taken for a hub id
         self._service: Service | None = None
         self._answers: dict[str, Answers] = {}
+        self._publisher: Any = None
 
     @classmethod
     async def from_args(cls, argv: list[str] | None = None) -> tuple["DFlashWorker", Any]:
@@ -80,15 +87,29 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
             reasoning_parser=flags.reasoning_parser,
             tool_call_parser=flags.tool_call_parser,
             default_thinking_mode={True: "enabled", False: "disabled", None: None}[thinking],
-            enable_kv_routing=False,  # our prefixes are whole slots, not the hashed blocks that its router tracks
         )
 
     async def start(self, worker_id: int) -> Any:
         self._service = await asyncio.to_thread(self._load)
         engine = self._service.engine
         self._watcher = asyncio.create_task(_exit_on_failure(self._service))
-        limits = LlmRegistration(context_length=engine.max_model_len, max_num_seqs=engine.max_num_seqs)
+        limits = LlmRegistration(
+            context_length=engine.max_model_len,
+            max_num_seqs=engine.max_num_seqs,
+            kv_cache_block_size=BLOCK_TOKENS,
+            total_kv_blocks=ceil_div(engine.max_total_tokens, BLOCK_TOKENS),
+        )
         return EngineConfig(model=self._folder, served_model_name=self._name, llm=limits)
+
+    async def kv_event_sources(self) -> list[Any]:
+        return [PushSource(on_ready=partial(setattr, self, "_publisher"))]
+
+    def _publish(self, event: Stored | Removed) -> None:
+        """On the engine's thread. What came before the publisher was only the warm-up, which fills no block."""
+        if (publisher := self._publisher) and isinstance(event, Stored):
+            publisher.publish_stored(event.tokens, [BLOCK_TOKENS] * len(event.hashes), event.hashes, event.parent)
+        elif publisher:
+            publisher.publish_removed(event.hashes)
 
     async def health_check_payload(self) -> dict[str, Any]:
         return build_health_check_payload(0)
@@ -103,7 +124,8 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         normalize_request_token_ids(request)
         try:
             jobs = await asyncio.to_thread(
-                service.jobs, Query(_settings(request), prompts=[list(request["token_ids"])])
+                service.jobs,
+                Query(_settings(request), prompts=[list(request["token_ids"])], thinking=_thinking(request)),
             )
             async with service.answering(jobs) as answers:
                 self._answers[context.id()] = answers
@@ -134,11 +156,12 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
     def _load(self) -> Service:
         flags = self._flags
         wishes = Wishes(flags.backend, flags.max_model_len, flags.max_num_seqs, flags.threads, default_slots=None)
-        _, routes = open_routes(self._bundle.folder, None, None, wishes)
+        wishes = replace(wishes, pool=PoolWishes(flags.max_total_tokens, flags.kv_cache_dtype))
+        _, routes = open_routes(self._bundle.folder, Variant(), wishes)
+        reuse = {"cache_ram": flags.cache_ram, "listener": self._publish}
+        engine = routes.start(lambda models: models.start(flags.speculation, serving=True, **reuse))
         defaults = Defaults(checkpoints_sampling(self._bundle) if flags.generation_config == "auto" else {})
-        service = Service(
-            routes.start(lambda models: models.start(flags.speculation, serving=True)), [self._name], defaults
-        )
+        service = Service(engine, [self._name], defaults)
         service.warm_up()
         return service
 
@@ -166,12 +189,17 @@ def _settings(request: dict[str, Any]) -> dict[str, Any]:
     guided = {name: value for name, value in given.get("guided_decoding", {}).items() if value is not None}
     if unknown := guided.keys() - _GUIDED.keys() - {"backend"}:
         raise RequestError(f"`{min(unknown)}` is not supported behind Dynamo. Leave it out.", "guided_decoding")
+    salt = (request.get("routing") or {}).get("cache_salt") or (request.get("nvext") or {}).get("cache_salt")
     stops = [token for kind in ("", "_hidden", "_visible") for token in given.get(f"stop_token_ids{kind}", ())]
     return (
         {name: given.get(name) for name in (*_SAMPLING, "min_tokens", "ignore_eos", "logprobs")}
         | {ours: guided.get(theirs) for theirs, ours in _GUIDED.items()}
-        | {"max_new_tokens": given.get("max_tokens"), "stop_token_ids": stops}
+        | {"max_new_tokens": given.get("max_tokens"), "stop_token_ids": stops, "cache_salt": salt}
     )
+
+
+def _thinking(request: dict[str, Any]) -> Thinking:
+    return Thinking(budget=(request.get("stop_conditions") or {}).get("max_thinking_tokens"))
 
 
 def _chunk(update: Update, service: Service) -> dict[str, Any]:
@@ -188,7 +216,8 @@ def _chunk(update: Update, service: Service) -> dict[str, Any]:
         ]
     if result := update.result:
         prompt, answer = len(result.prompt_ids), len(result.token_ids)
-        usage = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+        usage: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+        usage["prompt_tokens_details"] = {"cached_tokens": result.cached_tokens}
         chunk |= {"finish_reason": result.finish_reason, "completion_usage": usage}
     return chunk
 
@@ -208,7 +237,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--generation-config", choices=["auto", "none"], default="none")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--speculation", choices=SPECULATIONS, default="auto")
-    for flag in ("--max-model-len", "--max-num-seqs", "--threads"):
+    parser.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
+    parser.add_argument("--cache-ram", type=float, metavar="GB")
+    for flag in ("--max-model-len", "--max-num-seqs", "--max-total-tokens", "--threads"):
         parser.add_argument(flag, type=int)
     return parser
 

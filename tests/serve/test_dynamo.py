@@ -6,11 +6,14 @@
 import fcntl
 import json
 import os
+import random
 import socket
 import struct
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from itertools import count
 
 import psutil
 import pytest
@@ -19,6 +22,7 @@ from tests.support.pairs import ROOT, recorded
 from tests.support.serving import Server, serving, wait_until
 
 PORT = 8000
+SEEDS = count()
 
 
 @pytest.mark.skipif("DYNAMO_PYTHON" not in os.environ, reason="run `make test-dynamo`")
@@ -43,6 +47,23 @@ def answers(server):
     return [reply.choices[0].message.content.rstrip("\ufffd") for reply in replies]
 
 
+def share_of_later_turns_that_come_back(front):
+    """In an order that neither taking turns nor chance would follow."""
+    rng = random.Random(next(SEEDS))
+    conversations, found = [[] for _ in range(5)], []
+    for number in [*range(5), *rng.sample([*range(5)] * 4, 20)]:
+        earlier = len(prompt := conversations[number])
+        prompt += rng.choices(range(256), k=20 if earlier else 200)
+        usage = front.client.completions.create(model="tiny", prompt=prompt, max_tokens=2, temperature=0).usage
+        found += [usage.prompt_tokens_details.cached_tokens >= earlier] * bool(earlier)
+        time.sleep(0.1)  # for the events to reach the router
+    return sum(found) / len(found)
+
+
+def has_served(worker):
+    return worker.metric("generation_tokens_total") > 0
+
+
 def scenario(bundle, launcher):
     front, workers = Server(None, PORT, None), [Server(None, PORT + offset, None) for offset in (3, 4)]
 
@@ -57,10 +78,9 @@ def scenario(bundle, launcher):
         expected = answers(single)
     wait_until(ready, 200)
     assert answers(front) == expected
-    wait_until(
-        lambda: answers(front) == expected and all(worker.metric("generation_tokens_total") for worker in workers)
-    )
+    wait_until(lambda: share_of_later_turns_that_come_back(front) and all(map(has_served, workers)))
 
+    assert share_of_later_turns_that_come_back(front) >= 0.9
     addresses, worker_processes = set(), []
     for process in psutil.Process(launcher.pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):  # the script's `sleep` comes and goes
