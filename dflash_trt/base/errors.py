@@ -8,9 +8,10 @@ class DFlashError(Exception):
 class RequestError(DFlashError):
     """One request cannot be served. `field` names the setting at fault, if one is."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, unquoted: str | None = None) -> None:
+        """A message that quotes the request also comes `unquoted`, for logs."""
         super().__init__(message)
-        self.field = field
+        self.field, self.unquoted = field, unquoted
 
 
 class PromptTooLongError(RequestError):

@@ -69,10 +69,11 @@ def checked_request(kind: type[Model], values: object, field: str | None = None)
         return kind.model_validate(values)
     except ValidationError as error:
         path = error.errors()[0]["loc"]
-        raise RequestError(_first_fault(error), field or (str(path[0]) if path else None)) from None
+        field = field or (str(path[0]) if path else None)
+        raise RequestError(_first_fault(error), field, _first_fault(error, quotes=False)) from None
 
 
-def _first_fault(error: ValidationError) -> str:
+def _first_fault(error: ValidationError, quotes: bool = True) -> str:
     fault = error.errors()[0]
     field = ".".join(map(str, fault["loc"]))[:80]
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
@@ -84,4 +85,5 @@ def _first_fault(error: ValidationError) -> str:
         return f"`{field}` is over the limit of {fault['ctx']['max_length']:,} items. Send fewer."
     if fault["type"] == "model_type":
         problem = "It should be a JSON object"
-    return f"`{field}` is {reprlib.repr(fault['input']):.60}. {problem}." if field else f"{problem}."
+    value = reprlib.repr(fault["input"])[:60] if quotes else "not valid"
+    return f"`{field}` is {value}. {problem}." if field else f"{problem}."

@@ -1,12 +1,14 @@
 """`serve`."""
 
 import os
+import sys
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.progress import log
 from dflash_trt.cli import common
 
 KEY_VARIABLE = "DFLASH_TRT_API_KEY"
@@ -47,6 +49,13 @@ KEY_VARIABLE = "DFLASH_TRT_API_KEY"
 )
 @click.option("--allowed-origins", multiple=True, metavar="ORIGIN", help="Let pages from there call the server (CORS).")
 @click.option("--allow-special-tokens", is_flag=True, help="Let messages spell out control tokens, such as <|im_end|>.")
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    help="json writes each line of the log as an object.",
+)
 @common.generation_config_option
 @common.thinking_option
 @common.runtime_options
@@ -61,6 +70,20 @@ def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) 
     if not (os.environ.get(KEY_VARIABLE, "unset") if api_key is None else api_key).strip():
         raise DFlashError(f"--api-key is empty, or {KEY_VARIABLE} is. Give a key, or leave both out.")
 
+    from dflash_trt.serve.logs import service_log
+
+    as_json = flags["log_format"] == "json"
+    with service_log(as_json):
+        try:
+            _serve(bundle, host, port, api_key, flags)
+        except DFlashError as error:
+            if not as_json:
+                raise
+            log.error("%s", error)
+            sys.exit(1)
+
+
+def _serve(bundle: str, host: str, port: int, api_key: str | None, flags: dict[str, Any]) -> None:
     from dflash_trt.serve.app import create_app
     from dflash_trt.serve.server import bind, run_server
     from dflash_trt.serve.service import Defaults, Service, default_names

@@ -12,8 +12,9 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.errors import DFlashError, PromptTooLongError, RequestError
 from dflash_trt.base.validation import checked_request
+from dflash_trt.base.versions import VERSION
 from dflash_trt.serve import tokens, transport
 from dflash_trt.serve.answers import Answers
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply
@@ -21,6 +22,7 @@ from dflash_trt.serve.dialects.chat import ChatCall
 from dflash_trt.serve.dialects.completions import CompletionCall
 from dflash_trt.serve.dialects.messages import MessagesCall
 from dflash_trt.serve.dialects.responses import ResponsesCall
+from dflash_trt.serve.logs import RequestLog
 from dflash_trt.serve.service import Service
 from dflash_trt.serve.transport import json_response
 from dflash_trt.text.chat.tools import Json
@@ -61,6 +63,10 @@ def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": VERSION})
+
     @app.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": [{"id": service.names[0], **card}]})
@@ -80,8 +86,14 @@ def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[
     for error in (DFlashError, HTTPException):
         app.add_exception_handler(error, transport.error_response)
     if allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(transport.RequestLog)
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id"],
+        )
+    app.add_middleware(RequestLog, metrics=service.metrics)
     return app
 
 
@@ -96,11 +108,18 @@ def _tokenising(service: Service, work: Callable[[Service, object], Json]) -> Ha
 def _answering(service: Service, kind: type[Call]) -> Handler:
     async def handle(request: Request, until_sent: UntilSent) -> Response:
         body = await transport.read_body(request, service)
-        call, reply = await asyncio.to_thread(_prepare, service, kind, body)
+        call = await asyncio.to_thread(lambda: checked_request(kind, transport.parse_body(body)))
+        try:
+            reply = await asyncio.to_thread(_prepare, service, call)
+        except PromptTooLongError as error:
+            if not (call.stream and (text := call.overflow_as_a_stream(transport.described(error)))):
+                raise
+            transport.note_refusal(request, error)
+            return Response(text, media_type="text/event-stream")
         answers = await until_sent.enter_async_context(service.answering(reply.exchange.jobs))
         request.state.exchange = reply.exchange
         if call.stream:
-            events = _events(reply, answers)
+            events = _events(request, reply, answers)
             return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
         watcher = asyncio.create_task(_close_when_client_leaves(request, answers))
         until_sent.callback(watcher.cancel)
@@ -115,13 +134,12 @@ def _answering(service: Service, kind: type[Call]) -> Handler:
     return handle
 
 
-def _prepare(service: Service, kind: type[Call], body: bytes) -> tuple[Call, Reply]:
-    call = checked_request(kind, transport.parse_body(body))
+def _prepare(service: Service, call: Call) -> Reply:
     query, name = call.query(), _known(service, call.model)
-    return call, call.reply(Exchange(name, query, service.jobs(query), service.engine.chat))
+    return call.reply(Exchange(name, query, service.jobs(query), service.engine.chat))
 
 
-async def _events(reply: Reply, answers: Answers) -> AsyncIterator[str]:
+async def _events(request: Request, reply: Reply, answers: Answers) -> AsyncIterator[str]:
     # The opening waits for the first token, since clients time that by the first event.
     events = reply.opening()
     try:
@@ -132,6 +150,7 @@ async def _events(reply: Reply, answers: Answers) -> AsyncIterator[str]:
                 events = []
         events += reply.closing()
     except (DFlashError, RuntimeError) as error:
+        transport.note_refusal(request, error)
         events += reply.failure(transport.described(error))
     yield reply.as_text(events, is_last=True)
 

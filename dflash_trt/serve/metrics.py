@@ -70,6 +70,7 @@ class Metrics:
             for name, text in _HISTOGRAMS.items()
         }
         self._finished = self._make(Counter, "request_success", "Requests finished.", "finished_reason")
+        self._refused = self._make(Counter, "request_refused", "Requests that got an error.", "status")
         self._by_position = self._make(
             Counter, "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted.", "position"
         )
@@ -107,6 +108,9 @@ class Metrics:
                 "request_generation_tokens": generated,
             }.items():
                 self._histograms[name].observe(value)
+
+    def count_refusal(self, status: int) -> None:
+        self._refused.labels(self._model, status).inc()
 
     def _count(self, **amounts: int) -> None:
         for name, amount in amounts.items():

@@ -63,7 +63,9 @@ class _Server(uvicorn.Server):
 
 def run_server(service: Service, app: FastAPI, listener: socket.socket, shutdown_timeout: float) -> None:
     service.warm_up()
-    config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2)
+    config = uvicorn.Config(
+        app, log_config=None, log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2
+    )
     server = _Server(config, service, shutdown_timeout)
     # Uvicorn takes the first two over only once its loop runs, and a closed terminal is as good a reason to drain.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):

@@ -1,20 +1,15 @@
-"""HTTP itself: bodies, the key, errors and the log."""
+"""HTTP itself: bodies, the key and errors."""
 
 import asyncio
 import hmac
 import json
-import time
-from statistics import fmean
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError, RequestError
 from dflash_trt.base.files import parse_json
-from dflash_trt.base.progress import log
-from dflash_trt.serve.dialects.base import Exchange
 from dflash_trt.serve.service import Service, UnavailableError
 from dflash_trt.text.chat.tools import Json
 
@@ -85,42 +80,12 @@ def described(error: Exception) -> Json:
     }
 
 
+def note_refusal(request: Request, error: Exception) -> None:
+    """For the log, which must not quote a prompt."""
+    request.state.refusal = status_of(error), getattr(error, "unquoted", None) or described(error)["message"]
+
+
 def error_response(request: Request, error: Exception) -> Response:
+    note_refusal(request, error)
     label = {"type": "error"} if request.url.path.startswith("/v1/messages") else {}  # as Anthropic's errors have
     return json_response({**label, "error": described(error)}, status_of(error), getattr(error, "headers", None))
-
-
-class RequestLog:
-    """One line for each request. It holds nothing that the client wrote, not even its URL."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 500
-
-        async def noting_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, noting_status)
-        finally:
-            route = getattr(scope.get("route"), "path", "(no route)")
-            if route not in PROBES:
-                exchange = scope.get("state", {}).get("exchange")
-                details = f": {_summary(exchange)}" if exchange else ""
-                log.info("%s %d in %.2f s%s", route, status, time.perf_counter() - started, details)
-
-
-def _summary(exchange: Exchange) -> str:
-    results, tokens = list(exchange.results.values()), f"{exchange.prompt_tokens} prompt tokens"
-    if len(results) < len(exchange.jobs):
-        return f"{tokens}, cut off after {exchange.new_tokens} new"
-    first = fmean(result.timings.queue_s + result.timings.prefill_s for result in results)
-    acceptance = fmean(result.acceptance_length for result in results)
-    return (
-        f"{tokens} ({exchange.cached_tokens} cached), {exchange.new_tokens} new, the first after {first:.2f} s, "
-        f"acceptance length {acceptance:.2f}, {results[0].finish_reason}"
-    )
