@@ -70,8 +70,9 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--epochs", ABOVE_ZERO, "Passes over the answers.")
 @_option("--seed", click.IntRange(0, 2**32), "For the first weights, the order and the anchors.")
 @_option("--save-every", POSITIVE, "Steps between checkpoints.")
+@common.threads_option
 @common.config_option
-def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], **flags: Any) -> None:
+def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], threads: int | None, **flags: Any) -> None:
     """Train a drafter for a target. After an interruption, the same command resumes."""
     if not_numbers := [name for name, value in flags.items() if value != value]:
         raise DFlashError(f"--{not_numbers[0].replace('_', '-')} is not a number.")
@@ -80,8 +81,18 @@ def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], **flags: Any)
     started, context = time.monotonic(), click.get_current_context()
     given = {name for name in flags if context.get_parameter_source(name) != ParameterSource.DEFAULT}
     log.info("Loading %s.", flags["model"])
+    import torch
+
+    from dflash_trt.base.files import read_json_object
+    from dflash_trt.train.card import RECORD
     from dflash_trt.train.run import train as run
+
+    if threads:
+        torch.set_num_threads(threads)
 
     history = run(TrainOptions(prompts=prompts + more_prompts, **flags), given, started)
     if history.acceptance:  # under torchrun, only the first process measures it
-        log.info("Wrote %s. Its held-out acceptance length is %.2f.", flags["output"], history.acceptance[-1][1])
+        log.info(
+            "Wrote %s. Its held-out acceptance length is %.2f, on %d answers.",
+            *(flags["output"], history.acceptance[-1][1], read_json_object(flags["output"] / RECORD)["held_out"]),
+        )

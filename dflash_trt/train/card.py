@@ -7,8 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, sha256, write_json
 from dflash_trt.base.progress import log, visible
@@ -108,9 +106,8 @@ def _plot(path: Path, history: History) -> None:
 
     figure = Figure(figsize=(8, 3), layout="constrained")
     loss, acceptance = figure.subplots(1, 2, sharex=True)
-    window = max(1, len(history.losses) // 60)
-    smooth = np.convolve(history.losses, np.ones(window) / window, "valid")
-    loss.plot(np.arange(len(smooth)) + window, smooth)
+    steps = range(len(history.losses), 0, -max(1, len(history.losses) // 500))
+    loss.plot(steps, list(map(history.recent_loss, steps)))
     loss.set(xlabel="step", title="Training loss")
     acceptance.plot(*zip(*history.acceptance, strict=True), marker="o")
     acceptance.set(xlabel="step", title="Held-out acceptance length")

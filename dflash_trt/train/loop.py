@@ -35,6 +35,11 @@ class History:
     losses: list[float] = field(default_factory=list)  # one for each step
     acceptance: list[tuple[int, float]] = field(default_factory=list)  # (step, held-out length)
 
+    def recent_loss(self, step: int | None = None) -> float:
+        """As the bar and the plot show it: the mean over the last tenth of the steps so far, and at most 200."""
+        step = step or len(self.losses)
+        return fmean(self.losses[step - min(200, math.ceil(step / 10)) : step])
+
 
 class Loop:
     def __init__(
@@ -66,9 +71,7 @@ class Loop:
                 if (step + 1) % options.save_every == 0:
                     self._save(publish)
                 accepted = f"{history.acceptance[-1][1]:.2f}" if history.acceptance else "-"
-                bar.set_postfix(
-                    step=step + 1, loss=f"{fmean(history.losses[-20:]):.3f}", acceptance=accepted, refresh=False
-                )
+                bar.set_postfix(step=step + 1, loss=f"{history.recent_loss():.3f}", acceptance=accepted, refresh=False)
                 bar.update(100 * done - bar.n)
             self._save(publish)
             bar.update(100 - bar.n)

@@ -29,6 +29,7 @@ from dflash_trt.train.group import Group, joined_group
 from dflash_trt.train.loop import History, Loop, forget_state_of_other_weights, try_the_largest_step
 from dflash_trt.train.objective import Objective, commonest_tokens, feature_scale
 from dflash_trt.train.options import TrainOptions
+from dflash_trt.train.recorded import recorded_answer
 from dflash_trt.train.teacher import Teacher
 
 FINISHING_SHARE = 0.04  # of --minutes, left for the last evaluation and checkpoint
@@ -176,8 +177,9 @@ def _encode(
     distinct: Answers = {}  # a repeat could end up on both sides of the split
     for entry in progress_bar("Tokenising", len(entries), iterable=entries, unit="prompt", leave=False):
         with skipped.catching():
-            answer = _answer_of(entry, tokenizer, stop_ids)[: options.max_new_tokens] if options.use_answers else []
-            distinct[tuple(tokenizer.encode_entry(entry, options.raw, template))] = answer
+            prompt = tokenizer.encode_entry(entry, options.raw, template)
+            answer = recorded_answer(entry, prompt, tokenizer, stop_ids, template) if options.use_answers else []
+            distinct[tuple(prompt)] = answer[: options.max_new_tokens]
     skipped.report(len(distinct))
     prompts = [list(ids) for ids in distinct if len(ids) + options.max_new_tokens <= max_length]
     reason = f"leave no room for {options.max_new_tokens} new tokens within {max_length}"
@@ -186,16 +188,6 @@ def _encode(
     if len(prompts) < len(distinct):
         log.warning("Skipping %d prompts that %s.", len(distinct) - len(prompts), reason)
     return prompts, distinct if options.use_answers else None
-
-
-def _answer_of(entry: Entry, tokenizer: Tokenizer, stop_ids: tuple[int, ...]) -> list[int]:
-    if not entry.answer:
-        raise DFlashError(
-            f"{entry.origin} has no answer. End its messages with the assistant's, give it a key `answer`, "
-            "or leave out --use-answers."
-        )
-    ending = tokenizer.backend.eos_token_id
-    return [*tokenizer.continuation(entry.answer), *([ending] if ending in stop_ids else stop_ids[:1])]
 
 
 def _answers(
