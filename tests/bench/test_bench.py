@@ -51,7 +51,7 @@ def test_the_full_benchmark(run, exported, tmp_path):
     assert list(results["concurrency"]) == ["1", "2"] and list(results["context"]) == ["64", "128"]
     assert {"target graph", "drafter graph", "accept"} < results["phases"]["shares"].keys()
     assert sum(results["phases"]["shares"].values()) == pytest.approx(1)
-    assert len(results["draft_cost"]) == 9 and len(list((tmp_path / "out").glob("*.png"))) == 5
+    assert len(results["draft_cost"]) == 9 and len(list((tmp_path / "out").glob("*.png"))) == 6
     page = (tmp_path / "out" / "bench.md").read_text()
     facts = (
         "| Model | target |",
