@@ -10,6 +10,7 @@ from dflash_trt.base.staging import carry_over, remove_abandoned, require_replac
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits, PoolWishes
 from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, is_bundle
+from dflash_trt.checkpoints.known import named_drafter
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.runtime.sizing.plan import Footprint
 
@@ -44,7 +45,7 @@ def export_bundle(
     output = Path(output).expanduser()
     remove_abandoned(output.resolve().parent)
     require_replaceable(output, is_bundle(output), "a bundle")
-    pair = Pair(model, draft, revision, draft_revision, block_size, draft_vocab, quantize)
+    pair = Pair(model, named_drafter(draft), revision, draft_revision, block_size, draft_vocab, quantize)
     manifest = pair.manifest(dtype)
     require_space(output, Footprint.of(manifest).weights_bytes, "the bundle")
 

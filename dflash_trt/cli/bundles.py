@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,9 @@ from dflash_trt.base.progress import log
 from dflash_trt.cli import common
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.text.prompt_files import read_prompts
+
+if TYPE_CHECKING:
+    from dflash_trt.bundle.manifest import Bundle
 
 DIAGNOSED_PROMPTS = 16
 
@@ -29,8 +32,7 @@ DIAGNOSED_PROMPTS = 16
 @click.option(
     "--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]"
 )
-@click.option("--revision", help="The target's branch, tag or commit on the hub.")
-@click.option("--draft-revision", help="The drafter's branch, tag or commit on the hub.")
+@common.revision_options
 @click.option(
     "--trust-own-definition", is_flag=True, help="Go on if Transformers cannot run the model to compare with."
 )
@@ -84,25 +86,28 @@ def build(**flags: Any) -> None:
 
 
 @click.command()
-@common.bundle_argument
+@common.model_argument
 @click.option("--prompts", metavar="FILE", help="Also diagnose the acceptance on the first 16 of these.")
 @common.prompts_format_option
 @common.raw_option
 @common.runtime_options
-def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
-    """Check a bundle's files, and its numbers on this device. Exits with 1 on a fault."""
+def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
+    """Check a bundle's files, and its numbers on this device. Exits with 1 on a fault.
+
+    For a MODEL, or a folder that `cache list` shows, it checks the cached bundle.
+    """
     entries = read_prompts(prompts, flags["prompts_format"])[:DIAGNOSED_PROMPTS] if prompts else []
 
     from dflash_trt.base.machine import find_gpu
     from dflash_trt.base.options import Options
     from dflash_trt.bundle.engine_sets import engine_sets
-    from dflash_trt.bundle.manifest import Bundle
     from dflash_trt.engines.plugin import CacheCopies
     from dflash_trt.verify.acceptance import diagnose
     from dflash_trt.verify.checks import findings
     from dflash_trt.verify.expected import origin
 
-    opened = Bundle.open(bundle)
+    opened = _bundle_to_verify(bundle, flags)
+    flags |= dict.fromkeys(vars(common.variant(flags)))
     opened.require_intact(afresh=True)
     built = engine_sets(opened)
     for engines in built:
@@ -114,7 +119,7 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
             flags["kv_cache_dtype"] = built[0].record.limits.kv_cache_dtype
         if flags["backend"] == "auto":  # falling back to torch would pass engines that cannot even load
             flags["backend"] = built[0].record.target_backend
-    models = common.open_models(bundle, flags, slots)
+    models = common.open_models(opened.folder, flags, slots)
     with models.start("off", slots=1) as engine:
         common.encode_all(engine, entries, Options(raw=raw))
     found = findings(opened, models)
@@ -146,3 +151,18 @@ def verify(bundle: Path, prompts: str | None, raw: bool, **flags: Any) -> None:
         click.echo("The bundle's engines were not run. That takes their GPU, seen by torch; see `dflash-trt doctor`.")
     caveat = "" if origin(opened) else " A mistake in dflash-trt's own definition would not have shown."
     click.echo(f"No fault found with {models.backend.description}.{caveat}")
+
+
+def _bundle_to_verify(source: str, flags: dict[str, Any]) -> "Bundle":
+    from dflash_trt.bundle.manifest import Bundle, is_bundle
+    from dflash_trt.named.cache import cached_as
+    from dflash_trt.named.opening import bundle_of
+    from dflash_trt.named.routes import Wishes
+
+    variant = common.variant(flags)
+    cached = [] if variant.flags or is_bundle(Path(source)) else cached_as(source)
+    if len(cached) > 1:
+        raise DFlashError(
+            f"{source} is cached more than once. Name one of {', '.join(own.folder.name for own in cached)}."
+        )
+    return Bundle.open(cached[0].folder) if cached else bundle_of(source, variant, Wishes(flags["backend"]))

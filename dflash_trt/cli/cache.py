@@ -1,6 +1,5 @@
 """`cache`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -36,14 +35,11 @@ def list_bundles() -> None:
 @click.argument("model", required=False)
 def clear(model: str | None) -> None:
     """Remove one model, as `list` names it or its folder, or else all. Hugging Face's own downloads stay."""
-    from dflash_trt.named.cache import cached_bundles
+    from dflash_trt.named.cache import cached_as, cached_bundles
 
-    chosen = cached_bundles()
-    if model is not None:
-        names = {model, str(Path(model).expanduser().resolve())}
-        chosen = [cached for cached in chosen if names & {cached.folder.name, _description(cached)[0]}]
-        if not chosen:
-            raise DFlashError(f"{model} is not in the cache. `dflash-trt cache list` shows what is.")
+    chosen = cached_bundles() if model is None else cached_as(model)
+    if model is not None and not chosen:
+        raise DFlashError(f"{model} is not in the cache. `dflash-trt cache list` shows what is.")
     freed = 0
     for cached in chosen:
         with cached.locked():

@@ -1,5 +1,7 @@
 """`chat`."""
 
+import os
+import select
 import sys
 import time
 from collections.abc import Iterator
@@ -17,6 +19,9 @@ from dflash_trt.text.prompts import Message
 if TYPE_CHECKING:
     from dflash_trt.base.options import Options
     from dflash_trt.runtime.engine import Engine
+
+HELP = "Type a message. Ctrl-C stops an answer, /clear starts over, /help shows this, and /exit or Ctrl-D ends."
+PASTING_S = 0.02  # nobody types the next line so soon
 
 
 @click.command()
@@ -38,10 +43,13 @@ def chat(bundle: str, system: str | None, **flags: Any) -> None:
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     history = opening
     with engine:
-        log.info("Type a message. Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D ends.")
+        log.info(HELP)
         for line in _typed_lines():
             if line == "/clear":
                 history = opening
+                continue
+            if line in ("/help", "/?"):
+                click.echo(HELP)
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
@@ -54,32 +62,34 @@ def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401, which gives `input` editing and history
     with suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/exit":
+        while (line := _typed_or_pasted().strip()) != "/exit":
             if line:
                 yield line
 
 
+def _typed_or_pasted() -> str:
+    """Lines that reach a terminal together are one message. From a pipe, each is a message of its own."""
+    if not sys.stdin.isatty():
+        return input()
+    lines = [input("> ")]
+    while os.name == "posix" and select.select([sys.stdin], [], [], PASTING_S)[0]:
+        lines.append(input())
+    return "\n".join(lines)
+
+
 def _answer(engine: "Engine", messages: list[Message], options: "Options") -> Message:
     """Print the answer, with its reasoning dimmed, and give as much as there was of it."""
-    from dflash_trt.text.chat.parsing import AnswerParser, Text
-    from dflash_trt.text.chat.tools import NO_TOOLS
-
     template = engine.template_defaults | dict(options.chat_template_kwargs or {})
     ids, started = engine.chat.encode(messages, (), template, keep_text=True), time.perf_counter()
-    texts, results = {"reasoning": "", "content": ""}, []
+    reasoning, content, result = "", "", None
     with suppress(KeyboardInterrupt), engine.stream(ids, options) as stream:
-        parser = AnswerParser(engine.chat, ids, options, NO_TOOLS, engine.job(ids, options).stop_ids)
         for update in stream:
-            results += [update.result] if update.result else []
-            for part in parser.push(
-                update.token_ids, update.text, update.result.finish_reason if update.result else None
-            ):
-                assert isinstance(part, Text)
-                gap = "\n" * (part.kind == "content" and bool(texts["reasoning"]) and not texts["content"])
-                click.secho(gap + common.printable(part.text), dim=part.kind == "reasoning", nl=False)
-                texts[part.kind] += part.text
+            reasoning, result = reasoning + update.reasoning, update.result
+            click.secho(common.printable(update.reasoning), dim=True, nl=False)
+            gap = "\n" * bool(reasoning and update.content and not content)
+            click.echo(gap + common.printable(update.content), nl=False)
+            content += update.content
     click.echo()
-    if results:
-        log.info("(%s)", statistics_line(results, time.perf_counter() - started))
-    thought = {"reasoning_content": texts["reasoning"]} if texts["reasoning"] else {}
-    return {"role": "assistant", "content": texts["content"], **thought}
+    if result:
+        log.info("(%s)", statistics_line([result], time.perf_counter() - started))
+    return {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})

@@ -18,6 +18,7 @@ from dflash_trt.text.prompts import Entry
 if TYPE_CHECKING:
     from dflash_trt.base.options import Options
     from dflash_trt.bundle.manifest import Bundle
+    from dflash_trt.named.cache import Variant
     from dflash_trt.named.routes import Routes
     from dflash_trt.runtime.engine import Engine
     from dflash_trt.runtime.loading import Models
@@ -63,6 +64,7 @@ def _read_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     if not values:
         raise DFlashError(f"{path} has no settings for `{ctx.command.name}`. Is it meant for another command?")
     flags = {p.opts[0].lstrip("-"): p for p in ctx.command.params if p.name != "config"}
+    flags = ({"model": flags["bundle"]} if "bundle" in flags else {}) | flags
     opposites = {opposite.lstrip("-"): name for name, p in flags.items() for opposite in p.secondary_opts}
     ctx.default_map = {}
     for key, value in values.items():
@@ -88,6 +90,11 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 
 bundle_argument = click.argument("bundle", type=click.Path(path_type=Path))
+revision_options = stacked(
+    click.option("--revision", help="The model's branch, tag or commit on the hub."),
+    click.option("--draft-revision", help="The drafter's branch, tag or commit on the hub."),
+)
+threads_option = click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]")
 model_argument = stacked(
     click.argument("bundle", metavar="MODEL|BUNDLE", type=click.Path()),
     click.option(
@@ -96,6 +103,7 @@ model_argument = stacked(
         help="The drafter for a MODEL, or none to draft by lookup alone.  [default: its known one, if it has one]",
     ),
     click.option("--quantize", type=click.Choice(QUANTIZE_CHOICES), help="Quantise a MODEL's weights."),
+    revision_options,
 )
 config_option = click.option(
     "--config",
@@ -158,7 +166,13 @@ runtime_options = stacked(
         help="Also draft by repeating the request's own text.  [default: with auto, or if there is no drafter]",
     ),
     limit_options,
-    click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]"),
+    click.option(
+        "--chat-template",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="A Jinja template to use in place of the model's own.",
+    ),
+    threads_option,
     click.option("--cuda-graphs/--no-cuda-graphs", default=True, help="Replay rounds as CUDA graphs on a GPU."),
     click.option(
         "--quantize-activations",
@@ -206,9 +220,16 @@ def _open_routes(source: str | Path, flags: dict[str, Any], default_slots: int |
     from dflash_trt.named.routes import Wishes
 
     names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs", "quantize_activations")
+    names += ("chat_template",)
     pool = PoolWishes(flags["max_total_tokens"], flags["kv_cache_dtype"])
     wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots, pool=pool)
-    return open_routes(source, flags.get("draft"), flags.get("quantize"), wishes)
+    return open_routes(source, variant(flags), wishes)
+
+
+def variant(flags: dict[str, Any]) -> "Variant":
+    from dflash_trt.named.cache import Variant
+
+    return Variant(*map(flags.get, ("draft", "quantize", "revision", "draft_revision")))
 
 
 def open_models(source: str | Path, flags: dict[str, Any], default_slots: int) -> "Models":
@@ -231,11 +252,13 @@ def start(
 
 def sampling_defaults(source: str, bundle: "Bundle", generation_config: str | None) -> dict[str, Any]:
     from dflash_trt.named.preparing import is_model
-    from dflash_trt.runtime.sampling_defaults import checkpoints_sampling
+    from dflash_trt.runtime.sampling_defaults import checkpoints_sampling, has_generation_config
 
     is_wanted = generation_config == "auto" if generation_config else is_model(source)
     defaults = checkpoints_sampling(bundle) if is_wanted else {}
-    if defaults:
+    if is_wanted and not has_generation_config(bundle):
+        log.info("The checkpoint has no generation_config.json, so sampling is at temperature 1 unless a request says.")
+    elif defaults:
         log.info("Sampling as the checkpoint says: %s.", ", ".join(f"{name} {n:g}" for name, n in defaults.items()))
     return defaults
 

@@ -44,6 +44,7 @@ EXTRAS = {"serve": "fastapi", "bench": "datasets", "dynamo": "ai-dynamo"}
     metavar="GB",
     help="Say whether it fits a card with this much memory, and if not, what would.",
 )
+@common.revision_options
 @common.limit_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @common.config_option
@@ -51,6 +52,8 @@ def inspect(
     source: str,
     draft: str | None,
     quantize: str | None,
+    revision: str | None,
+    draft_revision: str | None,
     gpu_memory: int | None,
     max_model_len: int | None,
     max_num_seqs: int | None,
@@ -61,13 +64,17 @@ def inspect(
     """Show a bundle's or a checkpoint's settings, and the memory that it needs. No weights are read."""
     from dflash_trt.bundle.limits import Limits, PoolWishes
     from dflash_trt.bundle.manifest import MANIFEST
+    from dflash_trt.checkpoints.checkpoint import Checkpoint
+    from dflash_trt.checkpoints.known import named_drafter
     from dflash_trt.runtime.sizing.choice import largest_limits
     from dflash_trt.runtime.sizing.summary import describe_bundle, describe_checkpoint, describe_memory, describe_pair
 
     if is_checkpoint := not (Path(source).expanduser() / MANIFEST).exists():
-        summary, footprint = describe_pair(source, draft) if draft else describe_checkpoint(source)
-    elif draft:
-        raise DFlashError(f"{source} is a bundle, which has its drafter already. Leave out --draft.")
+        config = Checkpoint(source, revision).config
+        drafter = Checkpoint(draft, draft_revision).config if draft and named_drafter(draft) else None
+        summary, footprint = describe_pair(config, drafter) if drafter else describe_checkpoint(config)
+    elif draft or revision or draft_revision:
+        raise DFlashError(f"{source} is a bundle, which has its drafter already. Leave out --draft and the revisions.")
     else:
         summary, footprint = describe_bundle(source)
     footprint = replace(footprint, quantization=quantize or footprint.quantization)

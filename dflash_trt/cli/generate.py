@@ -54,6 +54,9 @@ def generate(bundle: str, prompt: str | None, prompts: str | None, as_json: bool
 
     MODEL is a Hugging Face id or a checkpoint's folder. BUNDLE is a folder that `export` wrote.
     """
+    configured = (click.get_current_context().default_map or {}).get("bundle", bundle)
+    if prompt is None and prompts is None and configured != bundle:  # the only argument is then the prompt
+        bundle, prompt = configured, bundle
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     entries = read_prompts(prompts, flags["prompts_format"]) if prompts is not None else [Entry(prompt or "", "")]

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder, fingerprint
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import explaining_write_errors, remove_abandoned, remove_folder
+from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.checkpoint import is_hub_id
 
 _NAMING = 2  # part of every name since release 0.2.0. With another, all models would be exported again
@@ -21,18 +23,34 @@ def bundles_folder() -> Path:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """The flags that say what is exported for a model's name."""
+
+    draft: str | None = None
+    quantize: str | None = None
+    revision: str | None = None
+    draft_revision: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that are given."""
+        return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value]
+
+
+@dataclass(frozen=True)
 class CachedBundle:
     """Its folder is named MODEL-SETTINGS.FILES. The last part changes when a local checkpoint's files do."""
 
     folder: Path
 
     @classmethod
-    def of(cls, model: str, draft: str | None, quantize: str | None, dtype: str) -> "CachedBundle":
+    def of(cls, model: str, variant: Variant, dtype: str) -> "CachedBundle":
+        draft, revisions = variant.draft, [variant.revision, variant.draft_revision]
         sources = [
             source if is_hub_id(source) else Path(source).expanduser().resolve() for source in (model, draft) if source
         ]
         label = re.sub(r"[^\w.-]", "_", Path(sources[0]).name, flags=re.ASCII).lstrip(".")[:80]
-        settings = fingerprint(sources, quantize, dtype, _NAMING)[:8]
+        settings = fingerprint(sources, variant.quantize, dtype, _NAMING, *revisions * any(revisions))[:8]
         files = fingerprint([_files_of(source) for source in sources if isinstance(source, Path)])[:8]
         return cls(bundles_folder() / f"{label}-{settings}.{files}")
 
@@ -69,9 +87,22 @@ class CachedBundle:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
 
+    @property
+    def model(self) -> str | None:
+        """None if it is damaged."""
+        with suppress(DFlashError):
+            return Bundle.open(self.folder).manifest.target_source.name
+        return None
+
 
 def cached_bundles() -> list[CachedBundle]:
     return [CachedBundle(path) for path in sorted(bundles_folder().glob("[!.]*")) if path.is_dir()]
+
+
+def cached_as(name: str) -> list[CachedBundle]:
+    """By a model's name or folder, or by the name of a folder in the cache."""
+    names = {name, str(Path(name).expanduser().resolve())}
+    return [cached for cached in cached_bundles() if names & {cached.folder.name, cached.model}]
 
 
 def _files_of(checkpoint: Path) -> list[tuple[str, int, int]]:

@@ -1,15 +1,20 @@
 """Opening a bundle, or a model by its name."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dflash_trt.api import default_dtype
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import find_gpu
+from dflash_trt.base.files import read_text
 from dflash_trt.bundle.limits import PoolWishes
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.named.cache import Variant
 from dflash_trt.named.preparing import is_model, prepared
 from dflash_trt.named.routes import Routes, Wishes
 from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
+from dflash_trt.runtime.sizing.choice import chosen_limits
+from dflash_trt.text.tokenizer import MAX_TEMPLATE_BYTES
 
 
 def load(
@@ -31,24 +36,33 @@ def load(
     kv_cache_dtype: str = "auto",
     cache_ram: float | None = None,
     quantize_activations: bool = False,
+    revision: str | None = None,
+    draft_revision: str | None = None,
+    chat_template: str | Path | None = None,
 ) -> Engine:
     """Load a bundle, or a model by its hub id or folder. The arguments are the command line's flags."""
     pool = PoolWishes(max_total_tokens, kv_cache_dtype)
     wishes = Wishes(backend, max_model_len, max_num_seqs, threads, cuda_graphs, 1, pool, quantize_activations)
+    wishes = replace(wishes, chat_template=Path(chat_template).expanduser() if chat_template else None)
     queueing: dict[str, Any] = {"prefix_caching": prefix_caching, "cache_ram": cache_ram, "max_queued": max_queued}
-    _, routes = open_routes(bundle, draft, quantize, wishes)
+    _, routes = open_routes(bundle, Variant(str(draft) if draft else None, quantize, revision, draft_revision), wishes)
     return routes.start(lambda models: models.start(speculation, verify_rows, lookup=lookup, **queueing))
 
 
-def open_routes(
-    source: str | Path, draft: str | Path | None, quantize: str | None, wishes: Wishes
-) -> tuple[Bundle, Routes]:
-    gpu = None if wishes.backend == "onnxruntime" else find_gpu()
+def open_routes(source: str | Path, variant: Variant, wishes: Wishes) -> tuple[Bundle, Routes]:
+    if wishes.chat_template:  # a wrong path shows before the long load
+        read_text(wishes.chat_template, MAX_TEMPLATE_BYTES)
+    bundle = bundle_of(source, variant, wishes)
+    return bundle, Routes(bundle, is_model(source), wishes.gpu(), wishes)
+
+
+def bundle_of(source: str | Path, variant: Variant, wishes: Wishes) -> Bundle:
     if is_model(source):
-        sizes = wishes.max_model_len, wishes.slots_to_size_for, wishes.pool
-        bundle = prepared(str(source), str(draft) if draft else None, quantize, gpu, *sizes)
-    else:
-        bundle = Bundle.open(source)
-        if draft or quantize:
-            raise DFlashError(f"{source} is a bundle, which is exported already. Leave out --draft and --quantize.")
-    return bundle, Routes(bundle, is_model(source), gpu, wishes)
+        gpu = wishes.gpu()
+        sizes = gpu, wishes.max_model_len, wishes.slots_to_size_for, wishes.pool
+        dtype = default_dtype() if gpu else "float32"
+        return prepared(str(source), variant, lambda footprint: chosen_limits(footprint, *sizes), dtype)
+    bundle = Bundle.open(source)
+    if variant.flags:
+        raise DFlashError(f"{source} is a bundle, which is exported already. Leave out {' and '.join(variant.flags)}.")
+    return bundle

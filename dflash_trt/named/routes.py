@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from dflash_trt.backends.choice import ENGINE_BACKENDS, obstacles
 from dflash_trt.base.errors import DFlashError, SettingError
-from dflash_trt.base.machine import Gpu, release_memory
+from dflash_trt.base.machine import Gpu, find_gpu, release_memory
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import DEFAULT_POOL, KV_CACHE_DTYPES, Limits, PoolWishes
 from dflash_trt.bundle.manifest import Bundle
@@ -38,6 +39,10 @@ class Wishes:
     default_slots: int | None = 1
     pool: PoolWishes = DEFAULT_POOL
     quantize_activations: bool = False
+    chat_template: Path | None = None
+
+    def gpu(self) -> Gpu | None:
+        return None if self.backend == "onnxruntime" else find_gpu()
 
     @property
     def slots_to_size_for(self) -> int | None:
@@ -50,14 +55,16 @@ class Routes:
 
     def __init__(self, bundle: Bundle, is_cached: bool, gpu: Gpu | None, wishes: Wishes) -> None:
         self._bundle, self._is_cached, self._gpu, self._wishes = bundle, is_cached, gpu, wishes
-        self._notes = RouteNotes(bundle, gpu, replace(wishes, backend="", threads=None)) if gpu else None
+        self._notes = (
+            RouteNotes(bundle, gpu, replace(wishes, backend="", threads=None, chat_template=None)) if gpu else None
+        )
 
     def start(self, start: Callable[[Models], Started]) -> Started:
         """`start` is part of the attempt, since engines can fail as late as their first round."""
         backends = self._in_order()
         for backend in backends:
             try:
-                started = start(self._open(backend))
+                started = start(self._with_its_template(self._open(backend)))
             except SettingError:
                 raise
             except Exception as error:  # TensorRT, CUDA and Triton each fail in their own way
@@ -70,6 +77,11 @@ class Routes:
                 return started
             release_memory()
         raise AssertionError("the last backend has returned or raised")
+
+    def _with_its_template(self, models: Models) -> Models:
+        if self._wishes.chat_template:
+            models.tokenizer.use_chat_template(self._wishes.chat_template)
+        return models
 
     def _in_order(self) -> list[str]:
         """If all have failed before, torch is tried again, and so says why."""

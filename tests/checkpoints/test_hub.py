@@ -61,3 +61,13 @@ def test_files_that_were_never_fetched_are_not_blamed_on_the_model(snapshot, tmp
         path.unlink()
     with pytest.raises(DFlashError, match="hub may be unreachable"):
         export_bundle(MODEL, PAIR / "drafter", tmp_path / "bundle")
+
+
+def test_a_revision_is_run_by_name_and_cached_apart(snapshot, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("DFLASH_TRT_CACHE", str(tmp_path / "cache"))
+    file_download._cache_commit_hash_for_specific_revision(str(snapshot.parents[1]), "v1", COMMIT)
+    flags = ("Hi", "--speculation", "off", "--max-new-tokens", 4)
+    assert run("generate", MODEL, *flags, "--revision", "v1").stdout == run("generate", MODEL, *flags).stdout
+    assert len(list((tmp_path / "cache" / "bundles").glob("sharded-*"))) == 2
+    for command in ("inspect", "serve", "chat", "verify"):
+        assert "cannot be fetched" in run(command, MODEL, "--revision", "v2", status=1).stderr

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pty
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -92,7 +93,7 @@ def test_on_a_gpu_the_engines_are_built_once(target, monkeypatch):
         with load(target, speculation="chain") as engine:
             assert "tensorrt" in engine.backend
             assert engine.generate(ROW["prompt"], Options(max_new_tokens=48)).token_ids == ROW["token_ids"]
-    assert [path.name[-5:] for path in builds] == ["512x8"]
+    assert [path.name[-5:] for path in builds] == ["512x4"]
 
 
 @pytest.mark.parametrize(
@@ -174,3 +175,39 @@ def test_a_complete_cache_serves_from_a_read_only_file_system(run, target, monke
     monkeypatch.setattr(os, "open", read_only)  # permissions would not stop root
     assert run("generate", target, "Hi", *CHAIN).stdout == first
     assert "Read-only file system" in run("generate", target, "Hi", "--quantize", "int8", status=1).stderr
+
+
+def test_verify_takes_a_models_name_and_a_folder_that_the_cache_lists(run, target):
+    run("generate", target, "Hi", *CHAIN)
+    (cached,) = cached_bundles()
+    for name in (target, cached.folder.name):
+        assert "No fault found" in run("verify", name).stdout
+    assert cached_bundles() == [cached]
+
+
+def test_one_flag_means_the_same_in_every_command(run, target, tmp_path):
+    run("export", "--model", target, "--draft", "none", "--output", tmp_path / "alone")
+    assert "drafter" not in run("inspect", target, "--draft", "none", "--json").stdout
+    (tmp_path / "own.toml").write_text(f'model = "{tmp_path / "alone"}"\nspeculation = "off"\nmax-new-tokens = 5')
+    expected = run("generate", tmp_path / "alone", "Hi", "--speculation", "off", "--max-new-tokens", 5).stdout
+    assert run("generate", "--config", tmp_path / "own.toml", "Hi").stdout == expected
+
+
+def test_a_model_without_a_generation_config_is_sampled_and_says_so(run, target):
+    (target / "generation_config.json").unlink()
+    flags = ("--speculation", "off", "--max-new-tokens", 20, "--seed", 1)
+    sampled, greedy = (run("chat", target, *flags, *more, stdin="Hi\n/help") for more in ((), ("--temperature", 0)))
+    assert "temperature 1" in sampled.stderr and sampled.stdout != greedy.stdout
+    assert sampled.stdout.endswith("Ctrl-D ends.\n")
+
+
+def test_lines_that_are_pasted_together_are_one_message():
+    ours, theirs = pty.openpty()
+    script = "from dflash_trt.cli.chat import _typed_lines; import sys; print(list(_typed_lines()), file=sys.stderr)"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=theirs, stdout=theirs, stderr=subprocess.PIPE) as chat:
+        for typed in (b"one\ntwo\n", b"/exit\n"):
+            shown = b""
+            while not shown.endswith(b"> "):
+                shown += os.read(ours, 1024)
+            os.write(ours, typed)
+        assert chat.stderr.read().endswith(b"['one\\ntwo']\n")

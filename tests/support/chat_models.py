@@ -1,12 +1,15 @@
 """A byte-level tokenizer with any family's template and control tokens, and ways to read and constrain its answers."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 from dflash_trt import Options
 from dflash_trt.backends.abilities import Abilities
+from dflash_trt.decode.outcome import Outcome
+from dflash_trt.runtime.answer import Answer
 from dflash_trt.runtime.jobs import JobMaker
 from dflash_trt.text.chat.model import ChatModel
-from dflash_trt.text.chat.parsing import AnswerParser, Text
+from dflash_trt.text.chat.parsing import AnswerParser
 from dflash_trt.text.tokenizer import Tokenizer
 from tests.support.pairs import REFERENCE
 
@@ -22,19 +25,25 @@ def chat_model(template, control=(), added=()):
     return ChatModel(tokenizer)
 
 
-def parsed(model, prompt_ids, text, use, options=None, cuts=(), ending="stop"):
-    """(reasoning, content, calls), when the answer's tokens come in pieces that end at `cuts`."""
-    parser = AnswerParser(model, prompt_ids, options or Options(), use, {END})
-    tokens = model.tokenizer.continuation(text) + [END] * (ending == "stop")
-    edges, parts = [0, *sorted(cuts), len(tokens)], []
-    for number in range(1, len(edges)):
-        parts += parser.push(
-            tokens[edges[number - 1] : edges[number]], "", ending if number == len(edges) - 1 else None
-        )
-    texts = [
-        "".join(p.text for p in parts if isinstance(p, Text) and p.kind == kind) for kind in ("reasoning", "content")
-    ]
-    return *texts, [(part.name, part.arguments) for part in parts if not isinstance(part, Text)]
+def answered(model, prompt_ids, text, use, options=None, cuts=(), ending="stop"):
+    """The result, when the answer's tokens come in rounds that end at `cuts`. The text may be given as tokens."""
+    tokens = (model.tokenizer.continuation(text) if isinstance(text, str) else text) + [END] * (ending == "stop")
+    options, sent = options or Options(), []
+    parser = AnswerParser(model, prompt_ids, options, use)
+    answer = Answer(prompt_ids, options, len(tokens), frozenset({END}), model.tokenizer.decode, sent.append, parser)
+    answer.note_admission(0)
+    for start, end in pairwise([0, *sorted(cuts), len(tokens)]):
+        if tokens[start:end]:
+            answer.take(Outcome(tokens[start:end], True, True, [], (0, 0)), 0, 0)
+    answer.deliver()
+    assert "".join(update.content for update in sent) == sent[-1].result.content
+    return sent[-1].result
+
+
+def parsed(*arguments, **keywords):
+    """(reasoning, content, calls)."""
+    result = answered(*arguments, **keywords)
+    return result.reasoning, result.content, [(call.name, call.arguments) for call in result.tool_calls]
 
 
 def job_maker(model):
