@@ -19,7 +19,7 @@ REFERENCE = ROOT / "tests" / "data" / "reference"
 QUANTISED = ROOT / "tests" / "data" / "quantised"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
 HYBRID = "qwen3_5"
-WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe")
+WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "qwen3_next")
 SEQUENTIAL = ("dspark", "domino")
 WITH_WINDOWS = ("gemma4", "muse_glimmer", "gpt_oss")
 

@@ -1,5 +1,9 @@
 """Matrices: single, fused, and the output head."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -82,18 +86,39 @@ class ExactLinear(Linear):
         return torch.float32
 
 
+@dataclass(frozen=True)
+class ByHead:
+    """One matrix of a checkpoint that holds all of a fused one's sections for each head in turn."""
+
+    name: str
+    heads: int
+    order: tuple[int, ...]  # of the sections within a head
+
+    def arranged(self, sections: list[int], stored: Tensor) -> Tensor:
+        parts = stored.unflatten(0, (self.heads, -1)).split([sections[own] // self.heads for own in self.order], dim=1)
+        return torch.cat([parts[self.order.index(section)].flatten(0, 1) for section in range(len(sections))])
+
+
 class FusedLinear(Linear):
     """Several projections of one input as one matrix. `outputs` has their names in the checkpoint and their sizes."""
 
-    def __init__(self, inputs: int, outputs: dict[str, int], bias: bool = False) -> None:
+    stored_as: ByHead | None = None
+
+    def __init__(self, inputs: int, outputs: dict[str, int], bias: bool = False, sections: Sequence[int] = ()) -> None:
+        """`sections` are the runs of outputs that each have all the heads, if a projection holds several."""
         super().__init__(inputs, sum(outputs.values()), bias)
-        self.outputs = outputs
+        self.outputs, self._sections = outputs, list(sections or outputs.values())
 
     def parts(self, x: Tensor) -> tuple[Tensor, ...]:
         return self(x).split(list(self.outputs.values()), dim=-1)
 
+    def sections(self, size: int) -> list[int]:
+        return self._sections
+
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
         parent, _, leaf = name.rsplit(".", 2)
+        if stored := self.stored_as:
+            return Source({f"{parent}.{stored.name}.{leaf}": shape}, partial(stored.arranged, self._sections))
         return Source({f"{parent}.{part}.{leaf}": (rows, *shape[1:]) for part, rows in self.outputs.items()})
 
 

@@ -11,6 +11,7 @@ from dflash_trt.models.targets.qwen3 import Qwen3
 from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Text
 from dflash_trt.models.targets.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
 from dflash_trt.models.targets.qwen3_moe import Qwen3Moe
+from dflash_trt.models.targets.qwen3_next import Qwen3Next
 
 FAMILIES: dict[str, type[TargetSettings]] = {
     "llama": Llama,
@@ -21,6 +22,7 @@ FAMILIES: dict[str, type[TargetSettings]] = {
     "qwen3_5_text": Qwen35Text,
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_5_moe_text": Qwen35MoeText,
+    "qwen3_next": Qwen3Next,
     "granitemoe": GraniteMoe,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4Text,
