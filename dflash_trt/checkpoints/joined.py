@@ -67,7 +67,7 @@ class JoinedTensors:
                     f"{self._source}: `{part}` is missing, or has another shape than the other experts. "
                     "Download the checkpoint again."
                 )
-        self._parts[f"{layer}.{joined}"] = parts
+        self._parts[f"{layer}.{joined}"] = [self._own_names[part] for part in parts]
         self.shapes[f"{layer}.{joined}"] = (experts, len(matrices) * shape[0], shape[1])
 
 

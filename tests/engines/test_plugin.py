@@ -142,7 +142,7 @@ def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(
     result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
     assert (
-        plugins.calls["DeltaStep", is_stored] == 3 * 3 * (name == "qwen3_5_moe")
+        plugins.calls["DeltaStep", is_stored] == 3 * 2 * (name == "qwen3_5_moe")
         and plugins.calls["PagedKvAttend", is_stored]
     )
     assert (plugins.calls["ExpertLists", is_stored], plugins.calls["RoutedProduct", is_stored]) == (3 * 4, 3 * 8)

@@ -14,7 +14,7 @@ import torch
 from dflash_trt import DFlashError, Options, load
 from dflash_trt.checkpoints import known
 from dflash_trt.named import preparing
-from dflash_trt.named.cache import cached_bundles
+from dflash_trt.named.cache import Variant, cached_bundles
 from dflash_trt.runtime.sizing import choice as sizing
 from dflash_trt.verify.building import Builds
 from tests.support.pairs import ROOT, copy_pair, edit_json, recorded
@@ -86,7 +86,7 @@ def test_a_known_drafter_that_does_not_suit_is_left_out_and_a_given_one_is_refus
 def test_on_a_gpu_the_engines_are_built_once(target, monkeypatch):
     tensorrt.install(monkeypatch)
     builds, build = [], Builds.build
-    monkeypatch.setattr(preparing, "default_dtype", lambda: "float32")
+    monkeypatch.setattr("dflash_trt.named.opening.default_dtype", lambda: "float32")
     monkeypatch.setattr(Builds, "by_speed", lambda builds: [builds.records[-1].attention, "torch"])
     monkeypatch.setattr(Builds, "build", lambda *arguments: builds.append(build(*arguments)))
     for _ in range(2):
@@ -113,7 +113,7 @@ def test_a_failure_on_the_way_to_engines_ends_on_torch_and_is_not_repeated(targe
 
     failures = []
     tensorrt.install(monkeypatch)
-    monkeypatch.setattr(preparing, "default_dtype", lambda: "float32")
+    monkeypatch.setattr("dflash_trt.named.opening.default_dtype", lambda: "float32")
     monkeypatch.setattr("dflash_trt.engines.build._forms_of_attention", lambda *_: [("native", False)])
     monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)
     monkeypatch.setattr(broken, fail)
@@ -131,7 +131,7 @@ def test_limits_suit_the_card_and_a_refusal_says_what_would_fit(target, monkeypa
 
     def limits(gigabytes, quantize, length=None):
         monkeypatch.setattr(sizing, "device_memory", lambda _: gigabytes * 10**9)
-        footprint = preparing._planned(str(target), None, quantize, "bfloat16")
+        footprint = preparing._planned(str(target), Variant(quantize=quantize), "bfloat16")
         chosen = sizing.chosen_limits(footprint, SimpleNamespace(device=torch.device("meta")), length, None)
         return chosen.max_model_len, chosen.max_num_seqs, chosen.kv_cache_dtype
 

@@ -65,7 +65,11 @@ class ParameterReader:
             self._pairs.append((key, cast(self._between(tag.end(), end), self._tool.forms_of(key))))
         if tag and tag["function_end"]:
             cursor.at = tag.end()
-        elif self._is_cut_off or not (tag or self._pairs) or not self._goes_on_as_markup(cursor.at):
+        elif (
+            self._is_cut_off
+            or not (self._pairs or (tag and tag["block_end"]))
+            or not self._goes_on_as_markup(cursor.at)
+        ):
             raise UnreadableError
         return as_arguments(self._pairs)
 
