@@ -15,6 +15,10 @@ ENGINES, RECORD = "engines", "record.json"
 RECORD_VERSION = 1
 
 
+def engine_stem(graph: str, rank: int) -> str:
+    return f"{graph}-rank{rank}" if rank else graph
+
+
 class EngineRecord(Record):
     flavour: str
     version: str
@@ -25,6 +29,7 @@ class EngineRecord(Record):
     graph_hashes: dict[str, str]
     files: dict[str, FileRecord]
     embedded: bool = False  # whether the plugin's kernels are stored in the engines
+    ranks: int = 1  # each has an engine of its share of the target
     format_version: int = RECORD_VERSION
 
     @property
@@ -49,7 +54,11 @@ class EngineRecord(Record):
     def folder_name(self) -> str:
         kind = f"{self.flavour}-{self.version}-sm{self.sm}"
         sizes = f"{self.limits.max_model_len}x{self.limits.max_num_seqs}"
-        return f"{kind}-{self.target_backend}-{sizes}" + "-int8" * self.limits.rounds_cache
+        return (
+            f"{kind}-{self.target_backend}-{sizes}"
+            + "-int8" * self.limits.rounds_cache
+            + f"-{self.ranks}ranks" * (self.ranks > 1)
+        )
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, self.model_dump(mode="json"))
@@ -81,6 +90,8 @@ class EngineSet:
         if versions.get(record.flavour) != record.version:
             here = ", ".join(f"{name} {version}" for name, version in versions.items())
             faults.append(f"built with {record.flavour} {record.version}, and this is {here}")
+        if record.ranks != bundle.manifest.ranks:
+            faults.append(f"built for --tensor-parallel-size {record.ranks}")
         if record.sm != sm:
             faults.append(f"built for sm {record.sm}, and this GPU is sm {sm}")
         if record.graph_hashes != {graph: bundle.graph_hash(graph) for graph in bundle.manifest.graphs}:

@@ -1,5 +1,6 @@
 """Reading a bundle's ONNX graphs and the weights that they point to."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.onnx_builder import ONNX_TYPES
 from dflash_trt.bundle import older
 from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.models.shares import Cut, cuts
 from dflash_trt.quant.kinds import KINDS
 from dflash_trt.quant.packed import Packed, in_pairs, nibbles
 from dflash_trt.quant.stored_matrix import CODES, KINDS_OF_CODES, SCALE, ZERO
@@ -26,7 +28,7 @@ def is_transposed(name: str) -> bool:
     return name.endswith(".weight") and ".experts." not in name
 
 
-def transposed_codes(codes: Tensor, kind: str, rows: slice = slice(None)) -> Tensor:
+def transposed_codes(codes: Tensor, kind: str, rows: slice | Tensor = slice(None)) -> Tensor:
     """Those rows of the transpose. Codes of four bits are paired along the last axis, before and after."""
     if KINDS[kind].bits == 8:
         return codes.T[rows].contiguous()
@@ -61,8 +63,11 @@ class StoredWeights:
     """A graph's weights by the torch definition's names, mapped from disk and dequantised on request."""
 
     def __init__(self, bundle: Bundle, graph: str, outputs: slice = slice(None)) -> None:
-        """Of each matrix, only those `outputs` are read."""
-        self._outputs = outputs
+        """Of each matrix, only those `outputs` are read. For one of several ranks, only its share is."""
+        self._outputs, self._cuts = outputs, dict[str, Cut]()
+        if bundle.whole and graph == "target":
+            modules = (manifest.module(graph) for manifest in (bundle.whole, bundle.manifest))
+            self._cuts = cuts(*modules, rank=bundle.rank, ranks=bundle.manifest.ranks)
         initializers = read_graph(bundle, graph).graph.initializers
         self._tensors: dict[str, Any] = {name: value.const_value for name, value in initializers.items()}
         self._path: Path = bundle.path(f"{graph}.weights")
@@ -70,6 +75,9 @@ class StoredWeights:
     def __call__(self, name: str) -> Tensor:
         if packed := self.packed(name):
             return packed.expanded()
+        return cut.of(self._unquantised(name)) if (cut := self._cuts.get(name)) else self._unquantised(name)
+
+    def _unquantised(self, name: str) -> Tensor:
         if name not in self._tensors and (parts := older.earlier_parts(name)):
             return torch.cat(list(map(self, parts)))
         tensor = self._read(name)
@@ -79,15 +87,25 @@ class StoredWeights:
         """The matrix, if it is stored quantised."""
         if (stored := self._tensors.get(name + CODES)) is None:
             return None
-        kind, codes = KINDS_OF_CODES[stored.dtype], self._read(name + CODES)
+        kind, codes, cut = KINDS[KINDS_OF_CODES[stored.dtype]], self._read(name + CODES), self._cuts.get(name)
+        every, width = slice(None), stored.shape[0 if is_transposed(name) else 1]
+        outputs = cut.places if cut and cut.axis == 0 else self._outputs if is_transposed(name) else every
+        inputs = cut.places if cut and cut.axis == 1 and isinstance(cut.places, slice) else slice(0, width)
 
         def by_output(suffix: str) -> Tensor:
             tensor = self._read(name + suffix)
-            tensor = tensor[:, None] if tensor.dim() == 1 else tensor.T if is_transposed(name) else tensor
-            return tensor[self._outputs].contiguous()
+            if tensor.dim() == 1:
+                return tensor[outputs, None].contiguous()
+            tensor = (tensor.T if is_transposed(name) else tensor)[outputs]
+            group = width // tensor.shape[1]
+            starts = torch.arange(inputs.start, inputs.stop, math.gcd(group, inputs.stop - inputs.start))
+            return tensor[:, starts // group].contiguous()
 
-        codes = transposed_codes(codes, kind, self._outputs) if is_transposed(name) else codes
-        return Packed(kind, codes, by_output(SCALE), by_output(ZERO) if name + ZERO in self._tensors else None)
+        if is_transposed(name):
+            codes = transposed_codes(codes[inputs], kind.name, outputs)
+        else:
+            codes = codes[outputs, inputs.start // kind.in_a_byte : inputs.stop // kind.in_a_byte].contiguous()
+        return Packed(kind.name, codes, by_output(SCALE), by_output(ZERO) if name + ZERO in self._tensors else None)
 
     def _read(self, name: str) -> Tensor:
         if name not in self._tensors:

@@ -11,7 +11,7 @@ from torch import nn
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import fingerprint, inside, read_json_object, write_json
-from dflash_trt.base.validation import Record, checked, one_of
+from dflash_trt.base.validation import Record, checked, one_of, without_nulls
 from dflash_trt.bundle import older
 from dflash_trt.bundle.hashes import FileRecord, changed_files
 from dflash_trt.bundle.limits import Limits
@@ -122,6 +122,10 @@ class Manifest(Record):
         return self.drafter.depth if self.drafter else DEPTH_WITHOUT_DRAFTER
 
     @property
+    def ranks(self) -> int:
+        return self.target.ranks
+
+    @property
     def traits(self) -> older.GraphTraits:
         return older.TRAITS[self.format_version]
 
@@ -167,6 +171,16 @@ class Manifest(Record):
         bare = self.model_copy(update={"state": {}})
         return self.model_copy(update={"state": {g: declared_state(bare.module(g)) for g in self._stacks}})
 
+    def with_stored_formats(self) -> "Manifest":
+        """For writing its target again from a bundle, with the codes that are there and nothing rounded anew."""
+        formats = {name: own.format(self.quantization) for name, own in matrices(self.module("target")).items()}
+        changes = {
+            "format_version": FORMAT_VERSION,
+            "quantization": None,
+            "came_quantised": {"target": without_nulls(formats)},
+        }
+        return self.model_copy(update=changes)
+
     def as_stored(self, limits: Limits) -> "Manifest":
         """With the state that a backend keeps within those limits."""
         state = {graph: tuple(map(limits.as_stored, layers)) for graph, layers in self.state.items()}
@@ -199,6 +213,8 @@ class Manifest(Record):
 class Bundle:
     folder: Path
     manifest: Manifest
+    whole: Manifest | None = None  # as it is stored, if `manifest` is that of a rank's share
+    rank: int = 0
 
     @classmethod
     def open(cls, folder: str | Path) -> "Bundle":

@@ -42,6 +42,7 @@ class StackSettings(Record):
     embedding_scale: float = 1.0
     logit_multiplier: float = 1.0
     logit_cap: float | None = None
+    ranks: int = Field(1, exclude=True)  # with more, the sizes above are those of one rank's share
 
     def finished_logits(self, logits: Tensor) -> Tensor:
         """From what the head gives. A target and its drafter share the head, and each finishes it in its own way."""

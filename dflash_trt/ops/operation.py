@@ -68,7 +68,8 @@ class Operation:
     name: str  # which is also its folder's
     examples: tuple[Trial, ...]  # at the sizes of real models, for `doctor` and for compiling without a GPU
     in_a_round: Callable[[RoundSizes], Trial | None] | None = None  # its trial, if the round itself uses it
-    kernels: tuple[Kernel[Any], ...] = ()  # those that can be plugins. With any, its folder has a `graph.py`
+    kernels: tuple[Kernel[Any], ...] = ()  # those that can be plugins
+    has_nodes: bool = False  # of its own in ONNX, which the `graph.py` of its folder lists
 
 
 class Operating(nn.Module):

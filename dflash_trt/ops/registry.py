@@ -11,6 +11,7 @@ from dflash_trt.ops.gate.operation import GATE
 from dflash_trt.ops.lookup.operation import LOOKUP
 from dflash_trt.ops.norm.operation import NORM
 from dflash_trt.ops.product.operation import PRODUCT
+from dflash_trt.ops.rank_sum.operation import RANK_SUM
 from dflash_trt.ops.sampling.operation import SAMPLING
 from dflash_trt.ops.tree.operation import TREE
 
@@ -27,6 +28,7 @@ OPERATIONS = (
     SAMPLING,
     TREE,
     LOOKUP,
+    RANK_SUM,
 )
 
 PLUGIN_KERNELS = tuple(kernel for operation in OPERATIONS for kernel in operation.kernels)
@@ -35,5 +37,7 @@ PLUGIN_KERNELS = tuple(kernel for operation in OPERATIONS for kernel in operatio
 @cache
 def our_nodes() -> dict[str, "Node"]:
     """By name. They are imported only now, since running on torch needs no ONNX."""
-    modules = [import_module(f"dflash_trt.ops.{operation.name}.graph") for operation in OPERATIONS if operation.kernels]
+    modules = [
+        import_module(f"dflash_trt.ops.{operation.name}.graph") for operation in OPERATIONS if operation.has_nodes
+    ]
     return {node.name: node for module in modules for node in module.NODES}

@@ -1,7 +1,7 @@
 """No kernel is trusted. On the device at hand, each is checked against its torch function and timed against it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
@@ -9,6 +9,7 @@ from itertools import pairwise
 from statistics import median
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
@@ -75,6 +76,15 @@ def verdict_on(
     """The fastest candidate that is right. Unless `afresh`, what an earlier start found on this device stands."""
     if reason := obstacle(device):
         return Verdict(TORCH, reason)
+    with ExitStack() as turn:
+        with suppress(OSError):  # ranks take turns, so that those with the same card reach the same verdict
+            turn.enter_context(FileLock(cache_folder() / "trials" / ".lock"))
+        return _decided(trial, _showings(trial, dtype, device, may_round, afresh))
+
+
+def _showings(
+    trial: Trial, dtype: torch.dtype, device: torch.device, may_round: bool, afresh: bool
+) -> dict[str, Showing]:
     libraries = [name for name, module in trial.libraries(may_round).items() if find_spec(module)]
     cases, showings = cache(lambda: trial.cases(dtype, device)), {}
     for candidate in (TORCH, TRITON, *libraries):
@@ -97,7 +107,7 @@ def verdict_on(
             write_json(path, showings[candidate].model_dump())
         if device.type != "cpu":
             torch.cuda.synchronize()  # which raises if CUDA is now broken, so that no other candidate gets the blame
-    return _decided(trial, showings)
+    return showings
 
 
 def _showing(cases: Sequence[Case], candidate: str, device: torch.device, least_tolerance: float) -> Showing:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.settings import StackSettings
+from dflash_trt.ops.rank_sum.rank_sum import RankSum
 
 
 class DecoderLayer(nn.Module):
@@ -16,14 +17,17 @@ class DecoderLayer(nn.Module):
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
         self.mlp = mlp
+        self.summed = RankSum(settings.ranks)
 
     def forward(self, hidden: Tensor, *context: Any) -> Tensor:
         """hidden [B, S, H]. The `context` is for the attention."""
-        return self.finish(hidden, self.self_attn(self.input_layernorm(hidden), *context))
+        return self.finish(hidden, self.summed(self.self_attn(self.input_layernorm(hidden), *context)))
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         normed, hidden = self.post_attention_layernorm.of_sum(hidden, attended)
-        return self.mlp.added_to(hidden, normed) if isinstance(self.mlp, Mlp) else hidden + self.mlp(normed)
+        if isinstance(self.mlp, Mlp) and self.summed.ranks == 1:
+            return self.mlp.added_to(hidden, normed)
+        return hidden + self.summed(self.mlp(normed))
 
 
 class SandwichLayer(DecoderLayer):
@@ -41,4 +45,4 @@ class SandwichLayer(DecoderLayer):
         return hidden + self.post_feedforward_layernorm(self.feed_forward(hidden))
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
-        return self.mlp(self.pre_feedforward_layernorm(hidden))
+        return self.summed(self.mlp(self.pre_feedforward_layernorm(hidden)))

@@ -22,6 +22,10 @@ class Convolution(Weighted):
     def __init__(self, spec: DeltaSpec) -> None:
         super().__init__()
         self.filters = nn.Parameter(torch.empty(spec.tail_rows + 1, spec.channels))
+        self._sections = spec.channel_parts
+
+    def sections(self, size: int) -> list[int]:
+        return self._sections
 
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
         rows, channels = shape
@@ -42,7 +46,8 @@ class DeltaNet(Stateful, Weighted, Operating):
         super().__init__()
         self.state, self.spec = state, state.spec
         hidden, heads, value_width = settings.hidden_size, state.value_heads, self.spec.channel_parts[2]
-        self.in_proj = FusedLinear(hidden, {"in_proj_qkv": self.spec.channels, "in_proj_z": value_width})
+        projections = {"in_proj_qkv": self.spec.channels, "in_proj_z": value_width}
+        self.in_proj = FusedLinear(hidden, projections, sections=[*self.spec.channel_parts, value_width])
         self.in_proj_gates = Gates(hidden, {"in_proj_a": heads, "in_proj_b": heads})
         self.conv1d = Convolution(self.spec)
         self.A_log, self.dt_bias = nn.Parameter(torch.empty(heads)), nn.Parameter(torch.empty(heads))

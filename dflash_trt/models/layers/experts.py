@@ -17,6 +17,7 @@ class StackedLinear(Linear):
     """One matrix for each expert, as one weight [experts * outputs, inputs]."""
 
     experts: int
+    is_divided_by_output = False
 
     def __init__(self, sizes: ExpertSizes, inputs: int, outputs: int, bias: bool) -> None:
         super().__init__(inputs, sizes.count * outputs, bias)
@@ -40,6 +41,10 @@ class StackedLinear(Linear):
     def arranged(self, stored: Tensor) -> Tensor:
         return stored.flatten(0, 1)
 
+    def sections(self, size: int) -> list[int]:
+        """Every rank has a part of each expert."""
+        return [size // self.experts] * self.experts if self.is_divided_by_output else [size]
+
 
 class StackedGateUp(StackedLinear):
     def arranged(self, stored: Tensor) -> Tensor:
@@ -53,6 +58,7 @@ class Experts(nn.Module):
         super().__init__()
         self.sizes, gate_up = sizes, StackedLinear if interleaved else StackedGateUp
         self.gate_up_proj = gate_up(sizes, hidden_size, 2 * sizes.width, biased)
+        self.gate_up_proj.is_divided_by_output = True
         self.gated = Gate(GateSpec(sizes.activation, sizes.alpha, sizes.limit))
         self.down_proj = StackedLinear(sizes, sizes.width, hidden_size, biased)
 

@@ -30,6 +30,10 @@ class Weighted(nn.Module):
     def source(self, name: str, shape: tuple[int, ...]) -> Source:
         return Source({name: shape})
 
+    def sections(self, size: int) -> list[int]:
+        """Of the axis, of that size, along which ranks divide its weights. Each rank has a part of every section."""
+        return [size]
+
     def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of this module's weights in a model that computes in `dtype`."""
         return dtype

@@ -13,6 +13,7 @@ from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rope
 from dflash_trt.models.settings import Positions, StackSettings
+from dflash_trt.models.shares import Divider
 from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
@@ -37,6 +38,20 @@ class TargetSettings(StackSettings):
 
     def layer(self, index: int) -> nn.Module:
         return DecoderLayer(self, SelfAttention(self, self.window(index)), Mlp(self))
+
+    def share(self, ranks: int) -> "TargetSettings":
+        return self.model_copy(update=self.divided(Divider(ranks)) | {"ranks": ranks})
+
+    def divided(self, by: Divider) -> dict[str, Any]:
+        """The settings in which a rank's share differs."""
+        sizes: dict[str, Any] = {
+            "heads": by.evenly(self.heads, "attention heads"),
+            "kv_heads": by.or_copied(self.kv_heads, "KV heads"),
+        }
+        if self.experts:
+            width = by.evenly(self.experts.width, "channels of each expert")
+            sizes["experts"] = self.experts.model_copy(update={"width": width})
+        return sizes | {"intermediate_size": by.evenly(self.intermediate_size, "feed-forward channels")}
 
     def full_layers(self) -> StackSettings | None:
         """The settings of the layers without a window, if their heads or their RoPE differ from the others'."""

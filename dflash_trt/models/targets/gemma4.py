@@ -17,6 +17,7 @@ from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import FixedNorm, RMSNorm
 from dflash_trt.models.layers.weighted import Weighted
 from dflash_trt.models.settings import Factor, HeadCount, HeadSize, Positions, StackSettings, Width
+from dflash_trt.models.shares import Divider
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.ops.experts.sizes import ExpertSizes
 
@@ -182,8 +183,8 @@ class LayerWithExperts(Gemma4Layer):
         best, chosen = self.router(rows).topk(self.experts.sizes.chosen)
         shares = best.softmax(-1) * self.router.per_expert_scale[chosen]
         routed = self.experts(self.pre_feedforward_layernorm_2(rows), chosen, shares)
-        dense = self.post_feedforward_layernorm_1(super().feed_forward(hidden))
-        return dense + self.post_feedforward_layernorm_2(routed.view_as(hidden))
+        dense, routed = self.summed.both(self.mlp(self.pre_feedforward_layernorm(hidden)), routed.view_as(hidden))
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
 
 
 class Gemma4(TargetSettings):
@@ -223,6 +224,10 @@ class Gemma4(TargetSettings):
 
     def full_layers(self) -> StackSettings:
         return self.model_copy(update=dict(self.full_attention))
+
+    def divided(self, by: Divider) -> dict[str, Any]:
+        kv_heads = by.or_copied(self.full_attention.kv_heads, "KV heads of full attention")
+        return super().divided(by) | {"full_attention": self.full_attention.model_copy(update={"kv_heads": kv_heads})}
 
     def drafter_defaults(self) -> dict[str, Any]:
         return {"input_embedding_scale": self.embedding_scale}

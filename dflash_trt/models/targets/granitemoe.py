@@ -33,7 +33,7 @@ class DampedLayer(DecoderLayer):
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         hidden = hidden + attended * self.damping
-        return hidden + self.mlp(self.post_attention_layernorm(hidden)) * self.damping
+        return hidden + self.summed(self.mlp(self.post_attention_layernorm(hidden))) * self.damping
 
 
 class GraniteMoe(TargetSettings):

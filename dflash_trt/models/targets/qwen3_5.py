@@ -12,6 +12,7 @@ from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.delta_net import DeltaNet
 from dflash_trt.models.layers.mlp import Gate, Mlp
 from dflash_trt.models.settings import HeadCount, HeadSize, StackSettings
+from dflash_trt.models.shares import Divider
 from dflash_trt.models.state import Recurrent
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.ops.gate.gate import GateSpec
@@ -111,6 +112,12 @@ class Qwen35(TargetSettings):
 
     def feed_forward(self) -> nn.Module:
         return Mlp(self)
+
+    def divided(self, by: Divider) -> dict[str, Any]:
+        state = self.recurrent_state
+        heads = {"key_heads": by.evenly(state.key_heads, "key heads of a recurrent layer")}
+        heads["value_heads"] = state.value_heads // by.ranks
+        return super().divided(by) | {"recurrent_state": state.model_copy(update=heads)}
 
     def stored_name(self, name: str) -> str:
         if name.startswith("layers.") and int(name.split(".")[1]) in self.recurrent_layers:

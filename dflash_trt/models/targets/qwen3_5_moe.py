@@ -1,20 +1,21 @@
 """The Qwen3.5 and 3.6 hybrids with experts, such as 35B-A3B. Every token also goes through one shared expert."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from dflash_trt.models.config import ExpertsConfig
+from dflash_trt.models.config import ExpertsConfig, StackConfig
 from dflash_trt.models.layers.experts import RoutedMlp
 from dflash_trt.models.layers.linear import ExactLinear
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.settings import HeadCount, Width
+from dflash_trt.models.shares import Divider
 from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Config
 from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class Qwen35MoeConfig(ExpertsConfig, Qwen35Config):
-    ignored = ("norm_topk_prob",)
+    ignored: ClassVar[tuple[str, ...]] = ("norm_topk_prob",)
 
     intermediate_size: Width = 1  # it has no dense block
     num_key_value_heads: HeadCount = 2
@@ -33,7 +34,7 @@ class WithSharedExpert(RoutedMlp):
 
 class Qwen35Moe(Qwen35):
     architecture = "Qwen3_5MoeForConditionalGeneration"
-    config_class = Qwen35MoeConfig
+    config_class: ClassVar[type[StackConfig]] = Qwen35MoeConfig
 
     experts: ExpertSizes
     shared_width: Width
@@ -50,6 +51,9 @@ class Qwen35Moe(Qwen35):
 
     def feed_forward(self) -> nn.Module:
         return WithSharedExpert(self)
+
+    def divided(self, by: Divider) -> dict[str, Any]:
+        return {"shared_width": by.evenly(self.shared_width, "channels of the shared expert")} | super().divided(by)
 
 
 class Qwen35MoeText(Qwen35Moe):

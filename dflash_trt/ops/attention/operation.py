@@ -80,4 +80,5 @@ ATTENTION = Operation(
         ),  # with the one above, Gemma's heads
     ),
     kernels=(launches.WRITE, launches.ATTEND, launches.JOIN, launches.PAGED_WRITE, launches.PAGED_ATTEND),
+    has_nodes=True,
 )

@@ -83,4 +83,5 @@ DELTA = Operation(
     examples=(DeltaTrial(_QWEN_27B), CommitTrial(_QWEN_27B)),
     in_a_round=lambda sizes: CommitTrial(sizes.recurrent) if sizes.recurrent else None,
     kernels=(launches.STEP,),
+    has_nodes=True,
 )

@@ -59,4 +59,5 @@ EXPERTS = Operation(
         ExpertsTrial(MatrixFormat(kind=FP4.name, group=32), 32, 4, 5760, 2880),  # gpt-oss-20b
     ),
     kernels=(launches.LIST, launches.ROUTED),
+    has_nodes=True,
 )

@@ -24,6 +24,10 @@ class Path:
     longest: int
     rows: Tensor | None = None  # [B, longest]. A chain's are its first, and need no index.
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.count] if self.rows is None else [self.count, self.rows]
+
     def take(self, by_row: Tensor) -> Tensor:
         """[B, S] or [B, S, n] along the path."""
         if self.rows is None:

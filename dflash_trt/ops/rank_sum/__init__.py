@@ -1,0 +1,1 @@
+"""The sum over ranks."""
