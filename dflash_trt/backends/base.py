@@ -9,13 +9,17 @@ from torch import Tensor
 
 from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.phases import Phases
+from dflash_trt.backends.ranks.followers import Followers
+from dflash_trt.backends.ranks.peers import Peers
 from dflash_trt.backends.runner import GraphRunner
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graph_io import signatures
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.cache.state import ModelState, Stores, new_stores
+from dflash_trt.cache.host import Mover
+from dflash_trt.cache.memories import Memories
+from dflash_trt.cache.state import ModelState, SlotMemory, Stores, new_stores
 from dflash_trt.models.state import Recurrent
 from dflash_trt.ops.operation import TORCH, RoundSizes, Trial
 from dflash_trt.ops.registry import OPERATIONS
@@ -25,6 +29,7 @@ from dflash_trt.ops.trials import Verdict, verdict_on
 class Backend(ABC):
     name: str
     abilities = Abilities()
+    followers: Followers | None = None  # which the first of several ranks has
 
     def __init__(
         self,
@@ -33,7 +38,9 @@ class Backend(ABC):
         device: torch.device,
         cuda_graphs: bool = True,
         with_plugins: bool = False,
+        peers: Peers | None = None,
     ) -> None:
+        self.peers = peers
         self.manifest, self.limits, self.device = manifest.as_stored(limits), limits, device
         self.dtype, self.signatures = manifest.torch_dtype, signatures(self.manifest, with_plugins)
         self.verdicts: dict[Trial, Verdict] = {}
@@ -77,6 +84,18 @@ class Backend(ABC):
         """From now on, engines use the same caches. They must take turns, and reuse no prefix."""
         self._shared_state = {}
 
+    @property
+    def shares_state(self) -> bool:
+        return self._shared_state is not None
+
+    def memories(self, models: Sequence[SlotMemory]) -> Memories:
+        return Memories(models, Mover(self.device, bool(self.runner.stream)), self.runner.upload)
+
+    def close(self) -> None:
+        """End the other ranks, if there are any."""
+        if self.followers:
+            self.followers.close()
+
     def candidate_for(self, trial: Trial) -> str:
         if trial not in self.verdicts:
             self.verdicts[trial] = verdict_on(trial, self.dtype, self.device, self.abilities.rounds_activations)
@@ -110,7 +129,7 @@ class Backend(ABC):
     @property
     def description(self) -> str:
         where = torch.cuda.get_device_name(self.device) if self.device.type != "cpu" else "CPU"
-        return f"{self.name} on {where}"
+        return f"{self.name} on {where}" + f" with {self.manifest.ranks} ranks" * (self.manifest.ranks > 1)
 
     @contextmanager
     def active(self) -> Iterator[None]:

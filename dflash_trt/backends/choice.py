@@ -1,17 +1,20 @@
 """Which backends can run here, and opening one."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import torch
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.backends.ranks.followers import Followers
+from dflash_trt.backends.ranks.peers import Peers
 from dflash_trt.backends.tensorrt.backend import TensorRtBackend
 from dflash_trt.backends.trtllm.backend import TrtLlmBackend
 from dflash_trt.backends.trtllm.library import trtllm_obstacle
 from dflash_trt.base.errors import DFlashError, SettingError
-from dflash_trt.base.machine import Gpu, default_threads, find_gpu
+from dflash_trt.base.machine import Gpu, default_threads, devices_for, find_gpu
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits, PoolWishes
@@ -34,6 +37,8 @@ def obstacles(backend: str, manifest: Manifest | None = None) -> list[str]:
         found.append(obstacle)
     if backend == "onnxruntime" and not find_spec("onnxruntime"):
         found.append("ONNX Runtime is not installed: with Python 3.11 or later, run `pip install onnxruntime`")
+    if backend in ("onnxruntime", "trtllm") and manifest and manifest.ranks > 1:
+        found.append("it has only one rank: use --backend torch, or leave out --tensor-parallel-size")
     if backend == "onnxruntime" and manifest and manifest.dtype == "bfloat16":
         found.append(
             "ONNX Runtime has no bfloat16 kernels for the CPU: export with --dtype float32, or use --backend torch"
@@ -59,30 +64,57 @@ class Route:
         return replace(built, max_total_tokens=self.limits.max_total_tokens)
 
     def open(self, bundle: Bundle, threads: int | None, cuda_graphs: bool, may_round: bool) -> Backend:
+        """With several ranks, this starts the others."""
         if may_round and self.backend != "torch":
             raise SettingError("--quantize-activations needs --backend torch.")
         if self.engines:
             self.engines.require_intact()
-            backend = open_engines(bundle.manifest, self.engines, self.device, cuda_graphs)
+        ranks = bundle.manifest.ranks
+        settings = max(1, (threads or default_threads()) // ranks), cuda_graphs, may_round
+        if ranks == 1:
+            return self.open_own(bundle, *settings, None)
+        others = enumerate(devices_for(ranks, self.device)[1:], 1)
+        followers = Followers(
+            [(replace(self, device=device), replace(bundle, rank=rank), *settings) for rank, device in others],
+            self.device,
+        )
+        with ExitStack() as unless_all_goes_well:
+            unless_all_goes_well.callback(followers.close)
+            backend = self.open_own(bundle, *settings, followers.peers)
+            followers.wait_until_ready()
+            unless_all_goes_well.pop_all()
+        backend.followers = followers
+        return backend
+
+    def open_own(
+        self, bundle: Bundle, threads: int, cuda_graphs: bool, may_round: bool, peers: Peers | None
+    ) -> Backend:
+        """The part that this process runs."""
+        if self.engines:
+            backend = open_engines(bundle.manifest, self.engines, self.device, cuda_graphs, peers)
             backend.limits = replace(backend.limits, max_total_tokens=self.limits.max_total_tokens)
             return backend
         if self.backend == "onnxruntime":
             from dflash_trt.backends.onnxruntime.backend import OnnxRuntimeBackend
 
-            return OnnxRuntimeBackend(bundle, self.limits, threads or default_threads())
+            return OnnxRuntimeBackend(bundle, self.limits, threads)
         from dflash_trt.backends.torch.backend import TorchBackend
         from dflash_trt.bundle.graphs import StoredWeights
 
-        readers = {graph: StoredWeights(bundle, graph) for graph in bundle.manifest.graphs}
-        return TorchBackend(
-            bundle.manifest, readers, self.limits, self.device, threads or default_threads(), cuda_graphs, may_round
-        )
+        readers = {graph: StoredWeights(bundle, graph) for graph in _graphs_of(bundle.manifest, peers)}
+        return TorchBackend(bundle.manifest, readers, self.limits, self.device, threads, cuda_graphs, may_round, peers)
 
 
-def open_engines(manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool = True) -> Backend:
+def open_engines(
+    manifest: Manifest, engines: EngineSet, device: torch.device, cuda_graphs: bool, peers: Peers | None
+) -> Backend:
     if engines.record.target_backend == "trtllm":
         return TrtLlmBackend(manifest, engines, device)
-    return TensorRtBackend(manifest, engines, device, cuda_graphs)
+    return TensorRtBackend(manifest, engines, device, cuda_graphs, _graphs_of(manifest, peers), peers)
+
+
+def _graphs_of(manifest: Manifest, peers: Peers | None) -> tuple[str, ...]:
+    return ("target",) if peers and peers.rank else manifest.graphs
 
 
 def route_for(

@@ -1,5 +1,7 @@
 """The target of any backend that runs the bundle's own graphs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,26 +30,33 @@ class GraphVerifier(Verifier):
     def prefill(
         self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
     ) -> tuple[Tensor | None, Tensor]:
-        backend, (batch, rows) = self._backend, tokens.shape
-        depth, ancestors = chain_layout(batch, rows, tokens.device)
-        if backend.abilities.carries_memory and self._updates.shape[2] and rows > LONGEST_ROUND:
-            depth = torch.where(depth < count[:, None], depth, -1)
-        inputs = (self._embed(tokens), position, depth, ancestors, span)
-        hidden, taps, *updates = backend.run("target", inputs, self.state.tensors(slots))
-        self.state.commit(slots, position, Path(count, rows), next(iter(updates), None), backend.uses("delta"))
-        self.prefilled = hidden
+        self.prefilled, taps = self._read(slots, span, self._embed(tokens), position, count)
         if not wants_logits:
             return None, taps
-        return self._backend.target_logits(take_rows(hidden, count[:, None] - 1))[:, 0], taps
+        return self._backend.target_logits(take_rows(self.prefilled, count[:, None] - 1))[:, 0], taps
+
+    def _read(
+        self, slots: slice, span: Tensor, embeddings: Tensor, position: Tensor, count: Tensor
+    ) -> Sequence[Tensor]:
+        backend, (batch, rows, _) = self._backend, embeddings.shape
+        depth, ancestors = chain_layout(batch, rows, embeddings.device)
+        if backend.abilities.carries_memory and self._updates.shape[2] and rows > LONGEST_ROUND:
+            depth = torch.where(depth < count[:, None], depth, -1)
+        inputs = (embeddings, position, depth, ancestors, span)
+        hidden, taps, *updates = backend.run("target", inputs, self.state.tensors(slots))
+        self.state.commit(slots, position, Path(count, rows), next(iter(updates), None), backend.uses("delta"))
+        return hidden, taps
 
     def prefill_logits(self, index: int, rows: slice) -> Tensor:
         return self._backend.target_logits(self.prefilled[index, None, rows])
 
     def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = (self._embed(tree.tokens), position, tree.depth, tree.ancestors, span)
-        slots, rows = tree.tokens.shape
-        hidden, taps = self._backend.run_round(inputs, self.state.tensors(slice(slots)), self._updates[:slots, :rows])
+        hidden, taps = self._verify(span, self._embed(tree.tokens), position, tree.depth, tree.ancestors)
         return hidden, taps
+
+    def _verify(self, span: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        slots, rows, _ = inputs[0].shape
+        return self._backend.run_round((*inputs, span), self.state.tensors(slice(slots)), self._updates[:slots, :rows])
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._backend.target_logits(hidden)

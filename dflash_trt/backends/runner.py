@@ -87,6 +87,10 @@ class GraphRunner:
         views = [flat[: math.prod(shape)].view(shape) for flat, shape in zip(self._buffers[graph], shapes, strict=True)]
         return views[: len(inputs)], views[len(inputs) :]
 
+    @property
+    def is_capturing(self) -> bool:
+        return self.captures and not self._paused
+
     def run(self, owner: object, stage: str, key: Hashable, work: Work) -> Sequence[Tensor]:
         """Do work whose shapes and addresses are always the same for this owner, stage and key.
 
@@ -94,7 +98,7 @@ class GraphRunner:
         stage's results of the same shapes lie at one address. So its next run overwrites them, and a later stage
         can be recorded once for all the keys of this one.
         """
-        if not self.captures or self._paused:
+        if not self.is_capturing:
             return work()
         recorded = self._recorded.setdefault(owner, {})
         if recording := recorded.get((stage, key)):

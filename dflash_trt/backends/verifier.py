@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from dflash_trt.cache.memories import Memories
 from dflash_trt.cache.state import SlotMemory
 from dflash_trt.ops.tree.layout import Path, Tree
 
@@ -13,6 +14,11 @@ class Verifier(ABC):
 
     state: SlotMemory
     min_rows: int
+    is_shared = False  # among ranks. It then records its own CUDA graphs, and must not be called within another
+
+    def mirrored(self, memories: Memories) -> Memories:
+        """Those memories, such that whatever is done to them is done on every rank."""
+        return memories
 
     @abstractmethod
     def prefill(

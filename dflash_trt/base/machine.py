@@ -3,15 +3,19 @@
 import gc
 import os
 import platform
+import re
 import shutil
+import subprocess
 import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
+from dflash_trt.base.errors import SettingError
 from dflash_trt.base.versions import VERSION, package_version
 
 _GPU_PACKAGES = (
@@ -38,6 +42,30 @@ def find_gpu() -> Gpu | None:
         return None
     major, minor = torch.cuda.get_device_capability()
     return Gpu(torch.device("cuda", torch.cuda.current_device()), major * 10 + minor)
+
+
+def devices_for(ranks: int, first: torch.device) -> list[torch.device]:
+    """One for each rank. On a CPU they share it."""
+    if first.type != "cuda":
+        return [first] * ranks
+    if ranks > (count := torch.cuda.device_count()):
+        raise SettingError(
+            f"--tensor-parallel-size is {ranks}, and torch sees {count} GPUs. Check CUDA_VISIBLE_DEVICES."
+        )
+    return [torch.device("cuda", (first.index + rank) % count) for rank in range(ranks)]
+
+
+def gpu_links() -> str:
+    """How the GPUs are connected, as NVIDIA's driver says, and which of them can read each other's memory."""
+    pairs = list(combinations(range(torch.cuda.device_count()), 2))
+    lines = [
+        f"GPU {a} and GPU {b}: " + ("direct access" if torch.cuda.can_device_access_peer(a, b) else "through the host")
+        for a, b in pairs
+    ]
+    if pairs and shutil.which("nvidia-smi"):
+        topology = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, check=False).stdout
+        lines.append(re.sub(r"\x1b\[\d*m", "", topology).expandtabs().strip())
+    return "\n".join(lines)
 
 
 def default_threads() -> int:

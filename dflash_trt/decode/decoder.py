@@ -12,8 +12,8 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend
 from dflash_trt.backends.verifier import Verifier
 from dflash_trt.base.options import Options
-from dflash_trt.cache.host import HostCopy, Mover
-from dflash_trt.cache.state import SlotMemory, table_row
+from dflash_trt.cache.host import HostCopy
+from dflash_trt.cache.state import table_row
 from dflash_trt.decode.drafting import Proposer
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.decode.outcome import Outcome, TokenLogprobs, record
@@ -48,8 +48,8 @@ class Decoder:
         self.slots = Slots.empty(slots, backend.manifest.target.vocab_size, backend.device, history)
         backend.try_round_kernels()
         self._first_slots = [self.slots.view(slice(count)) for count in range(slots + 1)]
-        self._memories: list[SlotMemory] = [target.state, *([drafter.state] if drafter else [])]
-        self.limits, self._mover = backend.limits.for_slots(slots), Mover(backend.device, bool(backend.runner.stream))
+        self.memories = target.mirrored(backend.memories([target.state, *([drafter.state] if drafter else [])]))
+        self.limits = backend.limits.for_slots(slots)
         self._rows = torch.arange(backend.limits.cache_rows, device=backend.device)
 
     def batch_for(self, slots: int) -> int:
@@ -61,17 +61,10 @@ class Decoder:
 
     # A request's life in a slot. `held` is the number of tokens that a slot has committed.
 
-    def can_rewind(self, held: int, length: int) -> bool:
-        return all(memory.can_rewind(held, length) for memory in self._memories)
-
-    @property
-    def needs_points(self) -> bool:
-        return any(memory.point(0, 1) for memory in self._memories)
-
     def save_point(self, slot: int, length: int) -> HostCopy:
         """What `restart` needs to come back to that length, to which the slot can be rewound now."""
         self._catch_up(slot)
-        return self._mover.save(self._point(slot, length))
+        return self.memories.save_point(slot, length)
 
     def restart(self, slot: int, source: int = 0, length: int = 0, point: HostCopy | None = None) -> None:
         """Begin a request with the first `length` tokens of slot `source`: as it stands, or from a saved point.
@@ -83,10 +76,7 @@ class Decoder:
         if self.drafter:
             self.drafter.forget_taps(slot)
         held = 0 if self.limits.max_total_tokens else int(self.slots.length[slot])  # pages need no clearing
-        for memory in self._memories:
-            memory.restart(slot, held, source, length)
-        if point:
-            self._mover.restore(self._point(slot, length), point)
+        self.memories.restart(slot, held, source, length, point)
         self.slots.length[slot], self.slots.anchor[slot], self.slots.finite[slot] = length, 0, 1
 
     def configure(
@@ -97,9 +87,6 @@ class Decoder:
     def _catch_up(self, slot: int) -> None:
         if self.drafter:
             self.drafter.catch_up(slice(slot, slot + 1), self.slots.length)
-
-    def _point(self, slot: int, length: int) -> list[Tensor]:
-        return [view for memory in self._memories for view in memory.point(slot, length)]
 
     def prefill(self, first_slot: int, chunks: list[Chunk]) -> list[Outcome | None]:
         """Commit a chunk in each of some adjacent slots, in one step. The host waits only for a first token."""
@@ -151,31 +138,13 @@ class Decoder:
 
     def swap(self, first: int, second: int) -> None:
         held = int(self.slots.length[[first, second]].max())
-        for memory in self._memories:
-            memory.swap(first, second, held)
+        self.memories.swap(first, second, held)
         if self.drafter:
             self.drafter.swap_taps(first, second)
         self.slots.swap(first, second)
 
-    # Rows of keys and values. A `place` is a page, or a slot if there is no pool.
-
     def set_pages(self, slot: int, pages: list[int]) -> None:
-        row = self.backend.runner.upload(table_row(self.limits, slot, pages))
-        for memory in self._memories:
-            memory.set_pages(slot, row)
-
-    def copy_page(self, source: int, page: int, rows: int) -> None:
-        for own, theirs in zip(self._views(page, 0, rows), self._views(source, 0, rows), strict=True):
-            own.copy_(theirs.clone())
-
-    def save_rows(self, place: int, start: int, end: int) -> HostCopy:
-        return self._mover.save(self._views(place, start, end))
-
-    def restore_rows(self, place: int, start: int, end: int, copy: HostCopy) -> None:
-        self._mover.restore(self._views(place, start, end), copy)
-
-    def _views(self, place: int, start: int, end: int) -> list[Tensor]:
-        return [view for memory in self._memories for view in memory.rows(place, start, end)]
+        self.memories.set_pages(slot, table_row(self.limits, slot, pages))
 
     # Rounds.
 

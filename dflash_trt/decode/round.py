@@ -17,7 +17,7 @@ from dflash_trt.ops.lookup import lookup
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
-from dflash_trt.ops.tree.layout import Tree
+from dflash_trt.ops.tree.layout import Path, Tree
 
 # Given a step's rows before the target has them, it gives a function that sets their masks.
 AskForMasks = Callable[[Tree], Callable[[], None]]
@@ -48,10 +48,15 @@ class Round:
         set_masks = ask_for_masks and ask_for_masks(tree)
         with phase("verify"):
             shape = (tree.tokens.shape[1], len(span))
-            hidden, taps = self._stage("target", shape, lambda: self.target.step(tree, slots.length, span))
+            step = partial(self.target.step, tree, slots.length, span)
+            hidden, taps = step() if self.target.is_shared else self._stage("target", shape, step)
         if set_masks:  # a GPU verifies meanwhile
             set_masks()
-        return self._stage("accept", (plan, self.needs), partial(self._accept, tree, hidden, taps, *draft_sum))[0]
+        result, *path = self._stage("accept", (plan, self.needs), partial(self._accept, tree, hidden, taps, *draft_sum))
+        if path:
+            with phase("commit"):
+                self.target.commit(slots.length - path[0], Path(path[0], result.shape[1], *path[1:]))
+        return result
 
     def _stage(self, name: str, key: Hashable, work: Work) -> Sequence[Tensor]:
         if self.backend.phases.is_timing:  # the stopwatch waits for the device, which a CUDA graph cannot
@@ -85,6 +90,7 @@ class Round:
         return [*vars(tree).values(), draft_sum]
 
     def _accept(self, tree: Tree, hidden: Tensor, taps: Tensor, draft_sum: Tensor | None = None) -> list[Tensor]:
+        """Gives the record. A target that is shared commits afterwards, so the path's tensors then follow."""
         backend, slots, needs = self.backend, self.slots, self.needs
         with backend.phases("verify"):
             logits = self.target.logits(hidden)
@@ -101,12 +107,14 @@ class Round:
             path.count = slots.wanted(tokens, path.count)
 
         with backend.phases("commit"):
-            self.target.commit(slots.length, path)
+            if not self.target.is_shared:
+                self.target.commit(slots.length, path)
             if self.drafter:
                 self.drafter.queue_taps(path.take(taps), path.count, drafted=self.plan.runs_drafter)
             emit(slots, tokens, path.count, needs, backend)
             scored = path.take(logits) if needs.logprobs else None
-            return [record(slots, path.count, draft_sum, tokens, path.take(best), scored)]
+            result = record(slots, path.count, draft_sum, tokens, path.take(best), scored)
+            return [result, *path.tensors] if self.target.is_shared else [result]
 
 
 def emit(slots: Slots, tokens: Tensor, count: Tensor, needs: sampling.Needs, backend: Backend) -> None:

@@ -27,16 +27,19 @@ from dflash_trt.text.prompts import Message, Prompt
 from dflash_trt.text.tokenizer import Tokenizer, as_messages
 
 DEFAULT_QUEUE = 256
+AFTER_A_FAILURE_S = 3
 
 
 class Worker(threading.Thread):
     """Runs the scheduler while there is work, and tells every waiting request if it cannot go on."""
 
-    def __init__(self, backend: Backend, build: Callable[[], Scheduler]) -> None:
+    def __init__(self, backend: Backend, build: Callable[[], Scheduler], closes_backend: bool) -> None:
         super().__init__(name="dflash-trt", daemon=True)
-        self.backend, self._build = backend, build
+        self.backend, self._build, self._closes_backend = backend, build, closes_backend
         self._changed, self._ready = threading.Condition(), threading.Event()
         self.error: Exception | None = None
+        if backend.followers:
+            backend.followers.on_failure(self._set_error)
         self.start()
         self._ready.wait()
         if self.error:
@@ -51,12 +54,14 @@ class Worker(threading.Thread):
                     self.scheduler.step()
                 self.backend.save_compiled_kernels()
         except Exception as error:
-            if self._ready.is_set() and not isinstance(error, DFlashError):
+            if self._ready.is_set() and not (self.error or isinstance(error, DFlashError)):
                 log.exception("The engine has failed.")
                 error = RuntimeError(f"The engine has failed: {error}")
             self._set_error(error)
         if self._ready.is_set() and self.error:
             self.scheduler.close(self.error)
+        if self._closes_backend:
+            self.backend.close()
         self._ready.set()
 
     def submit(self, sequences: list[Sequence]) -> None:
@@ -67,9 +72,10 @@ class Worker(threading.Thread):
             self._changed.notify()
 
     def stop(self) -> None:
+        patience = AFTER_A_FAILURE_S if self.error else None  # a GPU that hangs may never let go of the thread
         self._set_error(BusyError("The engine is closed."))
         if threading.current_thread() is not self:
-            self.join()
+            self.join(patience)
 
     def _set_error(self, error: Exception) -> None:
         with self._changed:
@@ -144,7 +150,7 @@ class Engine:
         )
         self.max_model_len, self.max_num_seqs = max_model_len, worker.scheduler.decoder.slot_count
         self.max_total_tokens = worker.scheduler.decoder.limits.max_total_tokens or max_model_len * self.max_num_seqs
-        self._needs_points = worker.scheduler.decoder.needs_points
+        self._needs_points = worker.scheduler.decoder.memories.needs_points
 
     def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
         return self.stream(prompt, options).result()

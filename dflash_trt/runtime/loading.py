@@ -8,6 +8,8 @@ from torch import Tensor
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import route_for
 from dflash_trt.backends.graph_verifier import GraphVerifier
+from dflash_trt.backends.shared_target import SharedTarget
+from dflash_trt.backends.verifier import Verifier
 from dflash_trt.base.errors import SettingError
 from dflash_trt.base.machine import host_memory
 from dflash_trt.bundle.limits import DEFAULT_POOL, Limits, PoolWishes
@@ -61,7 +63,7 @@ class Models:
             raise SettingError(f"--threads is {threads}. Give a number from 1 to 1024.")
         bundle.require_intact()
         route = route_for(bundle, backend, max_model_len, max_num_seqs, default_slots, pool)
-        require_memory_to_run(bundle.manifest, route.allocated_limits, route.device)
+        require_memory_to_run(bundle, route.allocated_limits, route.device)
         with explaining_memory_errors():
             return cls.on(route.open(bundle, threads, cuda_graphs, quantize_activations), bundle, route.limits)
 
@@ -73,7 +75,11 @@ class Models:
 
     def decoder(self, *, drafting: bool = True, slots: int | None = None, lookup: bool = False) -> Decoder:
         slots = slots or self.limits.max_num_seqs
-        target = self.backend.own_target(slots) or GraphVerifier(self.backend, self.tables["embedding"], slots)
+        backend, embedding = self.backend, self.tables["embedding"]
+        if backend.followers:
+            target: Verifier = SharedTarget(backend, backend.followers, embedding, slots)
+        else:
+            target = backend.own_target(slots) or GraphVerifier(backend, embedding, slots)
         drafter = Proposer(self.backend, self.tables, slots) if drafting and self.backend.manifest.drafter else None
         return Decoder(self.backend, target, drafter, slots, lookup)
 
@@ -89,8 +95,12 @@ class Models:
         listener: Listener | None = None,
         max_queued: int = DEFAULT_QUEUE,
         serving: bool = False,
+        is_last: bool = False,
     ) -> Engine:
-        """For `serving`, every round is captured now. Otherwise each is captured when it is first needed."""
+        """For `serving`, every round is captured now. Otherwise each is captured when it is first needed.
+
+        An engine that `is_last` on these models closes their backend as it ends.
+        """
         if speculation not in SPECULATIONS:
             raise SettingError(f"There is no speculation {speculation!r}. Choose from {', '.join(SPECULATIONS)}.")
 
@@ -106,7 +116,7 @@ class Models:
             warm_up(decoder, policy.plans, self.limits.max_model_len, serving)
             return Scheduler(decoder, policy, reuse, max_queued)
 
-        worker = Worker(self.backend, build)
+        worker = Worker(self.backend, build, closes_backend=is_last)
         return Engine(worker, self.tokenizer, self.limits.max_model_len, self.backend.description)
 
     def _policy(self, decoder: Decoder, speculation: str, rows: int | None) -> Policy:

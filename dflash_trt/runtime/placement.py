@@ -26,7 +26,7 @@ class Placement:
     def __init__(self, decoder: Decoder, slots: list[Sequence | None], reuse: Reuse) -> None:
         self._decoder, self._slots = decoder, slots
         self.pool, self._holdings = Pool(decoder.limits), Holdings(reuse.listener)
-        self.index = PrefixIndex(self.pool, decoder.save_rows, reuse.host_bytes, self._holdings)
+        self.index = PrefixIndex(self.pool, decoder.memories.save_rows, reuse.host_bytes, self._holdings)
         self.prefixes = Prefixes(decoder, self.pool, self.index, reuse.prefix_caching)
         self.hits = Counter(device=0, host=0)  # tokens that needed no prefill, by where they were
         for slot in range(len(slots)):
@@ -163,9 +163,9 @@ class Placement:
                 self._free_pages(1)
                 place, start = self.pool.append(slot), 0
             if rows.page is not None:
-                self._decoder.copy_page(rows.page, place, count)
+                self._decoder.memories.copy_page(rows.page, place, count)
             elif rows.copy:
-                self._decoder.restore_rows(place, start, start + rows.end - rows.start, rows.copy)
+                self._decoder.memories.restore_rows(place, start, start + rows.end - rows.start, rows.copy)
                 from_host += count
         self.hits.update(device=prefix.length - from_host, host=from_host)
 

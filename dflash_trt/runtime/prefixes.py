@@ -51,7 +51,7 @@ class Prefixes:
         if other is None or other.slot is None:
             return Prefix()
         length = shared = self.shared(sequence, reusable, other, other.held)
-        if not self._decoder.can_rewind(other.held, shared):
+        if not self._decoder.memories.can_rewind(other.held, shared):
             length = max((at for at in other.points if at <= shared), default=0)
         size, pages = self._pool.page_rows, self._pool.of_slot[other.slot]
         rows = [Rows(start, start + size, page) for start, page in zip(range(0, length, size), pages, strict=False)]
@@ -59,7 +59,7 @@ class Prefixes:
 
     def in_index(self, sequence: Sequence, reusable: np.ndarray) -> Prefix:
         match = self._index.match(self.scope_of(sequence), reusable)
-        length = max(match.points, default=0) if self._decoder.needs_points else match.shared
+        length = max(match.points, default=0) if self._decoder.memories.needs_points else match.shared
         return Prefix(length, match.shared, None, [rows for rows in match.rows if rows.start < length], match.points)
 
     def plan_points(self, sequence: Sequence, closest: Prefix) -> None:
@@ -78,13 +78,15 @@ class Prefixes:
 
     def want_point(self, sequence: Sequence, length: int, is_landmark: bool = False) -> None:
         longest = len(sequence.prompt) + sequence.answer.limit
-        if length > 0 and not self._decoder.can_rewind(longest, length):
+        if length > 0 and not self._decoder.memories.can_rewind(longest, length):
             sequence.points_wanted[length] = is_landmark or sequence.points_wanted.get(length, False)
 
     def last_points(self, sequence: Sequence, slot: int) -> dict[int, Point]:
         """For one that is leaving its slot: its saved points, and those that it needed no copy of until now."""
-        if not (self._decoder.needs_points and self._index.host_budget):
+        if not (self._decoder.memories.needs_points and self._index.host_budget):
             return {}
         lengths = {sequence.held, len(sequence.prompt) - TURN_MARGIN, *sequence.partings} - sequence.points.keys()
-        possible = [at for at in lengths if 0 < at <= sequence.held and self._decoder.can_rewind(sequence.held, at)]
+        possible = [
+            at for at in lengths if 0 < at <= sequence.held and self._decoder.memories.can_rewind(sequence.held, at)
+        ]
         return sequence.points | {at: Point(at, self._decoder.save_point(slot, at)) for at in possible}

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend, copy_all
+from dflash_trt.backends.ranks.peers import Peers
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import mapped
 from dflash_trt.base.staging import staged_file
-from dflash_trt.bundle.engine_sets import EngineSet
+from dflash_trt.bundle.engine_sets import EngineSet, engine_stem
 from dflash_trt.bundle.graph_io import Port
 from dflash_trt.bundle.limits import LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
@@ -34,9 +35,10 @@ class TensorRtBackend(Backend):
         device: torch.device,
         cuda_graphs: bool = True,
         graphs: Sequence[str] | None = None,
+        peers: Peers | None = None,
     ) -> None:
         record = engines.record
-        super().__init__(manifest, record.limits, device, cuda_graphs, with_plugins=record.kv_inject == "plugin")
+        super().__init__(manifest, record.limits, device, cuda_graphs, record.kv_inject == "plugin", peers)
         self.abilities = replace(self.abilities, carries_memory=self.signatures["target"].writes_memory)
         self.engine_set, self._trt = engines, import_tensorrt(record.flavour)
         self.runner.reads_span = record.reads_span(manifest)
@@ -92,7 +94,10 @@ class TensorRtBackend(Backend):
                 temporary.write_bytes(cache.serialize())
 
     def _kernel_cache_path(self, graph: str) -> Path:
-        return self.engine_set.path(f"{graph}.kernels")
+        return self._path(graph, ".kernels")
+
+    def _path(self, graph: str, suffix: str) -> Path:
+        return self.engine_set.path(engine_stem(graph, self.peers.rank if self.peers else 0) + suffix)
 
     def _profile(self, first_input: Tensor, has_state: bool) -> int:
         profiles = self.limits.profiles(has_state)
@@ -115,6 +120,8 @@ class TensorRtBackend(Backend):
             _require(context is not None, f"create a context for the {graph} engine")
             _require(context.set_optimization_profile_async(profile, self.stream_handle), "select a profile")
             context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+            if self.peers and graph == "target":  # which waits for all ranks, and they make the same contexts
+                _require(context.set_communicator(self.peers.communicator()), "join the other ranks")
             self._contexts[key] = context
         return self._contexts[key]
 
@@ -137,7 +144,7 @@ class TensorRtBackend(Backend):
         return config
 
     def _load(self, graph: str) -> Any:
-        path, signature = self.engine_set.path(f"{graph}.engine"), self.signatures[graph]
+        path, signature = self._path(graph, ".engine"), self.signatures[graph]
         with mapped(path) as data:
             engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend
+from dflash_trt.backends.ranks.peers import Peers
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import PREFILL_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
@@ -18,6 +19,7 @@ from dflash_trt.models.layers.linear import ExactLinear, matrices
 from dflash_trt.models.layers.weighted import ReadWeight, fill
 from dflash_trt.ops import trials
 from dflash_trt.ops.operation import TORCH, Operating
+from dflash_trt.ops.rank_sum.rank_sum import RankSum
 from dflash_trt.quant.packed import Packed
 
 MOST_EXPANDED_BYTES = 4 << 30
@@ -43,8 +45,9 @@ class TorchBackend(Backend):
         threads: int | None = None,
         cuda_graphs: bool = True,
         may_round: bool = False,
+        peers: Peers | None = None,
     ) -> None:
-        super().__init__(manifest, limits, device, cuda_graphs)
+        super().__init__(manifest, limits, device, cuda_graphs, peers=peers)
         self.abilities = replace(self.abilities, rounds_activations=may_round)
         self.threads = threads or torch.get_num_threads()
         if device.type != "cpu" and (reason := trials.obstacle(device)):
@@ -74,6 +77,8 @@ class TorchBackend(Backend):
         for layer in model.modules():
             if isinstance(layer, Operating) and (trial := layer.trial):
                 layer.candidate = self.candidate_for(trial)
+            if isinstance(layer, RankSum) and self.peers:
+                layer.add_up = self.peers.add_up
 
     def _load(self, model: nn.Module, read: ReadWeight) -> None:
         for name, matrix in matrices(model).items():

@@ -1,0 +1,37 @@
+"""The further ranks as threads, which spares each test the seconds in which a process imports torch."""
+
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from os import dup
+from socket import SHUT_RDWR, socket
+from types import SimpleNamespace
+
+from dflash_trt.backends import follower
+from dflash_trt.backends.ranks import followers
+
+
+class Process(threading.Thread):
+    def __init__(self, command, pass_fds, **options):
+        super().__init__(daemon=True)
+        self._connection, self._end = Connection(dup(pass_fds[0])), socket(fileno=dup(pass_fds[0]))
+        self.start()
+
+    def run(self):
+        try:
+            follower._follow(self._connection, self._connection.send)
+        except Exception as error:
+            with suppress(OSError):
+                self._connection.send(repr(error))
+
+    def kill(self):
+        with suppress(OSError):
+            self._end.shutdown(SHUT_RDWR)
+
+    def wait(self):
+        return -9
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(followers, "subprocess", SimpleNamespace(Popen=Process, DEVNULL=None))
+    monkeypatch.setattr(followers, "SILENCE_S", 1e9)  # they have no heartbeat
