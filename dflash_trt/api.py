@@ -10,6 +10,7 @@ from dflash_trt.base.staging import carry_over, remove_abandoned, require_replac
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits, PoolWishes
 from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, is_bundle
+from dflash_trt.bundle.shares import shared_among
 from dflash_trt.checkpoints.known import named_drafter
 from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.runtime.sizing.plan import Footprint
@@ -70,6 +71,7 @@ def build_engines(
     model: str | Path | None = None,
     max_total_tokens: int | None = None,
     kv_cache_dtype: str = "auto",
+    tensor_parallel_size: int = 1,
 ) -> Path:
     """Build TensorRT engines inside a bundle, verify them if their GPU is here, and give their folder.
 
@@ -80,7 +82,8 @@ def build_engines(
 
     _require_choice("kv_inject", kv_inject, ("plugin", "native"))
     _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
-    opened, slots = Bundle.open(bundle), DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
+    opened = shared_among(Bundle.open(bundle), tensor_parallel_size)
+    slots = DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
     limits = Limits.resolve(opened.manifest.target, max_model_len, slots, PoolWishes(max_total_tokens, kv_cache_dtype))
     return Builds(opened, limits, find_gpu(), target_backend, sm, kv_inject, model).build()
 

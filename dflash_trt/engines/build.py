@@ -9,19 +9,21 @@ from typing import Any
 import onnx_ir as ir
 import psutil
 
-from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.base.files import cache_folder
 from dflash_trt.base.onnx_builder import DOMAIN
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.base.staging import PREPARED_GRAPHS, require_space, staged_folder
-from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord, EngineSet
+from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord, EngineSet, engine_stem
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import Bundle, Manifest
+from dflash_trt.bundle.manifest import FORMAT_VERSION, Bundle, Manifest
 from dflash_trt.engines import embedded_plugin, formats, plugin
 from dflash_trt.engines.library import FULL, flavour_for
 from dflash_trt.engines.prepare import allow_unfused_attention, prepared_graph, profiles
 from dflash_trt.engines.toolchain import Toolchain
+
+FIRST_SM_WITH_COLLECTIVES = 80
 
 
 def possible_builds(
@@ -31,6 +33,8 @@ def possible_builds(
     manifest = bundle.manifest
     toolchain = Toolchain(flavour_for(sm, present_sm) if target_backend == "tensorrt" else FULL)
     sm = _choose_sm(toolchain, sm, present_sm)
+    if manifest.ranks > 1:
+        _require_collectives(manifest, toolchain, sm, target_backend)
     forms = _forms_that_run(manifest, _forms_of_attention(toolchain, kv_inject), sm)
     bundle.require_intact()
     sizes = [manifest.files[f"{graph}.weights"].size for graph in manifest.graphs]
@@ -40,6 +44,7 @@ def possible_builds(
         "version": toolchain.version,
         "sm": sm,
         "target_backend": target_backend,
+        "ranks": manifest.ranks,
         "graph_hashes": {graph: bundle.graph_hash(graph) for graph in manifest.graphs},
     }
 
@@ -57,6 +62,18 @@ def possible_builds(
         EngineRecord(**common, limits=limits_of(form), kv_inject=form, embedded=embedded, files={})
         for form, embedded in forms
     ]
+
+
+def _require_collectives(manifest: Manifest, toolchain: Toolchain, sm: int, target_backend: str) -> None:
+    if target_backend != "tensorrt":
+        raise SettingError("A TensorRT-LLM target runs on one GPU. Leave out --tensor-parallel-size.")
+    if not hasattr(toolchain.trt, "CollectiveOperation") or sm < FIRST_SM_WITH_COLLECTIVES:
+        raise DFlashError(
+            f"{toolchain.flavour} {toolchain.version} cannot add up ranks on sm {sm}. That takes a release with "
+            f"DistCollective, and sm {FIRST_SM_WITH_COLLECTIVES} or later. Use --backend torch."
+        )
+    if manifest.format_version < FORMAT_VERSION:
+        raise DFlashError("Engines for several GPUs need a newer bundle. Export it again, or use --backend torch.")
 
 
 def _forms_that_run(manifest: Manifest, forms: list[tuple[str, bool]], sm: int) -> list[tuple[str, bool]]:
@@ -94,7 +111,7 @@ def build_engine_set(
 ) -> Iterator[EngineSet]:
     """Yield the engines in a temporary folder, which takes its final name if the block succeeds.
 
-    `build_target` writes another library's engine of the target there.
+    `build_target` writes the target's engines there, if they are another library's or one for each rank.
     """
     log.info("Building with %s %s for sm %d, with %s.", record.flavour, record.version, record.sm, record.attention)
     for path in bundle.folder.glob(PREPARED_GRAPHS):  # of builds that were killed
@@ -108,14 +125,19 @@ def build_engine_set(
         yield build_graphs(bundle, record, graphs, folder)
 
 
-def build_graphs(bundle: Bundle, record: EngineRecord, graphs: Sequence[str], folder: Path) -> EngineSet:
+def write_engines(bundle: Bundle, record: EngineRecord, graphs: Sequence[str], folder: Path) -> None:
     toolchain = Toolchain(record.flavour)
     if record.embedded:
         embedded_plugin.register(toolchain.trt, record.sm)
     with progress_bar("Building", len(graphs), unit="engine") as bar:
         for graph in graphs:
-            (folder / f"{graph}.engine").write_bytes(_build_graph(toolchain, bundle, graph, record, bar))
+            engine = _build_graph(toolchain, bundle, graph, record, bar)
+            (folder / f"{engine_stem(graph, bundle.rank)}.engine").write_bytes(engine)
             bar.update()
+
+
+def build_graphs(bundle: Bundle, record: EngineRecord, graphs: Sequence[str], folder: Path) -> EngineSet:
+    write_engines(bundle, record, graphs, folder)
     record = record.model_copy(update={"files": file_records(folder)})
     record.write(folder)
     return EngineSet(folder, record)

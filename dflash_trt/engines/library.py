@@ -49,6 +49,7 @@ def find_engines(
             reasons.append(f"{engines.folder.name}: {'; '.join(faults)}")
     flags = {"--max-model-len": length, "--max-num-seqs": slots, "--target-backend": target_backend}
     flags |= {"--max-total-tokens": pool.max_total_tokens, "--kv-cache-dtype": pool.kv_cache_dtype}
+    flags |= {"--tensor-parallel-size": bundle.manifest.ranks if bundle.whole else None}
     words = [f"{flag} {value}" for flag, value in flags.items() if value not in (None, "tensorrt", "auto")]
     command = " ".join(["dflash-trt build", shlex.quote(str(bundle.folder)), *words])
     found = f" that fit ({' | '.join(reasons)})" if reasons else ""

@@ -1,12 +1,13 @@
 """All the checks of a bundle on a backend, and those that follow an export and a build."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from importlib.util import find_spec
 
 import torch
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
-from dflash_trt.backends.choice import open_engines
+from dflash_trt.backends.choice import Route
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.machine import default_threads
 from dflash_trt.base.progress import log
@@ -55,8 +56,9 @@ def check_export(bundle: Bundle) -> None:
 
 def check_engines(bundle: Bundle, engines: EngineSet, device: torch.device) -> None:
     log.info("Verifying the engines on this GPU.")
-    with explaining_memory_errors():
-        _require_sound(bundle, open_engines(bundle.manifest, engines, device), "The engines")
+    route = Route(engines.record.target_backend, device, engines.record.limits, engines)
+    with explaining_memory_errors(), closing(route.open(bundle, None, True, False)) as backend:
+        _require_sound(bundle, backend, "The engines")
 
 
 def _require_sound(bundle: Bundle, backend: Backend, what: str) -> None:

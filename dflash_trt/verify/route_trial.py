@@ -18,10 +18,9 @@ from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import FORMAT_VERSION, Bundle, Manifest
+from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines.build import build_graphs
 from dflash_trt.export.writer import write_graph_files
-from dflash_trt.models.layers.linear import matrices
 from dflash_trt.ops import trials
 from dflash_trt.ops.operation import ROUND_ROWS, TURN_PROMPT_ROWS, TURN_ROUNDS, Random
 from dflash_trt.ops.tree.layout import chain_layout
@@ -59,15 +58,8 @@ def _first_layers(manifest: Manifest) -> Manifest:
     """As many as hold every kind of state, with their matrices as the bundle holds them, and no drafter."""
     states = manifest.state["target"]
     layers = max(min(2, len(states)), *(states.index(state) + 1 for state in states))
-    formats = {name: own.format(manifest.quantization) for name, own in matrices(manifest.module("target")).items()}
-    changes = {
-        "target": manifest.target.model_copy(update={"layers": layers}),
-        "drafter": None,
-        "format_version": FORMAT_VERSION,
-        "quantization": None,
-        "came_quantised": {"target": {name: format for name, format in formats.items() if format}},
-    }
-    return manifest.model_copy(update=changes).with_declared_state()
+    changes = {"target": manifest.target.model_copy(update={"layers": layers}), "drafter": None}
+    return manifest.with_stored_formats().model_copy(update=changes).with_declared_state()
 
 
 def _engine_seconds(sample: Bundle, record: EngineRecord, device: torch.device, expected: Tensor) -> float:

@@ -8,10 +8,11 @@ import sys
 import onnx
 import onnx_ir as ir
 import onnxruntime
+import psutil
 import pytest
 import torch
 
-from dflash_trt import DFlashError, build_engines, export_bundle, load
+from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
 from dflash_trt.base.progress import progress_bar
 from dflash_trt.bench.sizes import manifest_of, qwen3
 from dflash_trt.bench.synthetic import RandomWeights
@@ -354,3 +355,24 @@ def test_engines_for_many_slots_have_a_profile_for_large_batches(own_bundle, mon
     )
     requests = [driver.submit([slot, *row["prompt_ids"]], limit=40) for slot in range(16)]
     assert all(driver.finish(request).token_ids for request in requests) and used == {0, 1, 8}
+
+
+def test_real_engines_build_for_two_ranks(own_bundle, only_rtx):
+    folder = build_engines(own_bundle("qwen3_5_moe", quantize="int4"), sm=86, tensor_parallel_size=2, **SMALL)
+    assert {"target.engine", "target-rank1.engine", "head.engine"} <= {path.name for path in folder.iterdir()}
+    assert not [path for path in folder.iterdir() if path.is_dir()]
+
+
+def test_two_ranks_engines_give_the_recorded_rounds(own_bundle, monkeypatch):
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)  # minutes, in ONNX's own evaluator
+    folder, row = own_bundle("window"), recorded("window")[0]
+    build_engines(folder, kv_inject="native", tensor_parallel_size=2, **SMALL)
+    with pytest.raises(DFlashError, match="built for --tensor-parallel-size 2"):
+        load(folder, backend="tensorrt")
+    with load(folder, tensor_parallel_size=2, speculation="chain") as engine:
+        (follower,) = psutil.Process().children()
+        result = engine.generate(row["prompt_ids"], Options(max_new_tokens=48))
+        assert engine.backend == "tensorrt on CPU with 2 ranks"
+    assert (result.token_ids, result.rounds[: len(row["rounds"])]) == (row["token_ids"], row["rounds"])
+    assert not follower.is_running()

@@ -17,7 +17,11 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
+from dflash_trt.backends import follower
+from dflash_trt.backends.ranks import followers
+from dflash_trt.backends.ranks.peers import Peers
 from dflash_trt.base.machine import Gpu
 from dflash_trt.engines import plugin as kv_inject
 from dflash_trt.engines.toolchain import Toolchain
@@ -56,6 +60,18 @@ def _ring_windows(model):
     return {name: int(ir.convenience.get_const_tensor(clip.inputs[-1]).numpy()) for name, clip in limited if clip}
 
 
+class DistCollective(OpRun):
+    op_domain = ""
+    op_schema = onnx.defs.OpSchema("DistCollective", "", 1)
+    communicator = None  # of the context that is running. Here it is a group of gloo
+
+    def _run(self, x, **attributes):
+        how = {"collective_operation": "all_reduce", "reduce_op": "sum", "root": -1}
+        assert attributes == how | {"nb_rank": self.communicator.size()}
+        self.communicator.allreduce([total := to_torch(x)]).wait()
+        return (to_numpy(total),)
+
+
 class ICudaEngine:
     def __init__(self, serialized_model, profiles):
         model = onnx.load_from_string(serialized_model)
@@ -69,10 +85,12 @@ class ICudaEngine:
             assert node.op_type != "Attention" or (len(kept) < len(node.attribute)) == is_float32
             node.ClearField("attribute")
             node.attribute.extend(kept)
-        if ours := [node for node in model.graph.node if node.domain == "dflash" and not model.functions]:
-            if "aot" not in str(ours[0]):
+        self._has_collectives = any(node.op_type == "DistCollective" for node in model.graph.node)
+        ours = [node for node in model.graph.node if node.domain == "dflash" and not model.functions]
+        if ours or self._has_collectives:
+            if ours and "aot" not in str(ours[0]):
                 create_plugin(ours[0].op_type)
-            self._evaluator = ReferenceEvaluator(model, new_ops=plugins.NODES)
+            self._evaluator = ReferenceEvaluator(model, new_ops=[*plugins.NODES, DistCollective])
         else:
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -144,6 +162,11 @@ class IExecutionContext:
         self._profile, self._shapes = self._engine._profiles[profile_index], {}
         return True
 
+    def set_communicator(self, communicator):
+        communicator.barrier().wait()
+        self._communicator = communicator
+        return True
+
     def set_device_memory(self, memory, size):
         self._scratch = size if memory else 0
 
@@ -192,6 +215,7 @@ class IExecutionContext:
                     rows, window = shapes[name][2], engine._windows.get(name)
                     first = min(int(views["position"].max()), window or rows)
                     assert first + written <= rows, "a write runs past the cache"
+            DistCollective.communicator = self._communicator if engine._has_collectives else None
             results = engine._evaluator.run(None, {name: to_numpy(views[name]) for name in shapes})
             for name, result in zip(engine._outputs, results, strict=True):
                 views[name].copy_(to_torch(result))
@@ -205,7 +229,7 @@ def _module():
     module.__spec__ = ModuleSpec("tensorrt", None)
     for part in (Logger, Runtime, ExecutionContextAllocationStrategy):
         setattr(module, part.__name__, part)
-    vars(module).update(plugins.BUILDERS_CLASSES)
+    vars(module).update(plugins.BUILDERS_CLASSES, CollectiveOperation=enum.Enum("CollectiveOperation", "ALL_REDUCE"))
 
     def from_lean(name):
         """The plugin's classes and the registry are NVIDIA's own."""
@@ -248,3 +272,12 @@ def install(monkeypatch, version="11.1.0", sm=89):
     host_memory_for_plugins(monkeypatch)
     monkeypatch.setattr("dflash_trt.ops.compiling.compile_for", plugins.compile_for_the_interpreter)
     monkeypatch.setattr(trials, "seconds", lambda run: 1.0)
+    monkeypatch.setattr(Peers, "communicator", lambda peers: peers.group)
+    monkeypatch.setattr(followers, "FOLLOWER", __spec__.name)
+
+
+if __name__ == "__main__":  # as the process of a further rank
+    import pytest
+
+    install(pytest.MonkeyPatch())
+    follower.main()
