@@ -113,6 +113,7 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
     for engines in built:
         engines.require_intact(afresh=True)
     slots = 2
+    built = [engines for engines in built if engines.record.ranks == flags["tensor_parallel_size"]]
     if built and find_gpu():
         slots = max(engines.record.limits.max_num_seqs for engines in built)
         if flags["kv_cache_dtype"] == "auto" and flags["backend"] in ("auto", "tensorrt"):

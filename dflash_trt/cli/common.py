@@ -139,6 +139,9 @@ limit_options = stacked(
         show_default=True,
         help="int8 halves the cache. auto is the model's own type, unless a MODEL would then get under 65,536 tokens.",
     ),
+    click.option(
+        "--tensor-parallel-size", type=POSITIVE, default=1, show_default=True, help="How many GPUs share the model."
+    ),
 )
 runtime_options = stacked(
     click.option(
@@ -220,7 +223,7 @@ def _open_routes(source: str | Path, flags: dict[str, Any], default_slots: int |
     from dflash_trt.named.routes import Wishes
 
     names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs", "quantize_activations")
-    names += ("chat_template",)
+    names += ("chat_template", "tensor_parallel_size")
     pool = PoolWishes(flags["max_total_tokens"], flags["kv_cache_dtype"])
     wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots, pool=pool)
     return open_routes(source, variant(flags), wishes)
@@ -244,7 +247,7 @@ def start(
 ) -> tuple["Bundle", "Engine"]:
     def start_on(models: "Models") -> "Engine":
         log.info("Running on %s.", models.backend.description)
-        return models.start(flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], **others)
+        return models.start(flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], is_last=True, **others)
 
     bundle, routes = _open_routes(source, flags, default_slots)
     return bundle, routes.start(start_on)

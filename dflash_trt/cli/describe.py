@@ -59,6 +59,7 @@ def inspect(
     max_num_seqs: int | None,
     max_total_tokens: int | None,
     kv_cache_dtype: str,
+    tensor_parallel_size: int,
     as_json: bool,
 ) -> None:
     """Show a bundle's or a checkpoint's settings, and the memory that it needs. No weights are read."""
@@ -77,7 +78,7 @@ def inspect(
         raise DFlashError(f"{source} is a bundle, which has its drafter already. Leave out --draft and the revisions.")
     else:
         summary, footprint = describe_bundle(source)
-    footprint = replace(footprint, quantization=quantize or footprint.quantization)
+    footprint = replace(footprint, quantization=quantize or footprint.quantization).among(tensor_parallel_size)
     newest: dict[str, Any] = next(iter(summary.get("engines", {}).values()), {})
     length, slots = max_model_len or newest.get("max_model_len"), max_num_seqs or newest.get("max_num_seqs")
     pool, gpu_bytes = PoolWishes(max_total_tokens, kv_cache_dtype), gpu_memory and gpu_memory * 10**9
@@ -121,12 +122,13 @@ def doctor(full: bool, output: Path | None) -> None:
     import torch
 
     from dflash_trt.backends.choice import obstacles
-    from dflash_trt.base.machine import default_threads, find_gpu, processor_name
+    from dflash_trt.base.machine import default_threads, find_gpu, gpu_links, processor_name
 
     machine = [("Python", platform.python_version()), ("CPU", f"{processor_name()}, {default_threads()} threads")]
     if gpu := find_gpu():
         card = torch.cuda.get_device_properties(gpu.device)
         machine.append(("GPU", f"{card.name}, sm {gpu.sm}, {card.total_memory / 1e9:.0f} GB"))
+        machine += [("Links", links)] if (links := gpu_links()) else []
     else:
         machine.append(
             ("GPU", "none that torch can use" + ("" if torch.version.cuda else " (this torch is a CPU build)"))
@@ -186,4 +188,4 @@ def _kernel_verdicts(gpu: "Gpu | None") -> dict[str, "Verdict"]:
     from dflash_trt.ops.trials import verdict_on
 
     device = gpu.device if gpu else torch.device("cpu")
-    return {operation.name: verdict_on(operation.examples[0], torch.float16, device) for operation in OPERATIONS}
+    return {own.name: verdict_on(trial, torch.float16, device) for own in OPERATIONS for trial in own.examples[:1]}

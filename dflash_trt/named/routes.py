@@ -40,6 +40,7 @@ class Wishes:
     pool: PoolWishes = DEFAULT_POOL
     quantize_activations: bool = False
     chat_template: Path | None = None
+    tensor_parallel_size: int = 1
 
     def gpu(self) -> Gpu | None:
         return None if self.backend == "onnxruntime" else find_gpu()
@@ -89,7 +90,8 @@ class Routes:
             return ["torch" if self._wishes.backend == "auto" and self._notes else self._wishes.backend]
         usable = [name for name in ENGINE_BACKENDS if not obstacles(name)]
         backends = [*(name for name in usable if self._built_limits(name)), "torch"]
-        if backends == ["torch"] and self._is_cached and "tensorrt" in usable and self._engines_hold_the_cache():
+        may_build = self._is_cached and not self._bundle.whole  # a trial of routes runs on one GPU
+        if backends == ["torch"] and may_build and "tensorrt" in usable and self._engines_hold_the_cache():
             backends.insert(self._torch_is_fastest(self._notes), "tensorrt")
         elif backends == ["torch"]:
             return ["auto"]  # which takes torch, and says what engines would need
@@ -176,7 +178,7 @@ class Routes:
         return Builds(self._bundle, self._sized(backend == "tensorrt" and _has_plugin()), self._gpu, backend)
 
     def _sized(self, has_our_kernels: bool = True) -> Limits:
-        footprint, wishes = replace(Footprint.of(self._bundle.manifest), has_our_kernels=has_our_kernels), self._wishes
+        footprint, wishes = replace(Footprint.of_bundle(self._bundle), has_our_kernels=has_our_kernels), self._wishes
         return chosen_limits(footprint, self._gpu, wishes.max_model_len, wishes.slots_to_size_for, wishes.pool)
 
 

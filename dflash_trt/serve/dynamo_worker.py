@@ -157,9 +157,10 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         flags = self._flags
         wishes = Wishes(flags.backend, flags.max_model_len, flags.max_num_seqs, flags.threads, default_slots=None)
         wishes = replace(wishes, pool=PoolWishes(flags.max_total_tokens, flags.kv_cache_dtype))
+        wishes = replace(wishes, tensor_parallel_size=flags.tensor_parallel_size)
         _, routes = open_routes(self._bundle.folder, Variant(), wishes)
         reuse = {"cache_ram": flags.cache_ram, "listener": self._publish}
-        engine = routes.start(lambda models: models.start(flags.speculation, serving=True, **reuse))
+        engine = routes.start(lambda models: models.start(flags.speculation, serving=True, is_last=True, **reuse))
         defaults = Defaults(checkpoints_sampling(self._bundle) if flags.generation_config == "auto" else {})
         service = Service(engine, [self._name], defaults)
         service.warm_up()
@@ -238,6 +239,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--speculation", choices=SPECULATIONS, default="auto")
     parser.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
+    parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--cache-ram", type=float, metavar="GB")
     for flag in ("--max-model-len", "--max-num-seqs", "--max-total-tokens", "--threads"):
         parser.add_argument(flag, type=int)

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 import torch
 
-from dflash_trt import DFlashError, export_bundle
+from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.cli.demo import DRAFTER, TARGET
@@ -13,6 +13,7 @@ from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
 from tests.support.driving import Driver
 from tests.support.pairs import ROOT
+from tests.support.stand_ins import threaded_ranks
 
 pytestmark = pytest.mark.real_model
 PROMPTS = (ROOT / "docs" / "prompts.txt").read_text().splitlines()
@@ -30,7 +31,7 @@ def test_the_drafter_is_small():
     assert 0 < sum(path.stat().st_size for path in DRAFTER.iterdir()) <= 20e6
 
 
-def test_the_demo_then_transformers_tokens_and_the_drafters_acceptance(checkpoint, run, tmp_path):
+def test_the_demo_then_transformers_tokens_and_the_drafters_acceptance(checkpoint, run, tmp_path, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     output = run("demo", "--output", tmp_path / "demo").stdout
@@ -43,6 +44,9 @@ def test_the_demo_then_transformers_tokens_and_the_drafters_acceptance(checkpoin
         assert logits.argmax(-1).tolist() == result.token_ids or models.backend.dtype != torch.float32
         lengths.append(result.acceptance_length)
     assert fmean(lengths) > 1.7
+    threaded_ranks.install(monkeypatch)
+    with load(tmp_path / "demo", tensor_parallel_size=3, speculation="chain") as engine:
+        assert engine.generate(prompt, Options(max_new_tokens=40, ignore_eos=True)).token_ids == result.token_ids
 
 
 def test_int8_gives_the_same_bits_across_the_barrier_for_trees(checkpoint, tmp_path):

@@ -23,6 +23,16 @@ GPT_OSS_20B = with_drafter(
     block_size=8,
     target_layer_ids=[1, 6, 11, 16, 21],
 )
+QWEN_397B = with_drafter(
+    QWEN_35B[0]
+    | {"hidden_size": 4096, "num_hidden_layers": 60, "num_attention_heads": 32, "linear_num_value_heads": 64}
+    | {
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+    },
+)
 LONG = ("--kv-cache-dtype", "int8", "--max-num-seqs", 4, "--max-model-len", 131072, "--max-total-tokens", 131072)
 
 
@@ -66,6 +76,15 @@ def test_the_35b_on_24_gb(rehearse):
 
 def test_gpt_oss_20b_on_24_gb(rehearse):
     assert rehearse(GPT_OSS_20B, 24)["limits"].max_model_len >= 65536
+
+
+def test_the_27b_in_fp8_on_two_cards_of_24_gb(rehearse):
+    assert rehearse(QWEN_27B, 24, *LONG, "--tensor-parallel-size", 2, quantize="fp8")["sums"] == 2 * 64
+
+
+def test_the_397b_on_eight_h100s(rehearse):
+    flags = ("--tensor-parallel-size", 8, "--max-num-seqs", 2, "--max-model-len", 131072)
+    assert rehearse(QWEN_397B, 80, *flags, quantize="int4")["sums"] == 2 * 60
 
 
 def test_qwen3_8b_with_engines_on_an_h100(rehearse):

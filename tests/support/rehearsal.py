@@ -4,10 +4,12 @@ An engine is taken to need what the torch backend does, which runs the same kern
 """
 
 import json
+import pickle
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -52,7 +54,9 @@ def without_files(monkeypatch, configs, quantize):
     monkeypatch.setattr("dflash_trt.named.preparing.export_bundle", export)
     monkeypatch.setattr(Bundle, "open", lambda folder: Bundle(folder, manifest.model_copy(update={"files": files})))
     monkeypatch.setattr(Bundle, "require_intact", lambda *_: None)
-    monkeypatch.setattr("dflash_trt.bundle.graphs.StoredWeights", lambda _, graph: RandomWeights(manifest, graph, META))
+    monkeypatch.setattr(
+        "dflash_trt.bundle.graphs.StoredWeights", lambda bundle, graph: RandomWeights(bundle.manifest, graph, META)
+    )
     replace_everywhere(monkeypatch, "read_tensors", partial(_stored_tensors, manifest))
     replace_everywhere(monkeypatch, "host_memory", lambda: 64 * 10**9)
     replace_everywhere(monkeypatch, "installed_flavours", list)
@@ -79,7 +83,7 @@ def _stored_tensors(manifest, path):
 def with_full_tensorrt(monkeypatch):
     """Its plugin wins the trial of routes, so the engines are built, checked, dropped and opened again."""
 
-    def open_engines(manifest, engines, device, cuda_graphs=True):
+    def open_engines(manifest, engines, device, cuda_graphs, peers):
         readers = {graph: RandomWeights(manifest, graph, device) for graph in manifest.graphs}
         backend = TorchBackend(manifest, readers, engines.record.limits, device, cuda_graphs=cuda_graphs)
         backend.name, backend.abilities = "tensorrt", replace(backend.abilities, min_rows=2)
@@ -91,7 +95,29 @@ def with_full_tensorrt(monkeypatch):
     monkeypatch.setattr("dflash_trt.verify.building.routes_by_speed", lambda _, records, __: [records[0].attention])
     monkeypatch.setattr("dflash_trt.engines.build._build_graph", lambda *_: b"an engine")
     monkeypatch.setattr(choice, "open_engines", open_engines)
-    monkeypatch.setattr("dflash_trt.verify.checks.open_engines", open_engines)
+
+
+def as_the_first_rank(monkeypatch, card):
+    """The others are left out. They hold the same share of the target and nothing else."""
+
+    def add_up(x):
+        card.sums += 1
+        card.launches += 1
+        return x
+
+    class Followers:
+        peers = SimpleNamespace(rank=0, add_up=add_up, broadcast=lambda x: None)
+
+        def __init__(self, orders, device):
+            pickle.dumps(orders)
+
+        def doing(self, call):
+            return nullcontext(pickle.dumps(call))
+
+        def __getattr__(self, name):
+            return lambda *_: None
+
+    monkeypatch.setattr(choice, "Followers", Followers)
 
 
 @contextmanager
@@ -125,11 +151,13 @@ def rehearse(run, monkeypatch, card, arguments):
             chunks=len(chunks),
             launches=rounds[3][0] - rounds[2][0],
             host_reads=rounds[3][1] - rounds[2][1],
+            sums=card.most_sums_in_a_step,
             graphs=captured,
             reused=later.cached_tokens,
         )
 
     monkeypatch.setattr("dflash_trt.serve.server.run_server", converse)
+    as_the_first_rank(monkeypatch, card)
     card.install(monkeypatch)
     with Ledger(card):
         run("serve", *arguments, "--port", 0)

@@ -3,9 +3,12 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from dflash_trt.base.errors import SettingError
 from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.shares import MOST_RANKS
 from dflash_trt.quant.kinds import INT4, INT8
 from dflash_trt.runtime.sizing.plan import Footprint
 
@@ -37,9 +40,23 @@ def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]
         if smaller.weights_bytes >= footprint.weights_bytes:
             continue
         if _fits(smaller, limits, available):
-            return [*remedies, f"--quantize {kind}"]
+            remedies.append(f"--quantize {kind}")
+            break
         remedies += [f"--quantize {kind} {flags}" for flags in _smaller_limits(smaller, limits, available)]
+    if ranks := _fewest_gpus(footprint, limits, available):
+        remedies.append(f"--tensor-parallel-size {ranks}")
+    if not remedies and (ranks := _fewest_gpus(replace(footprint, quantization=INT4.name), limits, available)):
+        remedies.append(f"--quantize {INT4.name} --tensor-parallel-size {ranks}")
     return remedies or [f"--gpu-memory {math.ceil(footprint.plan(limits).total_bytes / 1e9)}"]
+
+
+def _fewest_gpus(footprint: Footprint, limits: Limits, available: int) -> int | None:
+    """Of those that are more than it has."""
+    for ranks in range(footprint.stack.ranks + 1, MOST_RANKS + 1) if footprint.is_on_a_gpu else ():
+        with suppress(SettingError):
+            if _fits(footprint.among(ranks), limits, available):
+                return ranks
+    return None
 
 
 def _smaller_limits(footprint: Footprint, limits: Limits, available: int) -> list[str]:

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from dflash_trt.backends.runner import MOST_SPANS
-from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.base.machine import device_memory, host_memory, shares_host_memory
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import DEPTH_WITHOUT_DRAFTER, Manifest
+from dflash_trt.bundle.manifest import DEPTH_WITHOUT_DRAFTER, Bundle, Manifest
+from dflash_trt.bundle.shares import share_of
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import owned_weights
 from dflash_trt.models.settings import StackSettings
@@ -57,6 +58,7 @@ class Footprint:
     has_our_kernels: bool = True  # as torch and the plugins have. TensorRT's own operators take more
     is_on_a_gpu: bool = True
     shares_host_memory: bool = False  # as a Jetson's GPU does
+    whole: Manifest | None = None  # of which these are the first rank's models, if the target is among them
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Footprint":
@@ -64,7 +66,26 @@ class Footprint:
         stored = manifest.drafter.candidate_head().stored_tables() if manifest.drafter else {}
         tables = [shape for _, shape in stored.values()]
         values = sum(map(math.prod, [(target.vocab_size, target.hidden_size), *tables]))
-        return cls(target, graphs, manifest.all_state, values, manifest.torch_dtype, manifest.quantization)
+        return cls(
+            target, graphs, manifest.all_state, values, manifest.torch_dtype, manifest.quantization, whole=manifest
+        )
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle) -> "Footprint":
+        return cls.of(bundle.whole or bundle.manifest).among(bundle.manifest.ranks)
+
+    def among(self, ranks: int) -> "Footprint":
+        """That of the first of so many ranks, which is the fullest."""
+        if ranks == self.stack.ranks:
+            return self
+        if self.whole is None:
+            raise SettingError("Only a target is divided among GPUs. Leave out --tensor-parallel-size.")
+        share = Footprint.of(share_of(self.whole.model_copy(update={"quantization": self.quantization}), ranks))
+        return replace(self, stack=share.stack, graphs=share.graphs, states=share.states)
+
+    def of_a_follower(self) -> "Footprint":
+        """It holds only its share of the target."""
+        return replace(self, graphs=self.graphs[:1], states=self.states[: self.stack.layers], table_values=0)
 
     def on(self, device: torch.device | None) -> "Footprint":
         is_gpu = device is not None and device.type != "cpu"
@@ -99,6 +120,10 @@ class Footprint:
         if not self.has_our_kernels:
             limits = limits.without_pool().without_our_kernels(self.states)
         weights, caches = self.weights_bytes - self.bytes_left_on_the_host, limits.state_bytes(self.states, self.dtype)
+        if self.stack.ranks > 1 and self.table_values and not self.is_on_a_gpu:  # all ranks share this memory
+            other = self.of_a_follower().plan(limits)
+            weights += (self.stack.ranks - 1) * other.weights_bytes
+            caches += (self.stack.ranks - 1) * other.caches_bytes
         graphs = NODE_BYTES * self._captured_launches(limits) if self.is_on_a_gpu else 0
         return MemoryPlan(weights, caches, self._scratch_bytes(limits), graphs)
 
@@ -114,7 +139,7 @@ class Footprint:
         """On a GPU. CUDA graphs keep what the largest round takes, and a chunk of a prompt comes on top."""
         stack, itemsize, rows = self.stack, self.dtype.itemsize, limits.max_num_seqs * DECODE_ROWS
         # As the head gives them, in float32, with penalties or masks, and for log-probabilities.
-        logits = rows * stack.vocab_size * (itemsize + 3 * 4)
+        logits = rows * stack.vocab_size * (itemsize + 3 * 4) * (stack.ranks == 1 or self.table_values > 0)
         updates = rows * update_width(self.states) * 4
         chunk = limits.prefill_rows * (3 * stack.intermediate_size + 16 * stack.hidden_size) * itemsize
         if self.has_our_kernels:
@@ -128,20 +153,23 @@ def _row_counts(sizes: Sizes) -> set[int]:
     return {plan.rows for plan in candidate_plans(DEPTH_WITHOUT_DRAFTER, DECODE_ROWS, sizes, DECODE_ROWS)}
 
 
-def require_memory_to_run(manifest: Manifest, limits: Limits, device: torch.device) -> None:
+def require_memory_to_run(bundle: Bundle, limits: Limits, device: torch.device) -> None:
     """Before anything is loaded. On a CPU, running out would get the process killed, with no message."""
     on_gpu = device.type != "cpu"
-    footprint = replace(Footprint.of(manifest).on(device), has_our_kernels=bool(limits.max_total_tokens) or not on_gpu)
+    footprint = replace(
+        Footprint.of_bundle(bundle).on(device), has_our_kernels=bool(limits.max_total_tokens) or not on_gpu
+    )
     plan, available = footprint.plan(limits), device_memory(device)
     if plan.weights_bytes + plan.caches_bytes + on_gpu * plan.scratch_bytes > available:
         raise DFlashError(
             f"This bundle needs {plan}, and {'the GPU' if on_gpu else 'this machine'} has {available / 1e9:.1f} GB. "
-            "Lower --max-model-len or --max-num-seqs (with engines, by building again), or export with --quantize."
+            "Lower --max-model-len or --max-num-seqs (with engines, by building again), export with --quantize, "
+            "or use more GPUs with --tensor-parallel-size."
         )
 
 
-def require_memory_to_build(manifest: Manifest) -> None:
-    if (needed := Footprint.of(manifest).build_bytes) > (available := host_memory()):
+def require_memory_to_build(bundle: Bundle) -> None:
+    if (needed := Footprint.of_bundle(bundle).build_bytes) > (available := host_memory()):
         raise DFlashError(
             f"The builder needs about {needed / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
             "GB. Export with --quantize, or run without engines, with --backend torch."

@@ -21,7 +21,7 @@ PLANNED_DTYPE = torch.bfloat16  # for checkpoints, which have not been exported 
 
 def describe_bundle(source: str) -> tuple[Summary, Footprint]:
     bundle = Bundle.open(source)
-    manifest, shown = bundle.manifest, ("flavour", "version", "sm", "kv_inject")
+    manifest, shown = bundle.manifest, ("flavour", "version", "sm", "kv_inject", "ranks")
     summary = {
         "bundle": manifest.model_dump(exclude={"target", "drafter", "state", "came_quantised", "files"}),
         "target": manifest.target.model_dump(),
@@ -70,6 +70,7 @@ def describe_memory(footprint: Footprint, limits: Limits, gpu_bytes: int | None)
     memory = {
         "dtype": str(footprint.dtype).removeprefix("torch."),
         "quantization": footprint.quantization,
+        "tensor_parallel_size": footprint.stack.ranks,
         **{
             name: getattr(limits, name)
             for name in ("max_model_len", "max_num_seqs", "max_total_tokens", "kv_cache_dtype")
@@ -79,9 +80,27 @@ def describe_memory(footprint: Footprint, limits: Limits, gpu_bytes: int | None)
         "each_slot_bytes": footprint.plan(limits.for_slots(1)).caches_bytes,
         "embedding_on_the_host_bytes": footprint.bytes_left_on_the_host,
         "host_memory_to_build_bytes": footprint.build_bytes,
-        "bundle_on_disk_bytes": footprint.weights_bytes,
+        "bundle_on_disk_bytes": footprint.among(1).weights_bytes,
     }
-    return ({"fit": _verdict_first(fit(footprint, limits, gpu_bytes))} if gpu_bytes else {}) | {"memory": memory}
+    each_gpu = _each_gpu(footprint, limits) if footprint.stack.ranks > 1 else {}
+    return (
+        ({"fit": _verdict_first(fit(footprint, limits, gpu_bytes))} if gpu_bytes else {})
+        | {"memory": memory}
+        | each_gpu
+    )
+
+
+def _each_gpu(footprint: Footprint, limits: Limits) -> Summary:
+    """What is `copied` is all of a GPU's weights beyond an even share of the target's layers."""
+    ranks, gpus = footprint.stack.ranks, {}
+    even_share = footprint.among(1).of_a_follower().weights_bytes // ranks
+    for rank, own in enumerate([footprint, *[footprint.of_a_follower()] * (ranks - 1)]):
+        plan = own.plan(limits)
+        gpus[f"gpu {rank}"] = asdict(plan) | {
+            "total_bytes": plan.total_bytes,
+            "copied_bytes": own.weights_bytes - even_share,
+        }
+    return gpus
 
 
 def _verdict_first(verdict: Fit) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Card:
         self.alive = self.allocated = self.peak = self.launches = self.host_reads = 0
         self.graphs, self.graph_pool, self._before_capture = [], 0, None
         self._steps, self._highest = {}, 0
+        self.sums = self.most_sums_in_a_step = 0  # over ranks
 
     @property
     def used(self):
@@ -73,6 +74,7 @@ class Card:
         if key not in self._steps:
             alive, launches, self._highest = self.alive, self.launches, self.alive
             outputs = run(backend, graph, inputs, *others)
+            self.sums, self.most_sums_in_a_step = 0, max(self.most_sums_in_a_step, self.sums)
             shapes = [(output.shape, output.dtype) for output in outputs]
             self._steps[key] = shapes, self._highest - alive, self.launches - launches
             return outputs
