@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.onnx_builder import ONNX_TYPES
+from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES
 from dflash_trt.bundle import older
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.models.shares import Cut, cuts
@@ -52,6 +52,8 @@ def read_graph(bundle: Bundle, graph: str) -> ir.Model:
     )
     tensors = [*model.graph.initializer, *(attribute.t for attribute in attributes)]
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    # A node of our kernels for the CPU holds an address, which only a running backend may write.
+    foreign = foreign or any(node.domain.startswith(f"{DOMAIN}.") for node in nodes)
     if foreign or locations - {own.name}:
         raise DFlashError(f"{path} refers to data outside {own.name}, which is not followed. Export the bundle anew.")
     parsed = ir.from_proto(model)
@@ -76,6 +78,9 @@ class StoredWeights:
         if packed := self.packed(name):
             return packed.expanded()
         return cut.of(self._unquantised(name)) if (cut := self._cuts.get(name)) else self._unquantised(name)
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors or name + CODES in self._tensors
 
     def _unquantised(self, name: str) -> Tensor:
         if name not in self._tensors and (parts := older.earlier_parts(name)):

@@ -134,7 +134,9 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
         )
     if any(finding.verdict == "near-tie" for finding in found):
         click.echo("A near-tie is rounding between two almost equal logits, not a fault.")
-    for trial, verdict in models.backend.verdicts.items() if find_gpu() else ():
+    for trial, verdict in models.backend.verdicts.items():
+        if not (find_gpu() or trial.on_the_host):
+            continue
         click.echo(f"For {trial}, {verdict.candidate} is used: {verdict.reason}.")
     if CacheCopies.count:
         click.echo(f"TensorRT made the plugin copy a cache {CacheCopies.count} times. Build with --kv-inject native.")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,9 @@ class RoundSizes:
 class Trial(ABC):
     """An operation at one model's sizes. Each subclass is a frozen dataclass, so equal layers share a trial."""
 
+    # For work on a CPU: the only candidates, each with a factor that its time counts by.
+    on_the_host: ClassVar[tuple[tuple[str, float], ...]] = ()
+
     @abstractmethod
     def __str__(self) -> str:
         """Its name in a report."""
@@ -57,6 +60,9 @@ class Trial(ABC):
     def libraries(self, may_round: bool) -> Mapping[str, str]:
         """Candidates beside torch and Triton, with the module that each needs. Some may round the activations."""
         return {}
+
+    def may_round(self, candidate: str) -> bool:
+        return candidate in self.libraries(True) and candidate not in self.libraries(False)
 
     @abstractmethod
     def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:

@@ -1,5 +1,6 @@
 """No kernel is trusted. On the device at hand, each is checked against its torch function and timed against it."""
 
+import timeit
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -63,6 +64,10 @@ def seconds(run: Callable[[], object]) -> float:
     return median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
+def host_seconds(run: Callable[[], object]) -> float:
+    return min(timeit.repeat(run, number=1, repeat=3))
+
+
 @cache
 def bandwidth(device: torch.device) -> float:
     """Bytes a second that a plain copy moves."""
@@ -74,7 +79,7 @@ def verdict_on(
     trial: Trial, dtype: torch.dtype, device: torch.device, may_round: bool = False, afresh: bool = False
 ) -> Verdict:
     """The fastest candidate that is right. Unless `afresh`, what an earlier start found on this device stands."""
-    if reason := obstacle(device):
+    if not trial.on_the_host and (reason := obstacle(device)):
         return Verdict(TORCH, reason)
     with ExitStack() as turn:
         with suppress(OSError):  # ranks take turns, so that those with the same card reach the same verdict
@@ -87,7 +92,7 @@ def _showings(
 ) -> dict[str, Showing]:
     libraries = [name for name, module in trial.libraries(may_round).items() if find_spec(module)]
     cases, showings = cache(lambda: trial.cases(dtype, device)), {}
-    for candidate in (TORCH, TRITON, *libraries):
+    for candidate in dict(trial.on_the_host) or (TORCH, TRITON, *libraries):
         path = (
             cache_folder() / "trials" / f"{fingerprint(gpu_identity(device), repr(trial), str(dtype), candidate)}.json"
         )
@@ -95,9 +100,8 @@ def _showings(
             if not afresh:
                 showings[candidate] = checked(Showing, read_json_object(path), path)
                 continue
-        rounds = candidate in libraries and candidate not in trial.libraries(False)
         try:
-            showings[candidate] = _showing(cases(), candidate, device, _ROUNDED_TOLERANCE if rounds else 0)
+            showings[candidate] = _showing(trial, cases(), candidate, device)
         except torch.OutOfMemoryError:  # which says nothing about the next start
             showings[candidate] = Showing(failure="had too little memory for its trial")
             continue
@@ -110,13 +114,15 @@ def _showings(
     return showings
 
 
-def _showing(cases: Sequence[Case], candidate: str, device: torch.device, least_tolerance: float) -> Showing:
+def _showing(trial: Trial, cases: Sequence[Case], candidate: str, device: torch.device) -> Showing:
+    least_tolerance = _ROUNDED_TOLERANCE if trial.may_round(candidate) else 0
+    timed = host_seconds if trial.on_the_host else seconds
     with torch.no_grad():
         for case in cases if candidate != TORCH else ():
             pairs = zip(case.work(candidate), case.work(TORCH), strict=True)
             if not all(_agree(found, expected, least_tolerance) for found, expected in pairs):
                 return Showing(failure="gives other results than torch")
-        times = [seconds(partial(case.work, candidate)) for case in cases]
+        times = [timed(partial(case.work, candidate)) for case in cases]
     turn_s = sum(time * case.times_a_turn for time, case in zip(times, cases, strict=True))
     read = cases[0].bytes_read
     return Showing(turn_s=turn_s, bandwidth_share=read and read / times[0] / bandwidth(device))
@@ -124,8 +130,8 @@ def _showing(cases: Sequence[Case], candidate: str, device: torch.device, least_
 
 def _decided(trial: Trial, showings: dict[str, Showing]) -> Verdict:
     right = {name: showing for name, showing in showings.items() if not showing.failure}
-    best = min(right, key=lambda name: right[name].turn_s, default=TORCH)
-    if best == TORCH and (failure := showings[TRITON].failure):
+    best = min(right, key=lambda name: right[name].turn_s * dict(trial.on_the_host).get(name, 1), default=TORCH)
+    if best == TORCH and TRITON in showings and (failure := showings[TRITON].failure):
         log.warning("The kernel for %s %s, so torch does its work more slowly. Please report it.", trial, failure)
     reasons = []
     for name, showing in showings.items():
@@ -133,6 +139,7 @@ def _decided(trial: Trial, showings: dict[str, Showing]) -> Verdict:
             reasons.append(f"{name} {showing.failure}")
         elif name != TORCH:
             speed = f" at {right[TORCH].turn_s / showing.turn_s:.2f} times the speed of torch" if TORCH in right else ""
+            speed = f", and takes {showing.turn_s * 1e3:.0f} ms for its trial's turn" if trial.on_the_host else speed
             share = f", with {showing.bandwidth_share:.0%} of the card's bandwidth" if showing.bandwidth_share else ""
             reasons.append(f"{name} is right{speed}{share}")
     return Verdict(best, "; ".join(reasons))

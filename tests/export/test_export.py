@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.backends.onnxruntime import backend as onnx_runtime
+from dflash_trt.backends.onnxruntime.sessions import session_options
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export import graph, writer
@@ -153,7 +154,7 @@ def test_integer_kernels_give_the_same_bits_for_any_number_of_rows(exported, mon
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_onnx_runtime_uses_its_integer_kernels(exported, kind, tmp_path):
-    options = onnx_runtime.session_options(1)
+    options = session_options(1)
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     onnx_runtime.ort.InferenceSession(exported(quantize=kind) / "target.onnx", options)
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimised.onnx", load_external_data=False).graph.node]

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import onnx_ir as ir
 import onnxruntime as ort
 import torch
 import torch.nn.functional as F
@@ -16,11 +15,17 @@ from torch import Tensor
 from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend, copy_all
 from dflash_trt.backends.onnxruntime.fused_experts import fuse_experts
+from dflash_trt.backends.onnxruntime.native.library import native_library
+from dflash_trt.backends.onnxruntime.native.matrices import Narrow
+from dflash_trt.backends.onnxruntime.native.rewriting import Operators
+from dflash_trt.backends.onnxruntime.product_trial import OURS, HostProductTrial
+from dflash_trt.backends.onnxruntime.sessions import new_session
 from dflash_trt.backends.onnxruntime.steady_attention import SUM_BLOCK, make_steady
 from dflash_trt.backends.onnxruntime.widened_fp4 import widen_fp4
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.onnx_builder import ONNX_TYPES
-from dflash_trt.bundle.graphs import read_graph
+from dflash_trt.base.progress import progress_bar
+from dflash_trt.bundle.graphs import StoredWeights, read_graph
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.models.state import Cache
@@ -34,21 +39,59 @@ class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
 
     def __init__(self, bundle: Bundle, limits: Limits, threads: int) -> None:
-        super().__init__(bundle.manifest, limits, torch.device("cpu"))
+        super().__init__(manifest := bundle.manifest, limits, torch.device("cpu"))
         self.threads = threads
-        self._sessions = {graph: _session(bundle, graph, threads) for graph in bundle.manifest.graphs}
+        library = native_library() if manifest.dtype == "float32" else None
+        self._operators = Operators(library, threads) if library else None
+        self._products: dict[torch.dtype, HostProductTrial] = {}
+        self._may_round = manifest.quantization in (INT8.name, INT4.name) and _can_be_steady(manifest)
+        self._has_our_attention = bool(library) and manifest.traits.attends_in_our_node
+        with progress_bar(
+            "Loading", len(manifest.graphs), unit="graph", leave=False, iterable=manifest.graphs
+        ) as graphs:
+            self._sessions = {graph: self._session(bundle, graph) for graph in graphs}
         self._bindings: dict[object, _Binding] = {}
-        self.abilities = Abilities(rounds_activations=_has_integer_kernels(bundle.manifest))
-        self._pads_odd_rows = False
-        if _needs_steady_attention(bundle.manifest):
+        is_steadied = self.abilities.rounds_activations and manifest.dtype == "float32"
+        if is_steadied and not self._has_our_attention:
             # Attention has several rows even in a plain step, if heads share their keys.
-            min_rows = 1 if bundle.manifest.target.heads > bundle.manifest.target.kv_heads else 2
+            min_rows = 1 if manifest.target.heads > manifest.target.kv_heads else 2
             self.abilities = replace(self.abilities, tree_barrier=SUM_BLOCK, min_rows=min_rows)
-            self._pads_odd_rows = not self._odd_rows_are_steady()
+        self._pads_odd_rows = is_steadied and not self._odd_rows_are_steady()
+
+    def _session(self, bundle: Bundle, graph: str) -> Any:
+        model, manifest = read_graph(bundle, graph), bundle.manifest
+        if self._operators:
+            self._operators.take_products(model, StoredWeights(bundle, graph), self._is_faster_with_ours)
+        if self._operators and self._has_our_attention:
+            self._operators.take_attention(model)
+        elif graph == "target" and self._may_round and manifest.dtype == "float32":
+            make_steady(model, manifest.target)
+        fuse_experts(model, manifest.target.hidden_size)
+        RemoveUnusedNodesPass()(model)
+        widen_fp4(model)
+        for tidy in (RemoveUnusedNodesPass, NameFixPass):
+            tidy()(model)
+        if self._may_round and any(node.op_type == "DequantizeLinear" for node in model.graph):
+            self.abilities = Abilities(rounds_activations=True)
+        library = self._operators.library if self._operators else None
+        try:
+            return new_session(model, bundle.folder, self.threads, library, self._may_round)
+        except Exception as error:  # its error types share no base
+            raise DFlashError(
+                f"ONNX Runtime {ort.__version__} cannot load {bundle.path(f'{graph}.onnx')}: {str(error)[:300]}. "
+                "Upgrade it, check the bundle with `dflash-trt verify`, or use --backend torch."
+            ) from None
+
+    def _is_faster_with_ours(self, matrix: Narrow) -> bool:
+        """The first matrix of each type stands trial for them all."""
+        assert self._operators is not None
+        _, outputs, inputs = matrix.values.shape
+        trial = HostProductTrial(matrix.dtype, outputs, inputs, self.threads, self._operators.library, self._may_round)
+        return self.candidate_for(self._products.setdefault(matrix.dtype, trial)) == OURS
 
     @property
     def description(self) -> str:
-        return f"{super().description}, {self.threads} threads"
+        return f"{super().description}, {self.threads} threads" + ", with our kernels" * bool(self._operators)
 
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
         if self._pads_odd_rows and graph in ("target", "head") and inputs[0].shape[:-1].numel() % 2:
@@ -110,52 +153,12 @@ def _with_first_row_again(rows: Tensor, *layout: Tensor) -> list[Tensor]:
     return [rows[:, order], position, depth[:, order], F.pad(ancestors[:, order], (0, 1)), span]
 
 
-def session_options(threads: int) -> Any:
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    options.enable_mem_pattern = False  # it would keep a plan for every shape ever run
-    # Each graph has its own workers, which must stop spinning when the next graph starts.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    return options
-
-
 def _can_be_steady(manifest: Manifest) -> bool:
     """The last bits that rings, recurrent layers and experts give depend on where the rounds end.
 
-    So do those of a matrix with zeros, which a checkpoint that came quantised may have.
+    So do those of a matrix with zeros, which a checkpoint that came quantised may have. Integer kernels round the
+    activations, and would make those bits matter.
     """
     target = manifest.target
     has_plain_caches = all(isinstance(state, Cache) for state in manifest.state["target"])
     return has_plain_caches and not target.experts and not target.full_layers() and not manifest.came_quantised
-
-
-def _has_integer_kernels(manifest: Manifest) -> bool:
-    return manifest.quantization in (INT8.name, INT4.name) and _can_be_steady(manifest)
-
-
-def _needs_steady_attention(manifest: Manifest) -> bool:
-    return _has_integer_kernels(manifest) and manifest.dtype == "float32"
-
-
-def _session(bundle: Bundle, graph: str, threads: int) -> Any:
-    path, options = bundle.path(f"{graph}.onnx"), session_options(threads)
-    model = read_graph(bundle, graph)
-    if graph == "target" and _needs_steady_attention(bundle.manifest):
-        make_steady(model, bundle.manifest.target)
-    fuse_experts(model, bundle.manifest.target.hidden_size)
-    RemoveUnusedNodesPass()(model)
-    widen_fp4(model)
-    for tidy in (RemoveUnusedNodesPass, NameFixPass):
-        tidy()(model)
-    if not _can_be_steady(bundle.manifest):  # integer kernels round activations, and would make those bits matter
-        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
-    try:
-        return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its error types share no base
-        raise DFlashError(
-            f"ONNX Runtime {ort.__version__} cannot load {path}: {str(error)[:300]}. "
-            "Upgrade it, check the bundle with `dflash-trt verify`, or use --backend torch."
-        ) from None

@@ -17,22 +17,22 @@ _WRITE_INPUTS = ("key_cache", "value_cache", "key", "value", "cos", "sin", "firs
 _READ_INPUTS = ("query", "query_cos", "query_sin", "position", "first_query", "depth", "sees", "mask")
 
 
-def _inputs(node: ir.Node) -> dict[str, ir.Value]:
+def attention_inputs(node: ir.Node) -> dict[str, ir.Value]:
     """The sinks and then the norms' weights come last, and only if the layer has them."""
     read = _READ_INPUTS if node.op_type == KV_INJECT else ()
     sinks = ("sinks",) if node.attributes.get_float("sinks") else ()
     return named(node, (*_WRITE_INPUTS, *read, *sinks, "key_norm", "query_norm"))
 
 
-def _spec_of(node: ir.Node) -> AttentionSpec:
+def attention_spec(node: ir.Node) -> AttentionSpec:
     number = node.attributes.get_float
-    epsilon = number("epsilon", 0.0) if "key_norm" in _inputs(node) else 0.0
+    epsilon = number("epsilon", 0.0) if "key_norm" in attention_inputs(node) else 0.0
     ring, sinks = (bool(number(name, 0.0)) for name in ("ring", "sinks"))
     return AttentionSpec(epsilon, number("scale", 1.0), int(number("window", 0.0)), ring, sinks)
 
 
 def _body(call: ir.Node) -> ir.Graph:
-    spec, given = _spec_of(call), _inputs(call)
+    spec, given = attention_spec(call), attention_inputs(call)
     inputs = {name: ir.val(name, value.dtype) for name, value in given.items()}
     dtype, g = inputs["key"].dtype, Builder()
     turned, head_size = 2 * traced_size(given["cos"], 2), traced_size(given["key"], 3)
@@ -93,7 +93,7 @@ def _as_plugins(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Value]
         return None
     # A plugin always takes the norms' weights and the sinks, and reads them only if its fields say so.
     unread = dict.fromkeys(("key_norm", "query_norm", "sinks"), g.constant([1.0], FLOAT))
-    spec, given = _spec_of(node), unread | _inputs(node)
+    spec, given = attention_spec(node), unread | attention_inputs(node)
     table = lowering.page_tables.get(given["key_cache"])
     spec = replace(spec, paged=table is not None, rounded=table is not None and lowering.rounds_pages)
     given["pages"] = table or g.constant([0], ir.DataType.INT32)

@@ -1,0 +1,1 @@
+"""Our own kernels for a CPU, in C, as operators of ONNX Runtime."""
