@@ -22,6 +22,8 @@ from dflash_trt.models.layers.weighted import fill, owned_weights
 from dflash_trt.models.state import caches_among
 from dflash_trt.ops.registry import our_nodes
 from dflash_trt.quant.stored_matrix import StoredMatrix
+from dflash_trt.models.layers.linear import Head
+from dflash_trt.base.onnx_builder import FLOAT
 
 IR_VERSION = 11  # the first with fp4
 
@@ -68,6 +70,8 @@ def check_graph(path: Path) -> None:
 
 def traced(module: nn.Module, signature: Signature) -> bytes:
     """The graph of a module on the meta device, serialised, with each weight as a further input."""
+    if isinstance(module, Head):
+        return _head_graph(module, signature)
     repeats = Repeats(module, signature)
     model = _export(repeats.module, repeats.signature)
     graph = model.graph
@@ -104,6 +108,16 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
         value.metadata_props.clear()
     passes.NameFixPass()(model)
     return ir.to_proto(model).SerializeToString()
+
+def _head_graph(head: Head, signature: Signature) -> bytes:
+    """Tracing takes a second, even for one product."""
+    g, (rows,), (logits,) = Builder(), signature.inputs.values(), signature.outputs.values()
+    hidden = ir.val("hidden", ONNX_TYPES[rows.dtype], ir.Shape(rows.shape))
+    (weight,) = (ir.val(name, hidden.dtype) for name, _ in head.named_parameters())
+    result = g.cast(g.op("MatMul", hidden, weight), FLOAT)
+    result.name, result.shape = "logits", ir.Shape(logits.shape)
+    graph = ir.Graph([hidden, weight], [result], nodes=g.nodes, opset_imports={"": OPSET}, name="head")
+    return ir.to_proto(ir.Model(graph, ir_version=IR_VERSION)).SerializeToString()
 
 
 def _export(module: nn.Module, signature: Signature) -> ir.Model:
