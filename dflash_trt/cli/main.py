@@ -13,6 +13,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log, visible
 from dflash_trt.base.versions import VERSION
 from dflash_trt.cli import bench, bundles, cache, chat, demo, describe, generate, serve, train
+import gc
 
 
 class Commands(click.Group):
@@ -62,6 +63,7 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(50_000, 20, 100)  # with torch and Transformers loaded, each full collection takes half a second
     # Ending by an exception lets half-written output be cleared away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup

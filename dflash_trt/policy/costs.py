@@ -23,7 +23,7 @@ from dflash_trt.ops.sampling.sampling import Needs
 
 SHORT, LONG = 128, 2048
 LONG_ON_A_GPU = 32768  # at 2,048 tokens, attention would be lost in the noise there
-REPEATS = (5, 2)  # at those lengths, for one slot; batches take long, and get two. Real rounds correct the result
+REPEATS = (3, 2)  # for one slot, and for batches, which take long. Real rounds correct the result
 DRIFT_RATE = 0.3
 LARGEST_ERROR = 0.25  # a round that is slower than this was probably interrupted
 MOST_COMPARISONS = 20
@@ -136,23 +136,26 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         return max(time.perf_counter() - started, 1e-9)
 
     tables: dict[str, list[tuple[float, float]]] = {}
-    plans = sorted(plans, key=lambda plan: plan.rows)
+    plans, (short, long) = sorted(plans, key=lambda plan: plan.rows), lengths
     for batch in batches:
-        warm: list[float] = []
+        first: list[float] = []
         for plan in plans:
-            warm.append(min(seconds(plan, batch, lengths[0]) for _ in range(2)))
+            # A GPU's first run compiles and captures.
+            first.append(min(seconds(plan, batch, short) for _ in range(2 if decoder.backend.runner.stream else 1)))
             # By then the step is bound by its arithmetic, and more rows cannot make a token cheaper.
-            if len(warm) > 2 and batch * plan.rows >= DECODE_ROWS and warm[-1] > 2 * warm[0]:
+            if len(first) > 2 and batch * plan.rows >= DECODE_ROWS and first[-1] > 2 * first[0]:
                 break
-        plans = plans[: len(warm)]
-        repeats = REPEATS if batch == 1 else (2, 2)
+        plans = plans[: len(first)]
         # Interleaved, so that a slow moment touches all plans alike.
-        by_length = [
-            _typical([[seconds(plan, batch, length) for plan in plans] for _ in range(count)])
-            for length, count in zip(lengths, repeats, strict=True)
-        ]
-        for plan, costs in zip(plans, zip(*by_length, strict=True), strict=True):
-            tables.setdefault(str(plan), []).append(costs)
+        again = [[seconds(plan, batch, short) for plan in plans] for _ in range(REPEATS[batch > 1] - 1)]
+        near = dict(zip(plans, _typical([first, *again]), strict=True))
+        for kind in filter(None, ([plan for plan in plans if plan.runs_drafter == own] for own in (False, True))):
+            # What a long context adds grows with the rows, so the two ends of each kind tell enough.
+            ends = list(dict.fromkeys([kind[0], kind[-1]]))
+            added = [min(seconds(plan, batch, long) for _ in range(2)) - near[plan] for plan in ends]
+            for plan in kind:
+                more = max(0.0, float(np.interp(plan.rows, [end.rows for end in ends], added)))
+                tables.setdefault(str(plan), []).append((near[plan], near[plan] + more))
     for slot in range(decoder.slot_count):
         decoder.restart(slot)
     return Costs(batches=batches, lengths=lengths, seconds={name: tuple(table) for name, table in tables.items()})
