@@ -1,7 +1,8 @@
 """Export and build. Each imports only its own stage, so a deployed runtime loads no exporter."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.machine import find_gpu
@@ -35,23 +36,38 @@ def export_bundle(
     `dtype` defaults to bfloat16 with a GPU that has it, float16 with an older one, and float32 with none.
     An earlier bundle at `output` is replaced only once the new one is whole and checked.
     """
+    options = {"block_size": block_size, "draft_vocab": draft_vocab, "quantize": quantize}
+    revisions = {"revision": revision, "draft_revision": draft_revision}
+    return export_pair(model, draft, output, dtype or default_dtype(), (), trust_own_definition, **options, **revisions)
+
+
+def export_pair(
+    model: str | Path,
+    draft: str | Path | None,
+    output: str | Path,
+    dtype: str,
+    relatives: Iterable[Bundle],
+    trust_own_definition: bool = False,
+    **options: Any,
+) -> Path:
+    """`relatives` were made from the same files of the target, and one may lend its weights. `options` are `Pair`'s."""
     from dflash_trt.export.pair import Pair
     from dflash_trt.export.writer import write_files
     from dflash_trt.verify.checks import check_export
     from dflash_trt.verify.expected import write_expected
 
-    dtype = dtype or default_dtype()
     _require_choice("dtype", dtype, get_args(Dtype))
-    _require_choice("quantize", quantize, QUANTIZE_CHOICES)
+    _require_choice("quantize", options.get("quantize"), QUANTIZE_CHOICES)
     output = Path(output).expanduser()
     remove_abandoned(output.resolve().parent)
     require_replaceable(output, is_bundle(output), "a bundle")
-    pair = Pair(model, named_drafter(draft), revision, draft_revision, block_size, draft_vocab, quantize)
+    pair = Pair(model, named_drafter(draft), **options)
     manifest = pair.manifest(dtype)
+    earlier = next((other for other in relatives if other.manifest.stores_the_target_as(manifest)), None)
     require_space(output, Footprint.of(manifest).weights_bytes, "the bundle")
 
     with staged_folder(output) as folder:
-        write_files(folder, pair, manifest)
+        write_files(folder, pair, manifest, earlier)
         log.info("Comparing the target with Transformers, and checking the graphs.")
         write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer, trust_own_definition)
         manifest.model_copy(update={"files": file_records(folder)}).write(folder)

@@ -30,7 +30,8 @@ from dflash_trt.quant.packed import MatrixFormat
 
 FORMAT, FORMAT_VERSION = "dflash-trt-bundle", 3
 MANIFEST, TABLES, EXPECTED, TOKENIZER = "manifest.json", "tables.safetensors", "expected.safetensors", "tokenizer"
-DRAFTER_GRAPHS, GRAPH_SUFFIXES = ("drafter", "context", "draft_head"), (".onnx", ".weights")
+TARGET_GRAPHS, DRAFTER_GRAPHS = ("target", "head"), ("drafter", "context", "draft_head")
+GRAPH_SUFFIXES = (".onnx", ".weights")
 DEPTH_WITHOUT_DRAFTER = 15
 
 Dtype = Literal["float32", "float16", "bfloat16"]
@@ -132,9 +133,9 @@ class Manifest(Record):
     @property
     def graphs(self) -> tuple[str, ...]:
         if not self.drafter:
-            return ("target", "head")
+            return TARGET_GRAPHS
         optional = {"context": self.traits.has_context_graph, "draft_head": self.draft_vocab_size}
-        return ("target", "head", "drafter", *(graph for graph, exists in optional.items() if exists))
+        return (*TARGET_GRAPHS, "drafter", *(graph for graph, exists in optional.items() if exists))
 
     @property
     def all_state(self) -> list[LayerState]:
@@ -203,6 +204,12 @@ class Manifest(Record):
 
     def weight_counts(self) -> dict[str, int]:
         return {graph: sum(weight.numel() for weight in self.module(graph).parameters()) for graph in self.graphs}
+
+    def stores_the_target_as(self, other: "Manifest") -> bool:
+        same = {"format_version", "dtype", "quantization", "target", "target_source"}
+        return self.model_dump(include=same) == other.model_dump(include=same) and all(
+            self.came_quantised.get(graph) == other.came_quantised.get(graph) for graph in TARGET_GRAPHS
+        )
 
     def write(self, folder: Path) -> None:
         values = self.model_dump(mode="json")

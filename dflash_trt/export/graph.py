@@ -13,17 +13,16 @@ from onnxscript import opset23 as op
 from onnxscript import optimizer
 from torch import nn
 
-from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, OPSET, Builder
+from dflash_trt.base.onnx_builder import DOMAIN, FLOAT, ONNX_TYPES, OPSET, Builder
 from dflash_trt.bundle.graph_io import Port, Signature
 from dflash_trt.bundle.graphs import is_transposed
 from dflash_trt.export.repeats import Repeats
-from dflash_trt.export.weights_file import WeightsFile
+from dflash_trt.export.weights_file import EarlierWeights, WeightsFile
+from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import fill, owned_weights
 from dflash_trt.models.state import caches_among
 from dflash_trt.ops.registry import our_nodes
 from dflash_trt.quant.stored_matrix import StoredMatrix
-from dflash_trt.models.layers.linear import Head
-from dflash_trt.base.onnx_builder import FLOAT
 
 IR_VERSION = 11  # the first with fp4
 
@@ -31,7 +30,7 @@ IR_VERSION = 11  # the first with fp4
 _EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67}
 
 
-def write_graph(path: Path, module: nn.Module, signature: Signature, weights: WeightsFile) -> None:
+def write_graph(path: Path, module: nn.Module, signature: Signature, weights: WeightsFile | EarlierWeights) -> None:
     model = ir.from_proto(onnx.load_from_string(traced(module, signature)))
     placeholders = {value.name: value for value in model.graph.inputs}
     model.ir_version = IR_VERSION
@@ -108,6 +107,7 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
         value.metadata_props.clear()
     passes.NameFixPass()(model)
     return ir.to_proto(model).SerializeToString()
+
 
 def _head_graph(head: Head, signature: Signature) -> bytes:
     """Tracing takes a second, even for one product."""

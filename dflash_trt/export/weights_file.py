@@ -1,5 +1,6 @@
 """A graph's external weights, written one at a time so that a model larger than memory can be exported."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.onnx_builder import ONNX_TYPES
-from dflash_trt.bundle.graphs import is_transposed, transposed_codes
+from dflash_trt.bundle.graphs import is_transposed, read_graph, transposed_codes
+from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.quant import rounding
@@ -97,3 +99,24 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
             "Use --dtype bfloat16 or float32; if that fails too, the checkpoint is damaged."
         )
     return result
+
+
+class EarlierWeights:
+    """The same weights as an earlier export has written them. Its file is copied, and none is converted again."""
+
+    def __init__(self, earlier: Bundle, graph: str, folder: Path) -> None:
+        # Not a hard link, which ONNX refuses to follow.
+        shutil.copyfile(earlier.path(f"{graph}.weights"), folder / f"{graph}.weights")
+        stored = read_graph(earlier, graph).graph.initializers
+        self._values = {
+            name: ir.val(name, const_value=value.const_value)
+            for name, value in stored.items()
+            if isinstance(value.const_value, ir.ExternalTensor)
+        }
+        self.initializers = list(self._values.values())
+
+    def add(self, name: str, weight: Tensor, owner: nn.Module) -> ir.Value | StoredMatrix:
+        if name in self._values:
+            return self._values[name]
+        codes, scale, zero = self._values[name + CODES], self._values[name + SCALE], self._values.get(name + ZERO)
+        return StoredMatrix(codes, scale, zero, inputs_axis=0 if is_transposed(name) else 1)

@@ -12,16 +12,27 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, write_json
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.manifest import TABLES, TOKENIZER, Manifest
+from dflash_trt.bundle.manifest import TABLES, TARGET_GRAPHS, TOKENIZER, Bundle, Manifest
 from dflash_trt.export.graph import check_graph, write_graph
 from dflash_trt.export.pair import Pair
-from dflash_trt.export.weights_file import WeightsFile, converted
+from dflash_trt.export.weights_file import EarlierWeights, WeightsFile, converted
 from dflash_trt.models.layers.weighted import ReadWeight
 
 
-def write_graphs(folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest) -> None:
-    with progress_bar("Exporting", sum(manifest.weight_counts().values()), unit=" weights", unit_scale=True) as bar:
-        for graph in manifest.graphs:
+def write_graphs(
+    folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest, earlier: Bundle | None = None
+) -> None:
+    """`earlier` has the same target. Only the target's graph is new then, since another drafter taps other layers."""
+    counts = manifest.weight_counts()
+    if earlier:
+        log.info("The target's weights are those of %s, so only the drafter is exported.", earlier.folder.name)
+        for graph in TARGET_GRAPHS:
+            weights = EarlierWeights(earlier, graph, folder)
+            write_graph(folder / f"{graph}.onnx", manifest.module(graph), signatures(manifest)[graph], weights)
+            check_graph(folder / f"{graph}.onnx")
+            del counts[graph]
+    with progress_bar("Exporting", sum(counts.values()), unit=" weights", unit_scale=True) as bar:
+        for graph in counts:
             write_graph_files(folder, graph, readers[graph], manifest, bar.update)
 
 
@@ -40,8 +51,8 @@ def write_graph_files(
         )
 
 
-def write_files(folder: Path, pair: Pair, manifest: Manifest) -> None:
-    write_graphs(folder, pair.readers(), manifest)
+def write_files(folder: Path, pair: Pair, manifest: Manifest, earlier: Bundle | None) -> None:
+    write_graphs(folder, pair.readers(), manifest, earlier)
     dtype = manifest.torch_dtype
     tables = {name: converted(name, t, dtype) if t.is_floating_point() else t for name, t in pair.tables().items()}
     try:

@@ -9,12 +9,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.files import cache_folder, fingerprint
+from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import explaining_write_errors, remove_abandoned, remove_folder
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.checkpoint import is_hub_id
 
+_TARGET_NOTE = "target-files.json"
 _NAMING = 2  # part of every name since release 0.2.0. With another, all models would be exported again
 
 
@@ -83,6 +84,9 @@ class CachedBundle:
     def remove(self) -> None:
         remove_folder(self.folder)
 
+    def note_target(self, identity: str) -> None:
+        write_json(self.folder / _TARGET_NOTE, {"files": identity})
+
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
@@ -103,6 +107,20 @@ def cached_as(name: str) -> list[CachedBundle]:
     """By a model's name or folder, or by the name of a folder in the cache."""
     names = {name, str(Path(name).expanduser().resolve())}
     return [cached for cached in cached_bundles() if names & {cached.folder.name, cached.model}]
+
+
+def target_identity(model: str) -> str:
+    """It changes when a local checkpoint's files do. For a hub id, the manifest has the commit."""
+    return fingerprint(model if is_hub_id(model) else _files_of(Path(model).expanduser().resolve()))
+
+
+def bundles_of_target(identity: str) -> Iterator[Bundle]:
+    """The undamaged ones that were exported from those files, with any drafter."""
+    for cached in cached_bundles():
+        with suppress(DFlashError):
+            if read_json_object(cached.folder / _TARGET_NOTE).get("files") == identity:
+                (bundle := Bundle.open(cached.folder)).require_intact()
+                yield bundle
 
 
 def _files_of(checkpoint: Path) -> list[tuple[str, int, int]]:

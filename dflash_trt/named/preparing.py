@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from dflash_trt.api import export_bundle
+from dflash_trt.api import export_pair
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.manifest import MANIFEST, Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint, is_hub_id
 from dflash_trt.checkpoints.config import drafter_for, target_settings
 from dflash_trt.checkpoints.known import SHIPPED_DRAFTER, known_drafter, named_drafter
-from dflash_trt.named.cache import CachedBundle, Variant
+from dflash_trt.named.cache import CachedBundle, Variant, bundles_of_target, target_identity
 from dflash_trt.runtime.sizing.plan import Footprint
 from dflash_trt.runtime.sizing.summary import planned_manifest
 
@@ -31,7 +31,11 @@ def prepared(model: str, variant: Variant, require_room: Callable[[Footprint], o
         if (bundle := _opened(cached)) is None:
             require_room(_planned(model, variant, dtype))
             log.info("Exporting %s into %s. This is done once.", model, cached.folder)
-            bundle = Bundle.open(export_bundle(model, output=cached.folder, dtype=dtype, **vars(variant)))
+            relatives = bundles_of_target(target := target_identity(model))
+            bundle = Bundle.open(
+                export_pair(model, output=cached.folder, dtype=dtype, relatives=relatives, **vars(variant))
+            )
+            cached.note_target(target)
             cached.remove_outdated()
     drafts = "the drafter that comes with dflash-trt" if draft == str(SHIPPED_DRAFTER) else draft
     log.info("Drafts come from %s.", f"{drafts}, and from lookup" if draft else "lookup alone")

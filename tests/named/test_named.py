@@ -13,6 +13,7 @@ import torch
 
 from dflash_trt import DFlashError, Options, load
 from dflash_trt.checkpoints import known
+from dflash_trt.export import writer
 from dflash_trt.named import preparing
 from dflash_trt.named.cache import Variant, cached_bundles
 from dflash_trt.runtime.sizing import choice as sizing
@@ -66,6 +67,25 @@ def test_a_model_is_exported_once_and_again_when_it_changes_or_is_damaged(run, t
     assert "not in the cache" in run("cache", "clear", "other", status=1).stderr
     run("cache", "clear", target)
     assert "no models" in run("cache").stdout
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_another_drafter_gets_the_weights_of_the_target_as_they_are(target, exported, monkeypatch, quantize):
+    expected, written, write = exported(quantize=quantize), [], writer.write_graph_files
+    monkeypatch.setattr(writer, "write_graph_files", lambda *given: written.append(given[1]) or write(*given))
+
+    def bundle(draft):
+        written.clear()
+        return preparing.prepared(str(target), Variant(draft, quantize), lambda _: None, "float32").folder
+
+    bundle("none")
+    paired = bundle(None)
+    assert written == ["drafter", "context"]
+    for name in ("target.weights", "head.weights", "target.onnx", "head.onnx"):
+        assert (paired / name).read_bytes() == (expected / name).read_bytes()
+    os.utime(target / "model.safetensors", (0, 0))
+    bundle("none")
+    assert written == ["target", "head"]
 
 
 def test_two_starts_share_the_work(target):

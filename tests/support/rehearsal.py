@@ -51,7 +51,7 @@ def without_files(monkeypatch, configs, quantize):
         shutil.copytree(REFERENCE / "qwen3" / "target", output / TOKENIZER)
         return output
 
-    monkeypatch.setattr("dflash_trt.named.preparing.export_bundle", export)
+    monkeypatch.setattr("dflash_trt.named.preparing.export_pair", export)
     monkeypatch.setattr(Bundle, "open", lambda folder: Bundle(folder, manifest.model_copy(update={"files": files})))
     monkeypatch.setattr(Bundle, "require_intact", lambda *_: None)
     monkeypatch.setattr(
