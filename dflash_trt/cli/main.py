@@ -1,6 +1,7 @@
 """The `dflash-trt` command."""
 
 import errno
+import gc
 import logging
 import os
 import signal
@@ -13,7 +14,6 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log, visible
 from dflash_trt.base.versions import VERSION
 from dflash_trt.cli import bench, bundles, cache, chat, demo, describe, generate, serve, train
-import gc
 
 
 class Commands(click.Group):

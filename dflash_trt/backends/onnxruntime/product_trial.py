@@ -71,7 +71,9 @@ class HostProductTrial(Trial):
                 assert matrix is not None
                 return operators.product(g, matrix, x)
             if is_integer:
-                return g.op("MatMul", x, g.op("DequantizeLinear", initializer(codes.T), initializer(ones), axis=1))
+                return g.op(
+                    "MatMul", x, g.op("DequantizeLinear", initializer(codes.T), initializer(ones), dtype=FLOAT, axis=1)
+                )
             return g.op("MatMul", x, initializer(codes.T.float()))
 
         outputs = list(map(product, weights.split(self.outputs)))
