@@ -30,6 +30,7 @@ class EngineRecord(Record):
     files: dict[str, FileRecord]
     embedded: bool = False  # whether the plugin's kernels are stored in the engines
     ranks: int = 1  # each has an engine of its share of the target
+    stripped: bool = False  # whether the engines get their large weights from the bundle as they load
     format_version: int = RECORD_VERSION
 
     @property
@@ -68,6 +69,7 @@ class EngineRecord(Record):
 class EngineSet:
     folder: Path
     record: EngineRecord
+    bundle_folder: Path
 
     def path(self, name: str) -> Path:
         return inside(self.folder, name, self.folder / RECORD)
@@ -111,7 +113,7 @@ class EngineSet:
 def engine_sets(bundle: Bundle) -> list[EngineSet]:
     """The newest first."""
     paths = sorted(bundle.folder.glob(f"{ENGINES}/[!.]*/{RECORD}"), key=lambda p: p.stat().st_mtime, reverse=True)
-    return [EngineSet(path.parent, _read_record(path)) for path in paths]
+    return [EngineSet(path.parent, _read_record(path), bundle.folder) for path in paths]
 
 
 def _read_record(path: Path) -> EngineRecord:

@@ -27,7 +27,13 @@ FIRST_SM_WITH_COLLECTIVES = 80
 
 
 def possible_builds(
-    bundle: Bundle, limits: Limits, sm: int | None, present_sm: int | None, kv_inject: str | None, target_backend: str
+    bundle: Bundle,
+    limits: Limits,
+    sm: int | None,
+    present_sm: int | None,
+    kv_inject: str | None,
+    target_backend: str,
+    stripped: bool = False,
 ) -> list[EngineRecord]:
     """A record for each form of attention that this TensorRT can build and that `kv_inject` allows."""
     manifest = bundle.manifest
@@ -38,13 +44,14 @@ def possible_builds(
     forms = _forms_that_run(manifest, _forms_of_attention(toolchain, kv_inject), sm)
     bundle.require_intact()
     sizes = [manifest.files[f"{graph}.weights"].size for graph in manifest.graphs]
-    require_space(bundle.folder, int(1.2 * sum(sizes)), "the engines")
+    require_space(bundle.folder, int((0.1 if stripped else 1.2) * sum(sizes)), "the engines")
     common: dict[str, Any] = {
         "flavour": toolchain.flavour,
         "version": toolchain.version,
         "sm": sm,
         "target_backend": target_backend,
         "ranks": manifest.ranks,
+        "stripped": stripped,
         "graph_hashes": {graph: bundle.graph_hash(graph) for graph in manifest.graphs},
     }
 
@@ -140,7 +147,7 @@ def build_graphs(bundle: Bundle, record: EngineRecord, graphs: Sequence[str], fo
     write_engines(bundle, record, graphs, folder)
     record = record.model_copy(update={"files": file_records(folder)})
     record.write(folder)
-    return EngineSet(folder, record)
+    return EngineSet(folder, record, bundle.folder)
 
 
 def _build_graph(toolchain: Toolchain, bundle: Bundle, graph: str, record: EngineRecord, bar: Any) -> Any:

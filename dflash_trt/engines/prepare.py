@@ -12,6 +12,7 @@ from dflash_trt.bundle.limits import MIN_SPAN
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines import embedded_plugin, plugin
 from dflash_trt.engines.lowering import lower
+from dflash_trt.engines.placeholders import weights_as_inputs
 from dflash_trt.ops.launch import Machine, multiprocessors
 from dflash_trt.ops.nodes import Lowering
 from dflash_trt.ops.registry import our_nodes
@@ -36,6 +37,8 @@ def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered:
     for value in [value for value in model.graph.inputs if value.name == "span" and not value.uses()]:
         model.graph.inputs.remove(value)
     NameFixPass()(model)
+    if record.stripped:
+        weights_as_inputs(model.graph)
     return model
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.engines.library import RTX, import_tensorrt
+from dflash_trt.engines.placeholders import inputs_as_placeholders
 from dflash_trt.engines.prepare import Profile
 
 OLDEST, FIRST_THAT_EMBEDS_PLUGINS, FIRST_WITH_NEW_OPERATORS = (10, 3), (10, 9), (10, 15)
@@ -45,6 +46,7 @@ class Toolchain:
             builder, network, _ = parsed
             if plugins and (found := sum(layer.type.name == "PLUGIN_V3" for layer in network)) != plugins:
                 raise DFlashError(f"TensorRT made {found} plugin layers for {plugins} nodes. Use --kv-inject native.")
+            is_stripped = inputs_as_placeholders(self.trt, network)
             # TensorRT-RTX times nothing while building, so it has no use for the cache.
             cache = None if self.is_rtx else str(timing_cache)
             with _progress_monitor(self.trt, bar) as monitor:
@@ -60,6 +62,9 @@ class Toolchain:
                     config.clear_flag(self.trt.BuilderFlag.TF32)  # which keeps ten bits of a float32 product
                 else:
                     config = backend.CreateConfig(**options)(builder, network)
+                if is_stripped:
+                    config.set_flag(self.trt.BuilderFlag.STRIP_PLAN)
+                    config.set_flag(self.trt.BuilderFlag.REFIT_INDIVIDUAL)
                 engine = backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache)
         # The only sign that the parser has dropped part of an operator is this warning.
         if unused := [message for message in self._messages if "unused input" in message.lower()]:

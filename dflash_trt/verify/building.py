@@ -18,7 +18,7 @@ from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.engines.build import build_engine_set, possible_builds, write_engines
 from dflash_trt.export.writer import write_graph_files
-from dflash_trt.runtime.sizing.plan import require_memory_to_build
+from dflash_trt.runtime.sizing.plan import must_build_without_weights
 from dflash_trt.verify import checks
 from dflash_trt.verify.route_trial import routes_by_speed
 
@@ -43,9 +43,10 @@ class Builds:
             self._build_target = partial(
                 trtllm.build_target, manifest, model, limits.without_pool().without_our_kernels(manifest.all_state)
             )
-        self.records = possible_builds(bundle, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend)
+        # A rank's share and TensorRT-LLM's weights are in no file of the bundle.
+        stripped = must_build_without_weights(bundle, can=target_backend == "tensorrt" and not bundle.whole)
+        self.records = possible_builds(bundle, limits, sm, gpu.sm if gpu else None, kv_inject, target_backend, stripped)
         self._device = gpu.device if gpu and gpu.sm == self.records[0].sm else None
-        require_memory_to_build(bundle)
         if self._device and self._device.type == "cuda" and torch.cuda.device_count() < manifest.ranks:
             self._device = None  # they can be built here, but not run
 

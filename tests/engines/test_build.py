@@ -24,6 +24,8 @@ from dflash_trt.engines import build, toolchain
 from dflash_trt.engines.prepare import prepared_graph, profiles
 from dflash_trt.export.writer import write_graphs
 from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.sizing.plan import Footprint
+from tests.support.device_checks import check_recorded_rounds
 from tests.support.driving import Driver
 from tests.support.pairs import REFERENCE, edit_json, recorded, rehash, snapshot
 from tests.support.stand_ins import cuda, tensorrt
@@ -376,3 +378,28 @@ def test_two_ranks_engines_give_the_recorded_rounds(own_bundle, monkeypatch):
         assert engine.backend == "tensorrt on CPU with 2 ranks"
     assert (result.token_ids, result.rounds[: len(row["rounds"])]) == (row["token_ids"], row["rounds"])
     assert not follower.is_running()
+
+
+def short_of_host_memory(monkeypatch, folder):
+    room = Footprint.of_bundle(Bundle.open(folder)).build_bytes // 2
+    monkeypatch.setattr("dflash_trt.runtime.sizing.plan.host_memory", lambda: room)
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_with_little_host_memory_real_engines_are_built_without_weights(own_bundle, only_rtx, monkeypatch, quantize):
+    folder = own_bundle("llama", dtype="float16", quantize=quantize)
+    short_of_host_memory(monkeypatch, folder)
+    engine = (build_engines(folder, sm=89, **SMALL) / "target.engine").read_bytes()
+    bundle = Bundle.open(folder)
+    (engines,) = engine_sets(bundle)
+    inputs = prepared_graph(bundle, "target", engines.record, lowered=False).graph.inputs
+    names = [value.name for value in inputs if value.name.startswith("stored_at")]
+    assert len(names) >= 2 * bundle.manifest.target.layers and all(name.encode() in engine for name in names)
+
+
+def test_engines_without_weights_get_them_as_they_load(own_bundle, monkeypatch):
+    tensorrt.install(monkeypatch)
+    short_of_host_memory(monkeypatch, folder := own_bundle())
+    engines = build_engines(folder, kv_inject="native", max_model_len=512, max_num_seqs=1)
+    assert (engines / "target.engine").stat().st_size < 0.6 * (folder / "target.weights").stat().st_size
+    check_recorded_rounds(Models.open(Bundle.open(folder), "tensorrt"), "qwen3")

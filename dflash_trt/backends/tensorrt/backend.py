@@ -21,6 +21,7 @@ from dflash_trt.bundle.limits import LARGE_BATCH
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.engines.library import RTX, import_tensorrt
+from dflash_trt.engines.placeholders import refit
 from dflash_trt.ops.rows import DECODE_ROWS
 
 
@@ -157,6 +158,8 @@ class TensorRtBackend(Backend):
                 raise DFlashError(
                     f"{path} does not match the bundle in its tensor `{name}`. Run `dflash-trt build` again."
                 )
+        if self.engine_set.record.stripped:
+            refit(self._trt, engine, self._logger, self.engine_set.bundle_folder / f"{graph}.weights")
         return engine
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from dflash_trt.backends.runner import MOST_SPANS
 from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.base.machine import device_memory, host_memory, shares_host_memory
+from dflash_trt.base.progress import log
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import DEPTH_WITHOUT_DRAFTER, Bundle, Manifest
 from dflash_trt.bundle.shares import share_of
@@ -23,6 +24,7 @@ from dflash_trt.policy.choice import FEW, FEWEST, Sizes, candidate_plans
 from dflash_trt.runtime.tables import STAYS_ON_THE_HOST_BYTES
 
 BUILDER_FACTOR = 3.4  # the peak of TensorRT-RTX's builder in host memory, over the weights of the graph that it builds
+STRIPPED_BUILDER_FACTOR = 0.8  # the same, with placeholders for the weights
 NODE_BYTES = 10_000  # of each launch in a CUDA graph, as NVIDIA budgets them
 OUR_LAUNCHES, EXPERTS_LAUNCHES, NATIVE_LAUNCHES = 12, 16, 60  # of a layer: with our kernels, more for experts, without
 
@@ -168,9 +170,14 @@ def require_memory_to_run(bundle: Bundle, limits: Limits, device: torch.device) 
         )
 
 
-def require_memory_to_build(bundle: Bundle) -> None:
-    if (needed := Footprint.of_bundle(bundle).build_bytes) > (available := host_memory()):
+def must_build_without_weights(bundle: Bundle, can: bool) -> bool:
+    """Whether the builder has no room for the weights. A build that has no room either way is refused."""
+    whole, available = Footprint.of_bundle(bundle).build_bytes, host_memory()
+    if (least := whole * STRIPPED_BUILDER_FACTOR / BUILDER_FACTOR if can else whole) > available:
         raise DFlashError(
-            f"The builder needs about {needed / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
+            f"The builder needs about {least / 1e9:.1f} GB of host memory, and this machine has {available / 1e9:.1f} "
             "GB. Export with --quantize, or run without engines, with --backend torch."
         )
+    if whole > available:
+        log.info("Host memory is short, so the engines will get their weights from the bundle as they load.")
+    return whole > available

@@ -3,6 +3,7 @@
 Its engines hold the graph and the profiles that the real builder would have been handed.
 """
 
+import ctypes
 import enum
 import json
 import math
@@ -75,7 +76,14 @@ class DistCollective(OpRun):
 class ICudaEngine:
     def __init__(self, serialized_model, profiles):
         model = onnx.load_from_string(serialized_model)
-        self._profiles = profiles
+        self._profiles, self._model = profiles, model
+        # The builder's placeholders are the inputs that have no profile.
+        self._missing = {
+            value.name: value.type.tensor_type for value in model.graph.input if value.name not in profiles[0]
+        }
+        self.refittable = bool(self._missing)
+        for value in [value for value in model.graph.input if value.name in self._missing]:
+            model.graph.input.remove(value)
         self._outputs = [value.name for value in model.graph.output]
         self._types = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
         self._windows = _ring_windows(model)
@@ -86,6 +94,11 @@ class ICudaEngine:
             node.ClearField("attribute")
             node.attribute.extend(kept)
         self._has_collectives = any(node.op_type == "DistCollective" for node in model.graph.node)
+        if not self._missing:
+            self._load()
+
+    def _load(self):
+        model = self._model
         ours = [node for node in model.graph.node if node.domain == "dflash" and not model.functions]
         if ours or self._has_collectives:
             if ours and "aot" not in str(ours[0]):
@@ -123,6 +136,43 @@ class ICudaEngine:
 
     def create_runtime_config(self):
         return IRuntimeConfig()
+
+
+class Refitter:
+    def __init__(self, engine, logger):
+        assert engine.refittable and isinstance(logger, Logger)
+        self._engine, self._given = engine, {}
+
+    def get_all_weights(self):
+        return list(self._engine._missing)
+
+    def get_weights_prototype(self, weights_name):
+        kind, lean = self._engine._missing[weights_name], import_module("tensorrt_lean")
+        name = onnx.TensorProto.DataType.Name(kind.elem_type)
+        dtype = getattr(lean.DataType, {"FLOAT16": "HALF", "BFLOAT16": "BF16", "FLOAT8E4M3FN": "FP8"}.get(name, name))
+        return SimpleNamespace(dtype=dtype, size=math.prod(size.dim_value for size in kind.shape.dim))
+
+    def set_named_weights(self, name, weights):
+        self._given[name], wanted = weights, self.get_weights_prototype(name)
+        return (weights.dtype, weights.size) == (wanted.dtype, wanted.size)
+
+    def refit_cuda_engine(self):
+        if self._given.keys() != self._engine._missing.keys():
+            return False
+        for name, kind in self._engine._missing.items():
+            data, shape = ctypes.string_at(self._given[name].ptr, self._given[name].nbytes), kind.shape.dim
+            tensor = onnx.TensorProto(
+                name=name, data_type=kind.elem_type, dims=[n.dim_value for n in shape], raw_data=data
+            )
+            self._engine._model.graph.initializer.append(tensor)
+        self._engine._load()
+        return True
+
+
+def Weights(type, ptr, count):
+    """NVIDIA's own class says the sizes, and does not give the address back."""
+    real = import_module("tensorrt_lean").Weights(type, ptr, count)
+    return SimpleNamespace(dtype=real.dtype, size=real.size, nbytes=real.nbytes, ptr=ptr)
 
 
 class IRuntimeCache:
@@ -227,7 +277,7 @@ class IExecutionContext:
 def _module():
     module = ModuleType("tensorrt")
     module.__spec__ = ModuleSpec("tensorrt", None)
-    for part in (Logger, Runtime, ExecutionContextAllocationStrategy):
+    for part in (Logger, Runtime, Refitter, Weights, ExecutionContextAllocationStrategy):
         setattr(module, part.__name__, part)
     vars(module).update(plugins.BUILDERS_CLASSES, CollectiveOperation=enum.Enum("CollectiveOperation", "ALL_REDUCE"))
 
