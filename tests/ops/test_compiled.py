@@ -8,7 +8,14 @@ import sys
 from functools import cache
 
 import pytest
+import torch
 
+from dflash_trt.bench.sizes import QWEN_27B, manifest_of
+from dflash_trt.models.layers.linear import matrices
+from dflash_trt.ops import launch
+from dflash_trt.ops.operation import Random
+from dflash_trt.ops.product import launches
+from dflash_trt.ops.product.operation import random_matrix
 from dflash_trt.ops.registry import OPERATIONS, PLUGIN_KERNELS
 from tests.support.pairs import ROOT
 
@@ -54,3 +61,21 @@ def test_instructions_for_each_weight_in_a_round(compiled, sm, kind, most):
     ]
     weights_a_thread = kernel["constants"]["COLUMNS"] * kernel["constants"]["STEP"] / kernel["threads"]
     assert 1 < kernel["loop_instructions"] / weights_a_thread <= most
+
+
+def test_every_large_product_of_the_27b_launches_128_blocks_on_a_4090(monkeypatch):
+    grids, meta = [], torch.device("meta")
+
+    class Noting:
+        def __getitem__(self, grid):
+            return lambda *_, **__: grids.append(math.prod(grid))
+
+    monkeypatch.setattr(launch, "multiprocessors", lambda device: 128)
+    monkeypatch.setattr(launch.kernels_of("product"), "product_kernel", Noting())
+    target = manifest_of(QWEN_27B, quantize="int4").module("target")
+    shapes = {(*matrix.weight.shape, matrix.format("int4")) for matrix in matrices(target).values()}
+    for outputs, inputs, format in shapes:
+        if outputs * inputs > 5_000_000:
+            matrix = random_matrix(Random(meta), format, outputs, inputs, torch.bfloat16)
+            launches.product(torch.empty(16, inputs, dtype=torch.bfloat16, device=meta), matrix)
+    assert len(grids) >= 5 and min(grids) >= 128

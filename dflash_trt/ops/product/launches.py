@@ -35,8 +35,10 @@ def tile_for(rows: int, inputs: int, groups: int, itemsize: int) -> Tile:
     """A round is bound by reading the weights, and a prompt by the arithmetic."""
     if itemsize == 4:
         return Tile(16, 32, 32, 4, 1)
+    if rows <= 16:  # small groups make a step short, so it takes more outputs
+        return Tile(16, 256 if inputs // groups < 64 else 128, step_for(inputs, groups), 4, 4)
     if rows <= DECODE_ROWS:
-        return Tile(16, 128, step_for(inputs, groups), 4, 4) if rows <= 16 else Tile(32, 128, 64, 4, 4)
+        return Tile(32, 128, 64, 4, 4)
     return Tile(64, 64, 64, 4, 3) if rows <= 256 else Tile(128, 128, 64, 8, 3)
 
 
