@@ -16,8 +16,10 @@ from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import Plan
 from dflash_trt.models.layers.linear import matrices
 from dflash_trt.ops.attention import attention, launches, pages
+from dflash_trt.ops.delta.operation import CommitTrial, DeltaTrial
 from dflash_trt.ops.experts import routed
 from dflash_trt.ops.experts.choices import Choices
+from dflash_trt.ops.experts.operation import ExpertsTrial
 from dflash_trt.ops.launch import Kernel
 from dflash_trt.ops.operation import TORCH, TRITON
 from dflash_trt.ops.product.launches import product
@@ -239,6 +241,15 @@ class TestTrials:
         assert same_answer(Driver(models, tree).answer(row["prompt_ids"], **seeded), expected)
         assert [verdict.candidate for verdict in models.backend.verdicts.values()] == [TRITON] * 8
         assert not models.backend.runner.reads_span
+
+    @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+    def test_a_hybrid_gives_its_recorded_rounds_through_the_kernels(self, monkeypatch, name):
+        cuda.enable_kernels(monkeypatch, only=(DeltaTrial, CommitTrial, ExpertsTrial))
+        models, row = torch_models(REFERENCE / name), recorded(name)[0]
+        result = Driver(models).answer(row["prompt_ids"], limit=(count := 1 + sum(row["rounds"][:3])))
+        assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:3])
+        tried = [verdict.candidate for verdict in models.backend.verdicts.values() if verdict.reason != "left out"]
+        assert set(tried) == {TRITON} and len(tried) >= 2 + (name == "qwen3_5_moe")
 
     @pytest.mark.parametrize(
         ("fault", "reason"), [("slow", "0.50 times"), ("wrong", "other results"), ("broken", "C compiler")]

@@ -1,0 +1,71 @@
+"""The optional libraries of kernels on a CPU, with the arguments of fla-core 0.6.2 and humming-kernels 0.1.21."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from itertools import pairwise
+from types import ModuleType
+
+import torch
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+FP4_SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def chunk_gated_delta_rule(
+    q, k, v, g, beta, *, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False
+):
+    """Transformers' own substitute for it, which wants a key head for each value head."""
+    q, k = (heads.repeat_interleave(v.shape[2] // k.shape[2], dim=2) for heads in (q, k))
+    options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+    return torch_chunk_gated_delta_rule(q, k, v, g, beta, initial_state=initial_state, **options)
+
+
+class HummingLayer:
+    def __init__(
+        self,
+        shape_n,
+        shape_k,
+        weight_config,
+        input_config,
+        pad_n_to_multiple,
+        pad_k_to_multiple,
+        num_experts,
+        torch_dtype,
+    ):
+        self._shape, self._config = (num_experts or 1, shape_n, shape_k), weight_config
+
+    def load_from_tensors(self, tensors):
+        assert tensors["weight"].dtype == torch.int32 and ("zero_point" in tensors) == self._config["has_zero_point"]
+        self._tensors = tensors
+
+    def transform(self):
+        """The first code of a word is in its lowest bits."""
+        kind, tensors = self._config["dtype"], self._tensors
+        bits = 4 if kind in ("uint4", "float4e2m1") else 8
+        codes = (tensors["weight"][..., None] >> torch.arange(0, 32, bits) & (1 << bits) - 1).view(self._shape)
+        if kind == "float4e2m1":
+            values = FP4_SIZES[codes & 7] * (1 - 2 * (codes >> 3))
+        elif kind == "float8e4m3":
+            values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
+        else:
+            values = codes.float() - (0 if "zero_point" in tensors else 1 << bits - 1)
+        grouped = values.unflatten(2, (-1, self._config["group_size"] or self._shape[2]))
+        zero = tensors["zero_point"][..., None] if "zero_point" in tensors else 0
+        self._weights = ((grouped - zero) * tensors["weight_scale"][..., None]).flatten(2)
+
+    def __call__(self, inputs, expert_layout=None, compute_config=None):
+        assert inputs.dim() == 2 and inputs.is_contiguous()
+        if expert_layout is None:
+            return inputs @ self._weights[0].T
+        assert compute_config == {"gemm_type": "grouped_contiguous"}
+        rows = zip(pairwise(expert_layout.tolist()), self._weights, strict=True)
+        return torch.cat([inputs[start:end] @ weights.T for (start, end), weights in rows])
+
+
+def install(monkeypatch):
+    contents = {"fla.ops.gated_delta_rule": chunk_gated_delta_rule, "humming.layer": HummingLayer}
+    for name in ("fla", "fla.ops", "humming", *contents):
+        monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
+        module.__spec__ = ModuleSpec(name, None)
+        if part := contents.get(name):
+            setattr(module, part.__name__, part)
