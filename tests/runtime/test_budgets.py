@@ -163,7 +163,7 @@ def test_the_largest_steps_at_start_up_leave_no_trace(exported):
 
 
 @pytest.mark.parametrize(
-    "path", sorted({*ROOT.glob("engines/*.toml")} - {*ROOT.glob("engines/*-27b.toml")}), ids=lambda path: path.stem
+    "path", sorted({*ROOT.glob("engines/*.toml")} - {*ROOT.glob("engines/*b.toml")}), ids=lambda path: path.stem
 )
 def test_presets_state_what_they_need(path):
     text = path.read_text()

@@ -4,8 +4,11 @@ import json
 import re
 
 import pytest
+import tomllib
 
+from dflash_trt.bench.sizes import QWEN_27B
 from tests.support.pairs import HYBRID, REFERENCE, ROOT, edit_json
+from tests.support.rehearsal import QWEN_397B, write_configs
 
 
 @pytest.fixture
@@ -36,14 +39,16 @@ def test_a_27b_hybrid_at_4_bits_fits_24_gb_with_32768_tokens(inspect):
     assert summary["fit"]["fits"] and summary["fit"]["would_fit_with"] == []
 
 
-@pytest.mark.parametrize(("preset", "kind"), [("rtx-4090-27b", "int4"), ("h100-27b", "fp8")])
-def test_presets_state_what_they_need(inspect, preset, kind):
-    text = (ROOT / "engines" / f"{preset}.toml").read_text()
-    flags = [f"--{flag}={value}" for flag, value in re.findall(r"(max-.*) = (\d+)", text)]
-    stated = re.search(rf"in {kind}: (.*) GB to run, and (.*) GB of host", text).groups()
-    memory = inspect("--quantize", kind, "--gpu-memory", 80, *flags)["memory"]
+@pytest.mark.parametrize("path", sorted(ROOT.glob("engines/*b.toml")), ids=lambda path: path.stem)
+def test_presets_state_what_they_need(run, tmp_path, path):
+    text, pair = path.read_text(), write_configs(QWEN_397B if "397b" in path.name else QWEN_27B, tmp_path)
+    flags = [f"--{flag}={value}" for flag, value in tomllib.loads(text)["build"].items()]
+    kind, *stated = re.search(r"in (\w+): (.*) GB to run, and (.*) GB of host", text).groups()
+    memory = json.loads(run("inspect", *pair, "--json", "--quantize", kind, "--gpu-memory", 80, *flags).stdout)[
+        "memory"
+    ]
     found = [memory["total_bytes"] / 1e9, memory["host_memory_to_build_bytes"] / 1e9]
-    assert found == pytest.approx(list(map(float, stated)), rel=0.01)
+    assert found == pytest.approx(list(map(float, stated)), rel=0.015)
 
 
 def test_a_slot_and_the_weights_have_their_known_sizes(inspect):

@@ -7,6 +7,7 @@ import pytest
 from dflash_trt.bench.sizes import QWEN_27B, QWEN_35B, qwen3, with_drafter
 from dflash_trt.runtime.scheduler import Scheduler
 from tests.support import rehearsal
+from tests.support.rehearsal import QWEN_397B
 from tests.support.stand_ins.card import Card
 
 pytest.importorskip("triton")
@@ -22,16 +23,6 @@ GPT_OSS_20B = with_drafter(
     intermediate_size=7680,
     block_size=8,
     target_layer_ids=[1, 6, 11, 16, 21],
-)
-QWEN_397B = with_drafter(
-    QWEN_35B[0]
-    | {"hidden_size": 4096, "num_hidden_layers": 60, "num_attention_heads": 32, "linear_num_value_heads": 64}
-    | {
-        "num_experts": 512,
-        "num_experts_per_tok": 10,
-        "moe_intermediate_size": 1024,
-        "shared_expert_intermediate_size": 1024,
-    },
 )
 LONG = ("--kv-cache-dtype", "int8", "--max-num-seqs", 4, "--max-model-len", 131072, "--max-total-tokens", 131072)
 

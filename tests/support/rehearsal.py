@@ -16,7 +16,7 @@ import torch
 from dflash_trt import Options
 from dflash_trt.backends import choice
 from dflash_trt.backends.torch.backend import TorchBackend
-from dflash_trt.bench.sizes import manifest_of
+from dflash_trt.bench.sizes import QWEN_35B, manifest_of, with_drafter
 from dflash_trt.bench.synthetic import RandomWeights
 from dflash_trt.bundle.hashes import FileRecord
 from dflash_trt.bundle.manifest import EXPECTED, GRAPH_SUFFIXES, TOKENIZER, Bundle
@@ -30,6 +30,16 @@ from tests.support.stand_ins import tensorrt
 from tests.support.stand_ins.card import META, Ledger
 from tests.support.stand_ins.cuda import replace_everywhere
 
+QWEN_397B = with_drafter(
+    QWEN_35B[0]
+    | {"hidden_size": 4096, "num_hidden_layers": 60, "num_attention_heads": 32, "linear_num_value_heads": 64}
+    | {
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+    },
+)
 PROMPT_TOKENS = 12_000
 TREE = Plan(16, branching=True, lookup=True)
 
