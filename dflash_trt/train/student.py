@@ -69,8 +69,8 @@ def continued_config(start: Checkpoint, target: TargetSettings, options: TrainOp
         raise DFlashError(
             f"{start.source} can be exported but not trained. Give --init a plain DFlash, DFlash2 or DSpark drafter."
         )
-    adds_a_head = (settings.kind, options.kind) == ("dflash", "dspark")
-    if options.kind not in (None, settings.kind) and not adds_a_head:
+    new_kind = options.kind if options.kind != settings.kind else None
+    if new_kind and settings.kind != "dflash":  # each other kind only adds to that one
         raise DFlashError(f"--kind differs from the drafter given as --init, which is {settings.kind}. Leave it out.")
     for name in ("layers", "intermediate_size", "kv_heads", "taps", "mask_token_id"):
         if getattr(options, name) not in (None, getattr(settings, name)):
@@ -83,10 +83,9 @@ def continued_config(start: Checkpoint, target: TargetSettings, options: TrainOp
         "vocab_size": target.vocab_size,
         "max_position_embeddings": max(settings.max_positions, options.max_length),
     }
-    if adds_a_head:  # its body has learnt which rows draft
+    if new_kind == "dspark":  # its body has learnt which rows draft
         config["dflash_config"]["sample_from_anchor"] = settings.drafts_from_anchor
-        return KINDS["dspark"].new_config(config) or config
-    return config
+    return KINDS[new_kind or "dflash"].new_config(config) or config
 
 
 def _spare_token(tokenizer: Tokenizer) -> int:
@@ -107,9 +106,7 @@ def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Draf
     for module in drafter.modules():
         if isinstance(module, Linear):
             module.weight.normal_(0, 0.6 / math.sqrt(module.weight.shape[1]), generator=rng)
-    for module in drafter.modules():
-        if hasattr(module, "pass_through"):
-            module.pass_through()  # type: ignore[operator]
+    _pass_through(drafter)
 
     # The first tap tells the token, and the last one what comes next.
     shares = [0.5 if index in (0, len(settings.taps) - 1) else 0.15 for index in range(len(settings.taps))]
@@ -119,6 +116,13 @@ def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Draf
     for index, attention in enumerate(attentions):
         _wire_attention(attention, settings, drafter.rope.frequencies, matches_content=index > 0)
     return drafter
+
+
+def _pass_through(drafter: Drafter) -> None:
+    """What a kind adds to DFlash's layers starts out changing nothing."""
+    for module in drafter.modules():
+        if hasattr(module, "pass_through"):
+            module.pass_through()  # type: ignore[operator]
 
 
 def _wire_attention(layer: ContextAttention, s: DrafterSettings, frequencies: Tensor, matches_content: bool) -> None:
@@ -143,7 +147,8 @@ def _wire_attention(layer: ContextAttention, s: DrafterSettings, frequencies: Te
 @torch.no_grad()
 def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scale: Tensor) -> Drafter:
     drafter, weights = Drafter(settings), DrafterWeights(start, drafter_settings(start.config))
-    drafter.load_state_dict({name: weights(name) for name in weights.sources})
+    _pass_through(drafter)
+    drafter.load_state_dict(drafter.state_dict() | {name: weights(name) for name in weights.sources})
     drafter.fc.weight.div_(feature_scale)
     return drafter
 

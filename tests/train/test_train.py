@@ -340,10 +340,11 @@ def test_only_tokens_that_are_always_in_the_loss_learn_a_bias(tmp_path, prompts,
     assert int(weights(tmp_path)[table].any(dim=1).sum()) == 8
 
 
-def test_a_dflash_drafter_is_continued_as_dspark(trained, tmp_path, prompts):
-    options = options_for(tmp_path, prompts, init=str(trained[0] / "drafter"), kind="dspark", learning_rate=1e-9)
+@pytest.mark.parametrize(("kind", "added"), [("dspark", "markov_head"), ("dflash2", "layers.0.mlp_conv")])
+def test_a_dflash_drafter_is_continued_as_another_kind(trained, tmp_path, prompts, kind, added):
+    options = options_for(tmp_path, prompts, init=str(trained[0] / "drafter"), kind=kind, learning_rate=1e-9)
     assert training.train(options).acceptance[-1][1] == pytest.approx(trained[1].acceptance[-1][1], rel=0.05)
-    assert "markov_head.markov_w2.weight" in weights(tmp_path)
+    assert any(name.startswith(added) for name in weights(tmp_path))
 
 
 def test_dpace_weighs_a_draft_by_what_it_and_the_later_ones_add():
