@@ -1,8 +1,9 @@
-"""Write the prompts that the shipped drafter is trained on: public training sets plus generated ones.
+"""Write the prompts that the shipped drafters are trained on: public training sets plus generated ones.
 
-    python scripts/make_prompts.py GSM8K.jsonl MBPP.jsonl INSTRUCTIONS.jsonl > prompts.jsonl
+    python scripts/make_prompts.py GSM8K.jsonl MBPP.jsonl INSTRUCTIONS.jsonl [longer] > prompts.jsonl
 
-Each input has a `prompt` on every line. The drafter's model card names their sources.
+Each input has a `prompt` on every line. The drafter's model card names their sources. With `longer`, it writes another
+set, with more conversation and with summaries.
 """
 
 import json
@@ -54,6 +55,30 @@ REQUESTS = [
     "A rectangle is {a} m wide and {b} m long. Find its area and perimeter.",
     "A bag holds {a} red and {b} blue balls. What is the probability of drawing two red ones?",
 ]
+CONVERSATION = [
+    "I keep hearing about {topic}, but I do not really get it. Can you talk me through it?",
+    "My friend says that {topic} is overrated. How would you answer them?",
+    "Can you help me prepare a five-minute talk on {topic} for {person}?",
+    "What should I read or try first if I want to understand {topic}?",
+    "I have just moved to {place} and feel lonely. What can I do to meet people?",
+    "What could {topic} look like in {a}0 years, and why?",
+    "Is there a connection between {topic} and {other}? Think it through step by step.",
+    "Give me {a} ideas for a project about {topic}, each with a sentence of explanation.",
+    "Write a dialogue in which {person} argues with a neighbour about {topic}.",
+    "Write a review of a book on {topic} that {person} has written.",
+    "I work as {person}. How do I ask for more time off without seeming lazy?",
+    "What are the risks of {topic}, and what is being done about them?",
+    "Tell me the history of {topic} in a few paragraphs.",
+    "Write a letter home from {person} who is spending the winter in {place}.",
+    "Which matters more, {topic} or {other}? Give your reasons.",
+    "Write questions and answers for a quiz on {topic}.",
+]
+SUMMARY_REQUESTS = [
+    "Summarise the following text.\n\n{text}",
+    "{text}\n\nWhat is this about? Give the main points.",
+    "Read these notes and write a short summary of each.\n\n{text}",
+    "Rewrite this in simpler words:\n\n{text}",
+]
 CODE_REQUESTS = [
     "Complete the following Python function:\n```python\n{code}```",
     "Finish this function.\n```python\n{code}```",
@@ -100,25 +125,36 @@ def function_stub(task: str, rng: random.Random) -> str:
     return f'{imports}def {name}({signature}){returns}:\n    """{docstring}\n    """\n'
 
 
-def general_request(rng: random.Random) -> str:
+def general_request(rng: random.Random, requests: list[str] = REQUESTS) -> str:
     topic, other = rng.sample(TOPICS, 2)
     numbers = {name: rng.randint(2, high) for name, high in (("a", 9), ("b", 30), ("c", 99))}
-    return rng.choice(REQUESTS).format(
+    return rng.choice(requests).format(
         topic=topic, other=other, person=rng.choice(PEOPLE), place=rng.choice(PLACES), **numbers
     )
 
 
-def main() -> None:
-    maths, tasks, instructions = (
-        [json.loads(line)["prompt"] for line in Path(path).read_bytes().splitlines()] for path in sys.argv[1:]
-    )
+def short_prompts(maths: list[str], tasks: list[str], instructions: list[str]) -> list[str]:
     rng = random.Random(0)
     prompts = rng.sample([question for question in maths if len(question) < 330], 3000)
     prompts += [text for text in instructions if len(text) < 500]
     prompts += rng.sample(tasks, 150)
     prompts += [rng.choice(CODE_REQUESTS).format(code=function_stub(task, rng)) for task in rng.sample(tasks, 800)]
     prompts += [general_request(rng) for _ in range(640)]
-    for prompt in dict.fromkeys(prompts):
+    return prompts
+
+
+def longer_prompts(maths: list[str], tasks: list[str], instructions: list[str]) -> list[str]:
+    rng, passages = random.Random(1), [text.partition("\n")[2] for text in instructions if len(text) > 400]
+    texts = [text for text in passages if len(text) > 200] + ["\n".join(rng.sample(maths, 4)) for _ in range(60)]
+    prompts = rng.sample(maths, 600) + [text for text in instructions if len(text) < 800]
+    prompts += [rng.choice(CODE_REQUESTS).format(code=function_stub(task, rng)) for task in rng.sample(tasks, 350)]
+    prompts += [general_request(rng, REQUESTS + CONVERSATION) for _ in range(900)]
+    return prompts + [rng.choice(SUMMARY_REQUESTS).format(text=text[:1500]) for text in texts]
+
+
+def main() -> None:
+    sets = [[json.loads(line)["prompt"] for line in Path(path).read_bytes().splitlines()] for path in sys.argv[1:4]]
+    for prompt in dict.fromkeys((longer_prompts if sys.argv[4:] == ["longer"] else short_prompts)(*sets)):
         print(json.dumps({"prompt": prompt}))
 
 
