@@ -29,7 +29,8 @@ from tests.support.driving import Driver
 from tests.support.pairs import copy_pair, edit_tensors, recorded, rehash
 
 # Without AVX-512 there are half the lanes and rows, and the oldest has no fused multiply-add.
-OTHER_PROCESSORS = ["-march=haswell", "-march=x86-64"] if platform.machine() == "x86_64" else []
+# For Zen, GCC would choose not to fuse it in a loop over one row.
+OTHER_PROCESSORS = ["-march=znver2", "-march=x86-64"] if platform.machine() == "x86_64" else []
 every_processor = pytest.mark.parametrize("target", [(), *zip(OTHER_PROCESSORS)], ids=str)
 
 
@@ -134,9 +135,10 @@ def test_a_model_on_our_kernels_gives_the_results_of_transformers(in_16_bits, mo
     assert {finding.verdict for finding in findings(in_16_bits, models)} == {"ok"}
 
 
+@every_processor
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
-def test_logits_have_the_same_bits_with_any_plan(exported, monkeypatch, kind):
-    models, kinds = on_our_kernels(monkeypatch, Bundle.open(exported(quantize=kind)))
+def test_logits_have_the_same_bits_with_any_plan(exported, monkeypatch, kind, target):
+    models, kinds = on_our_kernels(monkeypatch, Bundle.open(exported(quantize=kind)), target)
     assert "DequantizeLinear" not in kinds and not models.backend.abilities.rounds_activations
     prompt, plans = recorded("qwen3")[0]["prompt_ids"], (PLAIN, Plan(3), Plan(16, branching=True))
     plain, *drafted = (Driver(models, plan).answer(prompt, limit=48, logprobs=1) for plan in plans)

@@ -58,8 +58,9 @@ static void write_rows(const Attention *job) {
 INLINE Floats exponential(Floats x) {
     const Floats rounded = x * 1.44269504f + 0x1.8p23f, power = rounded - 0x1.8p23f;
     const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;
-    Floats series = r * (1.f / 5040) + 1.f / 720;
-    series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r * r + r + 1;
+    static const float factors[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    Floats series = in_every_lane(1.f / 5040);
+    UNROLLED for (int term = 0; term < 7; term++) series = multiply_add(series, r, in_every_lane(factors[term]));
     return where(x < -80, (Floats){0}, series * (Floats)(((Words)rounded + 127) << 23));
 }
 

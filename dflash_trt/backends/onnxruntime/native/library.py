@@ -23,7 +23,7 @@ ATTENTION_INPUTS = (
     *("query", "query_cos", "query_sin", "mask", "query_norm", "sinks"),
 )
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC")
+_FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC")
 _FOR_THIS_PROCESSOR = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
 
 

@@ -6,11 +6,21 @@
 #include <stdint.h>
 #include <string.h>
 
+// Multiply-adds are spelled out. Left to itself, a compiler fuses them in some loops and not in others.
 #if defined(__AVX512F__)
+#include <immintrin.h>
+#define multiply_add _mm512_fmadd_ps
 enum { LANES = 16, MOST_ROWS = 12 };  // as many rows as leave their sums in registers
+#elif defined(__FMA__)
+#include <immintrin.h>
+#define multiply_add _mm256_fmadd_ps
+enum { LANES = 8, MOST_ROWS = 6 };
 #elif defined(__aarch64__)
+#include <arm_neon.h>
+#define multiply_add(a, b, c) vfmaq_f32(c, a, b)
 enum { LANES = 4, MOST_ROWS = 12 };
 #else
+#define multiply_add(a, b, c) ((a) * (b) + (c))
 enum { LANES = 8, MOST_ROWS = 6 };
 #endif
 
@@ -26,6 +36,7 @@ typedef enum { ONE_VECTOR, TWO_VECTORS, BFLOAT16, FLOAT16, INT8 } Storage;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t size, int64_t by) { return (size + by - 1) / by; }
+INLINE Floats in_every_lane(float value) { return value - (Floats){0}; }
 INLINE Floats where(Ints condition, Floats a, Floats b) { return (Floats)((condition & (Ints)a) | (~condition & (Ints)b)); }
 
 // From the upper half of each word. No step is subnormal, since ONNX Runtime takes those for zero.
@@ -72,8 +83,9 @@ INLINE void add_tile(int rows, Storage storage, Left left, const void *right, in
         UNROLLED for (int odd = 0; odd < at_once; odd++) {
             widen(storage, right, term + odd, odd, &first, &second);
             UNROLLED for (int row = 0; row < rows; row++) {
-                float value = left.values[row * left.row_stride + (term + odd) * left.term_stride];
-                first_sums[row] += first * value, second_sums[row] += second * value;
+                Floats value = in_every_lane(left.values[row * left.row_stride + (term + odd) * left.term_stride]);
+                first_sums[row] = multiply_add(first, value, first_sums[row]);
+                second_sums[row] = multiply_add(second, value, second_sums[row]);
             }
         }
     }
