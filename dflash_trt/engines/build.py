@@ -135,7 +135,7 @@ def build_engine_set(
 def write_engines(bundle: Bundle, record: EngineRecord, graphs: Sequence[str], folder: Path) -> None:
     toolchain = Toolchain(record.flavour)
     if record.embedded:
-        embedded_plugin.register(toolchain.trt, record.sm)
+        embedded_plugin.register(toolchain.trt)
     with progress_bar("Building", len(graphs), unit="engine") as bar:
         for graph in graphs:
             engine = _build_graph(toolchain, bundle, graph, record, bar)

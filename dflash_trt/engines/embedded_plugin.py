@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from dflash_trt.base.machine import find_gpu
 from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.engines.plugin import output_types
 from dflash_trt.ops.launch import Kernel, Launch
@@ -20,8 +21,8 @@ NAMESPACE = "dflash"
 
 
 @cache
-def register(trt: Any, sm: int) -> None:
-    """Only the builder needs this. Full TensorRT builds for the GPU at hand, so a process has one `sm`."""
+def register(trt: Any) -> None:
+    """Only the builder needs this, and it refuses a second definition."""
     api = import_module(f"{trt.__name__}.plugin")
     for kernel in PLUGIN_KERNELS:
         parameters = {f"given_{name}": api.TensorDesc for name in kernel.inputs}  # since a field may have that name
@@ -33,7 +34,7 @@ def register(trt: Any, sm: int) -> None:
         compiled = GenericAlias(tuple, (str | bytes, str | bytes, api.KernelLaunchParams, api.SymExprs))
         parameters |= {"outputs": outputs, "tactic": int}
         api.aot_impl(f"{NAMESPACE}::{kernel.name}")(
-            _with_signature(partial(_kernel, api, kernel, sm), parameters, compiled)
+            _with_signature(partial(_kernel, api, kernel), parameters, compiled)
         )
 
 
@@ -73,8 +74,9 @@ def _describe_outputs(trt: Any, api: Any, kernel: Kernel[Any], arguments: Sequen
     return tuple(api.from_shape_expr(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
 
 
-def _kernel(api: Any, kernel: Kernel[Any], sm: int, arguments: Sequence[Any]) -> tuple[str, str, Any, Any]:
-    planned = _plan(kernel, arguments)
+def _kernel(api: Any, kernel: Kernel[Any], arguments: Sequence[Any]) -> tuple[str, str, Any, Any]:
+    planned, gpu = _plan(kernel, arguments), find_gpu()
+    assert gpu is not None, "full TensorRT builds only for the GPU at hand"
     model_type = kernel.model_type_among(arguments)
     inputs, outputs = (
         [dtype or torch_dtype(model_type.dtype) for dtype in side.values()] for side in (kernel.inputs, kernel.outputs)
@@ -82,7 +84,7 @@ def _kernel(api: Any, kernel: Kernel[Any], sm: int, arguments: Sequence[Any]) ->
     fixed_sizes = [size if isinstance(size, int) else None for size in planned.sizes.values()]
     parameters = (*inputs, *fixed_sizes, *outputs)
     name, ptx, shared_bytes = _compiled(
-        sm, kernel, parameters, tuple(planned.constants.items()), planned.warps, planned.stages
+        gpu.sm, kernel, parameters, tuple(planned.constants.items()), planned.warps, planned.stages
     )
     launch = api.KernelLaunchParams()
     launch.block_x, launch.shared_mem = 32 * planned.warps, shared_bytes

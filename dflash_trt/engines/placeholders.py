@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from dflash_trt.base.errors import DFlashError
 
@@ -15,17 +14,12 @@ FROM_VALUES = 1 << 13  # smaller tensors stay in the engine, where the builder c
 _PREFIX = "stored_at_"
 
 
-def weights_as_inputs(graph: ir.Graph) -> None:
-    """The parser reads no data for an input."""
-    for value in list(graph.initializers.values()):
-        if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.size >= FROM_VALUES:
-            del graph.initializers[value.name or ""]
-            value.name, value.const_value = f"{_PREFIX}{tensor.offset}_{tensor.dtype.name}", None
-            graph.inputs.append(value)
+def placeholder_name(offset: int | None, dtype: str) -> str:
+    return f"{_PREFIX}{offset}_{dtype}"
 
 
 def inputs_as_placeholders(trt: Any, network: Any) -> bool:
-    """Those of `weights_as_inputs` become constants with no data. Gives whether there were any."""
+    """Inputs with such a name become constants with no data. Gives whether there were any."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     stored, layers = {tensor.name: tensor for tensor in inputs if tensor.name.startswith(_PREFIX)}, list(network)
     constants = {}

@@ -12,7 +12,7 @@ from dflash_trt.bundle.limits import MIN_SPAN
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines import embedded_plugin, plugin
 from dflash_trt.engines.lowering import lower
-from dflash_trt.engines.placeholders import weights_as_inputs
+from dflash_trt.engines.placeholders import FROM_VALUES, placeholder_name
 from dflash_trt.ops.launch import Machine, multiprocessors
 from dflash_trt.ops.nodes import Lowering
 from dflash_trt.ops.registry import our_nodes
@@ -38,7 +38,7 @@ def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered:
         model.graph.inputs.remove(value)
     NameFixPass()(model)
     if record.stripped:
-        weights_as_inputs(model.graph)
+        _weights_as_inputs(model.graph)
     return model
 
 
@@ -103,3 +103,12 @@ def profiles(manifest: Manifest, graph: str, record: EngineRecord) -> list[Profi
         {name: tuple(port.sized(sizes | fixed) for sizes in ranges[kind]) for name, port in ports.items()}
         for kind in limits.profiles(has_state=bool(signature.layers))
     ]
+
+
+def _weights_as_inputs(graph: ir.Graph) -> None:
+    """The parser reads no data for an input, and the builder then makes it a placeholder."""
+    for value in list(graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.size >= FROM_VALUES:
+            del graph.initializers[value.name or ""]
+            value.name, value.const_value = placeholder_name(tensor.offset, tensor.dtype.name), None
+            graph.inputs.append(value)

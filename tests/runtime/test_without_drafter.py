@@ -32,7 +32,7 @@ def test_a_build_takes_the_first_attention_that_works(own_bundle, monkeypatch, r
     run("export", "--model", TARGET, "--output", folder)
     assert not list(folder.glob("draft*"))
     tensorrt.install(monkeypatch)
-    monkeypatch.setattr("dflash_trt.ops.launch.Kernel.run", lambda *_: None)
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
     build_engines(folder, max_model_len=128, max_num_seqs=1)
     with load(folder, backend="tensorrt", speculation="off") as engine:
         assert engine.generate(ROW["prompt"], Options(max_new_tokens=48)).token_ids == ROW["token_ids"]

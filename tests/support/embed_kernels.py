@@ -13,6 +13,7 @@ import pytest
 import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
+from dflash_trt.base.machine import Gpu
 from dflash_trt.engines import embedded_plugin
 from dflash_trt.ops.attention.launches import ATTEND, JOIN, PAGED_ATTEND, WRITE
 from dflash_trt.ops.attention.layout import AttentionSpec
@@ -55,7 +56,8 @@ def assemble(ptx):
 
 def main():
     tensorrt.as_tensorrt(pytest.MonkeyPatch())
-    embedded_plugin.register(tensorrt.MODULE, SM)
+    embedded_plugin.find_gpu = lambda: Gpu(torch.device("meta"), SM)
+    embedded_plugin.register(tensorrt.MODULE)
     for kernel, spec, shapes in CASES:
         typed = zip(shapes, kernel.inputs.values(), strict=True)
         inputs = [torch.empty(shape, dtype=dtype or torch.bfloat16, device="meta") for shape, dtype in typed]
