@@ -17,14 +17,14 @@ from dflash_trt.base.errors import RequestError
 from dflash_trt.base.options import MAX_GRAMMAR_LENGTH, MAX_LISTED_TOKENS, Options
 from dflash_trt.decode.masks import Constraint
 from dflash_trt.text.chat import grammars
-from dflash_trt.text.chat.depth import MAX_DEPTH, nesting
+from dflash_trt.text.chat.depth import require_shallow
 from dflash_trt.text.chat.lark import Lark
 from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.text.chat.parsing import AnswerParser
 from dflash_trt.text.chat.tools import NO_TOOLS, ToolUse
 
 # An overflow in native code would end the process. This is enough for any chain of references that fits the limit on
-# length, even one of a kind that `nesting` does not follow. Only the pages that are touched take memory.
+# length, even one of a kind that `require_shallow` does not follow. Only the pages that are touched take memory.
 COMPILING_STACK_BYTES = 256 << 20
 _SIZING_STACK = threading.Lock()
 
@@ -114,10 +114,7 @@ class JobMaker:
     def _compile(self, source: str) -> Any:
         from llguidance import LLMatcher
 
-        if (depth := nesting(source)) > MAX_DEPTH:
-            raise ValueError(
-                f"with its references it nests {depth:,} deep, and the limit is {MAX_DEPTH:,}. Flatten it."
-            )
+        require_shallow(source)
         matcher = _on_a_large_stack(partial(LLMatcher, self._wrapped_vocabulary(), source, log_level=0))
         if matcher.is_error():
             raise ValueError(matcher.get_error())

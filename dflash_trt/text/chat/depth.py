@@ -16,12 +16,22 @@ _PIECE = re.compile(r'"(?:[^"\\\n]|\\.)*"|/(?:[^/\\\n]|\\.)+/|[\w-]+|[()\[\]]')
 Inside = Callable[[Any], Iterator[tuple[Any, int]]]  # a part's own parts, each with how many levels down it lies
 
 
-def nesting(source: str) -> int:
+def require_shallow(source: str) -> None:
     """Of llguidance's list of grammars, as JSON."""
-    grammars = json.loads(source)["grammars"]
-    return max(
-        _of_schema(own["json_schema"]) if "json_schema" in own else _of_lark(own["lark_grammar"]) for own in grammars
-    )
+    for own in json.loads(source)["grammars"]:
+        _refuse_past_the_limit(
+            _of_schema(own["json_schema"]) if "json_schema" in own else _of_lark(own["lark_grammar"])
+        )
+
+
+def require_shallow_gbnf(source: str) -> None:
+    """Turning GBNF into Lark reads every rule once for each level, so this comes first."""
+    _refuse_past_the_limit(_of_lark(source, "root"))
+
+
+def _refuse_past_the_limit(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"with its references it nests {depth:,} deep, and the limit is {MAX_DEPTH:,}. Flatten it.")
 
 
 def _of_schema(schema: Any) -> int:
@@ -39,7 +49,7 @@ def _of_schema(schema: Any) -> int:
     return _height(id(schema), inside)
 
 
-def _of_lark(source: str) -> int:
+def _of_lark(source: str, start: str = "start") -> int:
     _, *named = _RULE.split(source)
     bodies = dict(zip(named[::2], named[1::2], strict=True))
 
@@ -54,7 +64,7 @@ def _of_lark(source: str) -> int:
     for found in re.finditer(r"%json\s*", source):
         with suppress(json.JSONDecodeError):
             schemas.append(json.JSONDecoder().raw_decode(source, found.end())[0])
-    return _height("start", inside) + max(map(_of_schema, schemas), default=0)
+    return _height(start, inside) + max(map(_of_schema, schemas), default=0)
 
 
 def _height(root: Any, inside: Inside) -> int:

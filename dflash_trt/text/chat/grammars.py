@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dflash_trt.text.chat.depth import require_shallow_gbnf
 from dflash_trt.text.chat.formats import SPACED_AS_TEMPLATES, Format, Llama
 from dflash_trt.text.chat.lark import SPACE, TEXT, Lark, any_of, literal
 from dflash_trt.text.chat.schemas import respelt
@@ -34,6 +35,7 @@ def constraint(
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {any_of(map(literal, choice))}"}
     if regex is None and grammar is None:
         return None
+    require_shallow_gbnf(grammar or "")
     source = grammar_from("regex", regex) if regex is not None else grammar_from("grammar", str(grammar))
     return json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
 
