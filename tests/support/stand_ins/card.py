@@ -12,7 +12,6 @@ import torch
 import torch.fx.experimental._config
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
 from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.base.machine import Gpu
@@ -158,6 +157,37 @@ def _unpinned(make, *arguments, pin_memory=False, **keywords):
     return make(*arguments, **keywords)
 
 
+def _on_the_card(values):
+    listed = (x for value in values for x in (value if isinstance(value, list | tuple) else (value,)))
+    return [x for x in listed if isinstance(x, torch.Tensor) and x.is_meta]
+
+
+def _layout(value):
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_layout, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+_RESULTS = {}
+
+
+def _remembering(function, arguments, keywords):
+    """torch works out most results' shapes in Python, which would take half of a rehearsal's time."""
+    if function.is_view or function.namespace != "aten" or function._schema.is_mutable:
+        return function(*arguments, **keywords)
+    key = function, _layout(arguments), _layout(list(keywords.items()))
+    if key in _RESULTS:
+        shape, strides, dtype = _RESULTS[key]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=META)
+    result = function(*arguments, **keywords)
+    is_new = torch.is_tensor(result) and all(
+        x.untyped_storage()._cdata != result.untyped_storage()._cdata for x in _on_the_card(arguments)
+    )
+    if is_new and result.is_meta:
+        _RESULTS[key] = _layout(result)
+    return result
+
+
 class Ledger(TorchDispatchMode):
     def __init__(self, card):
         super().__init__()
@@ -165,14 +195,16 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         keywords, card = keywords or {}, self.card
-        given = [x for x in tree_leaves((arguments, keywords)) if torch.is_tensor(x) and x.is_meta]
+        given = _on_the_card([*arguments, *keywords.values()])
         if given and (value := self._as_read(function, arguments, keywords)) is not None:
             return value
         if not given and keywords.get("device") != META:
             return function(*arguments, **keywords)
-        result = function(*arguments, **tree_map(lambda x: None if isinstance(x, torch.Generator) else x, keywords))
+        result = _remembering(
+            function, arguments, keywords | {"generator": None} if "generator" in keywords else keywords
+        )
         known = {x.untyped_storage()._cdata for x in given}
-        storages = [x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
+        storages = [x.untyped_storage() for x in _on_the_card([result])]
         new = [storage for storage in storages if storage._cdata not in known]
         card.launches += bool(new or function._schema.is_mutable) and "empty" not in str(function)
         for storage in new:
