@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dflash_trt import Options, export_bundle, load
-from dflash_trt.named.cache import CachedBundle
+from dflash_trt.named.cache import CachedBundle, Variant
 from tests.support.interface import whole_interface
 from tests.support.pairs import REFERENCE, ROOT
 from tests.support.stand_ins import tensorrt
@@ -91,5 +91,5 @@ def test_stored_drafters_give_their_results(tmp_path, release):
 
 
 def test_a_model_that_was_run_by_name_is_found_in_the_cache():
-    for folder, settings in json.loads((SECOND / "cache.json").read_text()).items():
-        assert CachedBundle.of(*settings).folder.name == folder
+    for folder, (model, draft, quantize, dtype) in json.loads((SECOND / "cache.json").read_text()).items():
+        assert CachedBundle.of(model, Variant(draft, quantize), dtype).folder.name == folder

@@ -36,7 +36,7 @@ def refused(pair, message, model="target", draft="drafter", output="out", **opti
 @pytest.mark.parametrize(
     ("side", "changes", "message"),
     [
-        ("drafter", {"architectures": ["Gemma4DSparkModel"]}, "`architectures` is"),
+        ("drafter", {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSpark kind"),
         ("drafter", {"dflash_config": {"markov_rank": 256, "markov_head_type": "lstm"}}, "markov_head_type"),
         ("drafter", {"dflash_config": {"projector_type": "domino"}}, "gru_hidden_dim"),
         ("drafter", {"gru_hidden_dim": 64}, "Domino"),

@@ -95,7 +95,9 @@ def test_a_build_clears_a_killed_ones_files_and_inspect_goes_by_its_limits(own_b
     (engine,) = bundle.glob("engines/*/head.engine")
     assert next(iter(summary["engines"].values()))["size_bytes"] > engine.stat().st_size
     engine.write_bytes(bytes(engine.stat().st_size))
-    assert "head.engine has changed" in run("generate", bundle, "Hi", status=1).stderr
+    assert "head.engine has changed" in run("generate", bundle, "Hi", "--backend", "tensorrt", status=1).stderr
+    notes = run("generate", bundle, "Hi", "--speculation", "off", "--max-new-tokens", 2).stderr
+    assert "head.engine has changed" in notes and "Running on torch" in notes
 
 
 def test_caches_beyond_a_memory_limit(exported, run, monkeypatch, tmp_path):

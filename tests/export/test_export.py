@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.backends.onnxruntime import backend as onnx_runtime
 from dflash_trt.backends.onnxruntime.sessions import session_options
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export import graph, writer
@@ -232,7 +233,8 @@ def test_any_manifest_runs_right_or_is_refused(exported, scratch_bundle, data):
     manifest = data.draw(mutated(json.loads((exported() / "manifest.json").read_text())))
     (scratch_bundle / "manifest.json").write_text(json.dumps(manifest))
     try:
-        describe_memory(describe_bundle(scratch_bundle)[1], None, 1, None)
+        footprint = describe_bundle(scratch_bundle)[1]
+        describe_memory(footprint, Limits.resolve(footprint.stack, None, 1), None)
         result = Driver(Models.open(Bundle.open(scratch_bundle), "torch")).answer(ROW["prompt_ids"], limit=16)
     except DFlashError:
         return

@@ -17,9 +17,10 @@ from dflash_trt.checkpoints.config import Config
 from dflash_trt.quant.layouts import Gptq
 from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.sizing.plan import Footprint
-from tests.support.driving import Driver, target_results
+from tests.support.driving import Driver, record_drafts, target_results
 from tests.support.pairs import HYBRID, QUANTISED, REFERENCE, copy_pair, edit_json, edit_tensors, recorded
 from tests.support.stand_ins import tensorrt
+from tests.support.write_quantised import block_fp8
 
 NAME = "qwen3_5-w4a16"
 TARGET, DRAFTER = REFERENCE / NAME / "target", REFERENCE / HYBRID / "drafter"
@@ -124,6 +125,30 @@ def test_the_drafter_shares_a_quantised_head(tmp_path):
     head, own = (StoredWeights(bundle, graph).packed("lm_head.weight") for graph in ("head", "draft_head"))
     rows = load_file(bundle.path("tables.safetensors"))["draft_vocabulary"]
     assert own.kind == "int4" and torch.equal(own.expanded(), head.expanded()[rows])
+
+
+def test_a_drafter_that_comes_quantised_stays_so_and_drafts_as_its_values_do(tmp_path):
+    def drafts(name, change, **config):
+        pair = copy_pair("qwen3", tmp_path / name)
+        edit_tensors(pair / "drafter", lambda stored: [change(stored, key) for key in list(stored) if "mlp" in key])
+        edit_json(pair / "drafter", **config)
+        bundle = Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / "b", dtype="float32"))
+        driver = Driver(Models.open(bundle, "onnxruntime"))
+        seen = record_drafts(driver.decoder.drafter)
+        driver.answer(recorded("qwen3")[0]["prompt_ids"])
+        return StoredWeights(bundle, "draft").packed("layers.0.mlp.down_proj.weight"), seen
+
+    def as_codes(stored, key):
+        stored |= {key.removesuffix(".weight") + end: part for end, part in block_fp8(stored[key].float())[0].items()}
+
+    def as_values(stored, key):
+        stored[key] = block_fp8(stored[key].float())[1]
+
+    packed, found = drafts(
+        "codes", as_codes, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
+    )
+    assert packed.kind == "fp8" and found
+    torch.testing.assert_close(found, drafts("values", as_values)[1], atol=2e-3, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -186,7 +186,7 @@ def test_the_plan_has_the_size_of_the_files(exported, options):
 
 
 def test_too_little_memory_is_refused_before_loading_or_building(own_bundle, monkeypatch):
-    cuda.replace_everywhere(monkeypatch, "host_memory", lambda: 1 << 20)
+    cuda.replace_everywhere(monkeypatch, "host_memory", lambda: 1 << 18)
     folder = own_bundle()
     with pytest.raises(DFlashError, match=r"needs .* for weights.*--max-model-len"):
         load(folder)

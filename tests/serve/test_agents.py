@@ -65,7 +65,7 @@ def server(tmp_path_factory):
     edit_json(pair / "target", max_position_embeddings=8192)
     edit_json(pair / "target" / "generation_config.json", do_sample=True, temperature=0.5, top_k=20)
     flags = ("--draft", pair / "drafter", "--speculation", "tree", "--lookup", "--api-key", "secret")
-    flags += ("--allowed-origins", "http://page.test")
+    flags += ("--allowed-origins", "http://page.test", "--cache-ram", 0.004)
     with serving(pair / "target", *flags, module="tests.support.stand_ins.scripted_model", key="secret") as started:
         yield started
 
@@ -464,6 +464,7 @@ def test_a_soak_loses_nothing_and_keeps_its_memory(server):
 
     warm, lines = memory_after(range(300)), server.log.read_text().count("\n")
     assert memory_after(range(300, 2000)) < warm + (8 << 20)
+    assert 2e6 < server.metric("host_cache_usage_bytes") <= 4e6
     log = server.log.read_text()
     assert "Traceback" not in log and " 500 in " not in log and "secret" not in log
     assert log.count("\n") - lines == 1700
