@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from dflash_trt import export_bundle
 from dflash_trt.base.files import fingerprint
+from tests.support.effort import is_wanted
 from tests.support.interpreter import patch_once_a_launch
 from tests.support.pairs import REFERENCE
 from tests.support.traces import keep_traces
@@ -23,6 +24,11 @@ gc.set_threshold(50_000, 20, 100)  # with torch and Transformers loaded, each fu
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

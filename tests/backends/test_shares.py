@@ -80,6 +80,7 @@ def test_packed_weights_are_cut_and_never_rounded_again(exported, monkeypatch, n
 
 
 @pytest.mark.parametrize(("family", "fields"), [("granitemoe", GRANITE), ("gemma4_text", GEMMA)])
+@pytest.mark.exhaustive(but=["granitemoe-fields0"])
 def test_families_without_a_recorded_pair(tmp_path, family, fields):
     target = copy_pair("gemma4", tmp_path) / "target"
     AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **fields)).save_pretrained(target)
@@ -96,6 +97,7 @@ def test_a_rank_holds_what_the_plan_says(exported):
 
 
 @pytest.mark.parametrize("name", [HYBRID, "gemma4"])
+@pytest.mark.exhaustive(but=["qwen3_5"])
 def test_sampling_grammars_the_pool_and_the_host_tier(exported, name):
     sampled = Options(max_new_tokens=70, temperature=0.9, top_p=0.9, seed=4, presence_penalty=1, ignore_eos=True)
     prompts = [TEXT[start : start + 90] for start in (0, 100, 200)]

@@ -1,6 +1,8 @@
 """The TensorRT-LLM target, from its build to its rounds, against a strict stand-in."""
 
 import os
+import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -24,13 +26,23 @@ def _stand_ins(monkeypatch):
     monkeypatch.setattr(trt_llm, "_HEAD_SIZES", (16, *trt_llm._HEAD_SIZES))  # the stand-in can run the Llama pair
 
 
-@pytest.fixture
-def built(own_bundle):
-    def build(name="qwen3"):
-        folder = own_bundle(name, dtype="float16")
-        return folder, build_engines(folder, **OPTIONS)
+@pytest.fixture(scope="module")
+def built_once(exported, tmp_path_factory):
+    @cache
+    def build(name):
+        folder = shutil.copytree(exported(name, "float16"), tmp_path_factory.mktemp(name) / "bundle")
+        return folder, build_engines(folder, **OPTIONS).relative_to(folder)
 
     return build
+
+
+@pytest.fixture
+def built(built_once, tmp_path):
+    def copy(name="qwen3"):
+        folder, engines = built_once(name)
+        return shutil.copytree(folder, tmp_path / "built"), tmp_path / "built" / engines
+
+    return copy
 
 
 def opened(folder):
@@ -38,6 +50,7 @@ def opened(folder):
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.exhaustive(but=["qwen3"])
 def test_recorded_tokens_and_rounds_in_a_ragged_batch(built, name):
     driver, rows = Driver(opened(built(name)[0])), recorded(name)
     requests, exact = [driver.submit(row["prompt_ids"], limit=48, logprobs=2) for row in rows], 0
@@ -133,6 +146,7 @@ def test_another_release_and_float32_are_refused(own_bundle, exported, monkeypat
 @pytest.mark.parametrize(
     ("name", "field", "part"), [("qwen3", "attention_bias", "self_attn"), ("llama", "mlp_bias", "mlp")]
 )
+@pytest.mark.exhaustive(but=["llama-mlp_bias-mlp"])
 def test_biases_that_the_library_drops_are_refused(tmp_path, monkeypatch, name, field, part):
     def add_biases(tensors):
         matrices = [name for name in tensors if f".{part}." in name and name.endswith("proj.weight")]

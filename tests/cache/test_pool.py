@@ -16,6 +16,7 @@ from dflash_trt.cache.holdings import BLOCK_TOKENS, Stored
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.runtime.loading import Models
 from tests.support.driving import Cycling, Driver, record_drafts, same_answer
+from tests.support.effort import examples
 from tests.support.pairs import HYBRID, REFERENCE, recorded, torch_models
 
 TEXT = random.Random(0).choices(range(256), k=500)
@@ -69,7 +70,7 @@ class Router:
                 del self.prefixes[own]
 
 
-@settings(max_examples=4)
+@settings(max_examples=examples(4))
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 300_000, PLENTY]))
 def test_any_mix_of_arrivals_choices_cancellations_and_a_pool_that_runs_out(opened, rng, host_bytes):
     models = opened(3)
@@ -123,6 +124,7 @@ def test_without_a_host_tier_nothing_is_kept_there_and_a_salt_keeps_prefixes_apa
 
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("host_bytes", [0, PLENTY])
+@pytest.mark.exhaustive(but=["0-qwen3", "1000000000-qwen3_5", "0-gemma4"])
 def test_requests_are_set_aside_and_go_on_with_the_same_tokens(name, host_bytes):
     models = torch_models(REFERENCE / name, slots=3, length=256, max_total_tokens=256)
     options = {"limit": 90, "temperature": 1, "seed": 1, "presence_penalty": 1, "prompt_logprobs": 0}

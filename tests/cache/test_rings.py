@@ -21,6 +21,7 @@ from tests.support.driving import (
     record_drafts,
     state_of,
 )
+from tests.support.effort import examples
 from tests.support.pairs import authors_run, copy_pair, edit_json, recorded, torch_models
 from tests.support.stand_ins import cuda, tensorrt
 
@@ -49,7 +50,7 @@ def models(request, pair):
     return Models.open(Bundle.open(pair / "bundle"), request.param, max_num_seqs=3)
 
 
-@settings(max_examples=12)
+@settings(max_examples=examples(12))
 @given(st.randoms(use_true_random=True))
 def test_any_mix_of_prompts_rounds_and_reuse_gives_transformers_logits(models, oracle, rng):
     driver, requests = Driver(models, policy=Cycling(rng.choices(PLANS, k=5))), []
@@ -114,6 +115,7 @@ def test_rings_in_engines_and_cuda_graphs(pair, oracle, monkeypatch):
     assert not models.backend.runner.failed
 
 
+@pytest.mark.exhaustive
 def test_rings_build_with_tensorrt_rtx(pair):
     pytest.importorskip("tensorrt_rtx")
     assert (build_engines(pair / "bundle", sm=89, max_num_seqs=2) / "target.engine").exists()

@@ -11,6 +11,7 @@ SEEDED = {"temperature": 0.8, "seed": 5}
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.exhaustive(but=["dflash2"])
 def test_every_size_of_chain_and_tree(name):
     models, rows = torch_models(REFERENCE / name, slots=3), recorded(name)[:2]
     plain = Driver(models, PLAIN)

@@ -55,6 +55,7 @@ def only_rtx(monkeypatch):
         ("llama", {"dtype": "bfloat16", "quantize": "fp8"}),
     ],
 )
+@pytest.mark.exhaustive(but=["qwen3-options0", "llama-options4"])
 def test_real_engines_build(own_bundle, only_rtx, name, options):
     bundle = Bundle.open(own_bundle(name, **options))
     folder = build_engines(bundle.folder, sm=120, **SMALL)
@@ -305,6 +306,7 @@ def test_what_full_tensorrt_cannot_build(own_bundle, monkeypatch, version, optio
         build_engines(own_bundle(), **options)
 
 
+@pytest.mark.exhaustive
 def test_with_8_slots_an_engine_holds_its_weights_once(tmp_path, only_rtx, monkeypatch):
     """Two layers of width 1,024, since the builder rearranges only matrices of some size."""
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -341,6 +343,7 @@ def test_attention_is_left_unfused_only_after_a_failure_and_with_a_warning(own_b
     assert caplog.text.count("unfused attention") == 2
 
 
+@pytest.mark.exhaustive
 def test_engines_for_many_slots_have_a_profile_for_large_batches(own_bundle, monkeypatch):
     tensorrt.install(monkeypatch)
     folder, used, select = own_bundle(), set(), tensorrt.IExecutionContext.execute_async_v3
@@ -359,6 +362,7 @@ def test_engines_for_many_slots_have_a_profile_for_large_batches(own_bundle, mon
     assert all(driver.finish(request).token_ids for request in requests) and used == {0, 1, 8}
 
 
+@pytest.mark.exhaustive
 def test_real_engines_build_for_two_ranks(own_bundle, only_rtx):
     folder = build_engines(own_bundle("qwen3_5_moe", quantize="int4"), sm=86, tensor_parallel_size=2, **SMALL)
     assert {"target.engine", "target-rank1.engine", "head.engine"} <= {path.name for path in folder.iterdir()}
@@ -386,6 +390,7 @@ def short_of_host_memory(monkeypatch, folder):
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.exhaustive(but=["int4"])
 def test_with_little_host_memory_real_engines_are_built_without_weights(own_bundle, only_rtx, monkeypatch, quantize):
     folder = own_bundle("llama", dtype="float16", quantize=quantize)
     short_of_host_memory(monkeypatch, folder)

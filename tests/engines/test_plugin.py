@@ -152,6 +152,7 @@ def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(
 @pytest.mark.parametrize(
     ("name", "version"), list(zip(PAIRS, ["10.14.1", "10.3.0", "11.1.0", "10.15.1"], strict=False))
 )
+@pytest.mark.exhaustive(but=["qwen3-10.14.1"])
 def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, unverified, name, version):
     tensorrt.install(monkeypatch, version)
     folder, row = own_bundle(name), recorded(name)[0]
@@ -168,6 +169,7 @@ def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, un
 
 
 @interpreted
+@pytest.mark.exhaustive
 def test_a_hybrid_with_an_int8_pool_in_the_plugin_gives_torchs_answer(own_bundle, monkeypatch, unverified):
     """Its prompt is longer than any round, so the plugin carries the memory."""
     tensorrt.install(monkeypatch)
@@ -193,6 +195,7 @@ def test_a_hybrid_with_an_int8_pool_in_the_plugin_gives_torchs_answer(own_bundle
 @pytest.mark.parametrize(
     ("times", "is_broken", "chosen"), [([1, 2], False, "plugin"), ([2, 1], False, "native"), ([1, 2], True, "native")]
 )
+@pytest.mark.exhaustive(but=["times0-False-plugin", "times2-True-native"])
 def test_a_build_takes_the_faster_right_attention(
     own_bundle, monkeypatch, unverified, caplog, times, is_broken, chosen
 ):

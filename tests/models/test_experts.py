@@ -107,6 +107,7 @@ def test_refusals(tmp_path, config, tensor, message):
         export_bundle(pair / "target", pair / "drafter", pair / "bundle")
 
 
+@pytest.mark.exhaustive
 def test_they_build_with_tensorrt_rtx(own_bundle):
     pytest.importorskip("tensorrt_rtx")
     folder = own_bundle(NAME, dtype="float16", quantize="int4")

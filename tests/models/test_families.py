@@ -72,6 +72,7 @@ def test_verify_bench_and_train(exported, run, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [*WITH_WINDOWS, "qwen3_5_moe", "qwen3_next"])
+@pytest.mark.exhaustive(but=["qwen3_5_moe"])
 def test_they_build_with_tensorrt_rtx(tmp_path, name):
     """Their drafters are of kinds that other tests build."""
     pytest.importorskip("tensorrt_rtx")

@@ -25,6 +25,7 @@ from tests.support.driving import (
     assert_the_next_turn_continues,
     state_of,
 )
+from tests.support.effort import examples
 from tests.support.pairs import HYBRID, REFERENCE, copy_pair, edit_json, edit_tensors, recorded, torch_models
 from tests.support.stand_ins import tensorrt, trtllm
 
@@ -45,7 +46,7 @@ def models(request, exported):
     return Models.open(Bundle.open(exported(HYBRID)), request.param, max_num_seqs=3)
 
 
-@settings(max_examples=8)
+@settings(max_examples=examples(8))
 @given(st.randoms(use_true_random=True))
 def test_any_mix_of_prompts_rounds_and_reuse_gives_transformers_logits(models, oracle, rng):
     driver, requests = Driver(models, policy=Cycling(rng.choices(PLANS, k=5))), []
@@ -168,6 +169,7 @@ def test_tensorrt_llm_refuses_it(own_bundle, monkeypatch):
         build_engines(own_bundle(HYBRID, dtype="float16", quantize=None), target_backend="trtllm")
 
 
+@pytest.mark.exhaustive
 def test_it_builds_with_tensorrt_rtx(exported, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     folder = shutil.copytree(exported(HYBRID, "float16", quantize=None), tmp_path / "bundle")

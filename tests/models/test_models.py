@@ -75,6 +75,7 @@ def test_targets_equal_transformers(tmp_path, family, fields):
         ("dflash2", {"dflash_config": {"output_multiplier": 0.3, "final_logit_softcapping": 2.0}}),
     ],
 )
+@pytest.mark.exhaustive(but=["window-changes0", "dflash2-changes6"])
 def test_drafter_variants_equal_the_authors(tmp_path, name, changes):
     pair = copy_pair(name, tmp_path)
     edit_json(pair / "drafter", **changes)

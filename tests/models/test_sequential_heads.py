@@ -146,6 +146,7 @@ def test_early_domino_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", SEQUENTIAL)
+@pytest.mark.exhaustive
 def test_they_build_with_tensorrt_rtx(own_bundle, name):
     pytest.importorskip("tensorrt_rtx")
     assert (build_engines(own_bundle(name), sm=89, max_num_seqs=1) / "drafter.engine").exists()

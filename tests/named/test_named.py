@@ -88,6 +88,7 @@ def test_another_drafter_gets_the_weights_of_the_target_as_they_are(target, expo
     assert written == ["target", "head"]
 
 
+@pytest.mark.exhaustive
 def test_two_starts_share_the_work(target):
     command = [sys.executable, "-m", "dflash_trt", "generate", target, ROW["prompt"], "--json", *map(str, CHAIN)]
     starts = [subprocess.Popen(command, cwd=ROOT, stdout=-1, stderr=-1, text=True) for _ in range(2)]

@@ -38,6 +38,7 @@ def compiled(pytestconfig):
 
 
 @pytest.mark.parametrize("sm", [80, 86, 87, 89, 90, 120])
+@pytest.mark.exhaustive(but=["89"])
 def test_every_kernel_compiles_without_spills(compiled, sm):
     assert {kernel["operation"] for kernel in compiled(sm)} == {each.name for each in OPERATIONS} - {"rank_sum"}
     assert [kernel for kernel in compiled(sm) if kernel["spilled"]] == []
@@ -48,12 +49,13 @@ def test_every_kernel_compiles_without_spills(compiled, sm):
 
 
 def test_one_slot_of_qwen3_8b_fills_an_h100(compiled):
-    first = next(kernel for kernel in compiled(90) if kernel["kernel"] == "attend_kernel")
+    first = next(kernel for kernel in compiled(89) if kernel["kernel"] == "attend_kernel")  # grids are an H100's
     assert math.prod(first["grid"]) >= 132 * 0.9
 
 
 @pytest.mark.parametrize("sm", [86, 89])
 @pytest.mark.parametrize(("kind", "most"), [("int4", 4), ("fp4", 6)])
+@pytest.mark.exhaustive(but=["int4-4-89", "fp4-6-89"])
 def test_instructions_for_each_weight_in_a_round(compiled, sm, kind, most):
     wanted = {"KIND": kind, "ROWS": 16, "HAS_ZEROS": False}
     (kernel,) = [

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dflash_trt.ops.delta import commit, delta, launches
 from dflash_trt.ops.delta.spec import DeltaSpec, DeltaWeights, Descent
 from dflash_trt.ops.tree.layout import Path, chain_layout
+from tests.support.effort import examples
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -71,7 +72,7 @@ class Layer:
 
 
 @WAYS
-@settings(max_examples=20)
+@settings(max_examples=examples(20))
 @given(st.randoms(use_true_random=True), SPECS, st.sampled_from([1, 2, 5, 16, 32, 33]), st.booleans(), st.booleans())
 def test_a_round_and_its_commit(step, commit, rng, spec, rows, is_chain, keys_repeat):
     layer, paths, ancestors = Layer(rng, spec, rows, keys_repeat), [], torch.zeros(2, rows, rows, dtype=torch.bool)
@@ -100,7 +101,7 @@ def test_a_round_and_its_commit(step, commit, rng, spec, rows, is_chain, keys_re
 
 
 @WAYS
-@settings(max_examples=8)
+@settings(max_examples=examples(8))
 @given(st.randoms(use_true_random=True), SPECS, st.sampled_from([34, 64, 65, 150]), st.booleans())
 def test_a_part_of_a_prompt_carries_the_memory_itself(step, commit, rng, spec, rows, keys_repeat):
     layer, (depth, ancestors) = Layer(rng, spec, rows, keys_repeat), chain_layout(2, rows, "cpu")

@@ -32,6 +32,7 @@ from dflash_trt.quant.packed import Packed
 from dflash_trt.runtime.loading import Models
 from tests.support.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.support.driving import Driver, same_answer
+from tests.support.effort import examples
 from tests.support.pairs import REFERENCE, recorded, torch_models
 from tests.support.stand_ins import cuda
 from tests.support.strategies import drafts
@@ -41,7 +42,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarnin
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@settings(max_examples=30)
+@settings(max_examples=examples(30))
 @given(
     st.integers(0, 999),
     st.lists(st.sampled_from([0, 1, 7, 31, 32, 100, 290]), min_size=1, max_size=2),
@@ -63,7 +64,7 @@ def test_attention_in_every_type_and_head_size(dtype, size):
     assert_equals_torch(case, case.run(launches, DEVICE, unused=torch.nan))
 
 
-@settings(max_examples=20)
+@settings(max_examples=examples(20))
 @given(
     st.integers(0, 999),
     st.lists(st.sampled_from([0, 1, 31, 32, 100, 290]), min_size=1, max_size=2),
@@ -182,7 +183,7 @@ def test_routed_products(kind, rows, per_row, monkeypatch):
 
 
 @given(drafts(), st.data())
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 def test_fused_trees(case, data):
     candidates, rows = case
     candidates = trees.Candidates(candidates.tokens.to(DEVICE), candidates.scores.to(DEVICE))
@@ -195,7 +196,7 @@ def test_fused_trees(case, data):
     assert torch.equal(found.count, wanted.count) and torch.equal(found.rows, wanted.rows)
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(
     st.sampled_from([101, 272, 4160, 8256]),
     st.integers(0, 2**64 - 1),
@@ -243,6 +244,7 @@ class TestTrials:
         assert not models.backend.runner.reads_span
 
     @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+    @pytest.mark.exhaustive(but=["qwen3_5_moe"])
     def test_a_hybrid_gives_its_recorded_rounds_through_the_kernels(self, monkeypatch, name):
         cuda.enable_kernels(monkeypatch, only=(DeltaTrial, CommitTrial, ExpertsTrial))
         models, row = torch_models(REFERENCE / name), recorded(name)[0]
@@ -254,6 +256,7 @@ class TestTrials:
     @pytest.mark.parametrize(
         ("fault", "reason"), [("slow", "0.50 times"), ("wrong", "other results"), ("broken", "C compiler")]
     )
+    @pytest.mark.exhaustive(but=["wrong-other results"])
     def test_a_kernel_that_fails_is_not_used(self, monkeypatch, fault, reason):
         def no_compiler(*_):
             raise RuntimeError("Failed to find C compiler")

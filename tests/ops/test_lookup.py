@@ -15,6 +15,7 @@ from dflash_trt.ops.tree import trees
 from dflash_trt.policy.matches import Match
 from tests.ops.test_trees import paths_of
 from tests.support.driving import Cycling, Driver
+from tests.support.effort import examples
 from tests.support.pairs import HYBRID, REFERENCE, recorded, torch_models
 from tests.support.stand_ins import cuda
 from tests.support.strategies import drafts
@@ -44,7 +45,7 @@ def slots_with(*histories):
 
 @interpreted
 @pytest.mark.parametrize("form", ["host", "fixed shapes", "kernel"])
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(text=texts, count=st.integers(1, 5))
 def test_every_form_finds_the_latest_longest_match_and_leaves_an_idle_slot_alone(form, text, count):
     count, idle = min(count, len(text) - 1), [5, 6, 5, 6, 9, 9]
@@ -64,7 +65,7 @@ def test_a_continuation_that_reaches_the_end_starts_over():
 
 
 @interpreted
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(drafts(), texts, st.sampled_from([0.0, 0.3, 0.99]))
 def test_the_joined_tree_has_no_path_twice_and_runs_deeper_than_the_drafter(case, text, chance):
     (candidates, rows), slots = case, slots_with(text, text)

@@ -78,6 +78,7 @@ def test_noise_is_finite_and_unrelated_between_seeds_and_positions():
 
 
 @pytest.mark.parametrize(("plan", "filters"), [(Plan(3), {}), (Plan(4, branching=True), {"top_k": 4})])
+@pytest.mark.exhaustive(but=["plan1-filters1"])
 def test_speculation_keeps_the_distribution_beyond_the_first_token(models, oracle, plan, filters):
     prompt, driver = ROWS[0]["prompt_ids"], Driver(models, plan)
     requests = [driver.submit(prompt, limit=3, temperature=0.6, seed=seed, **filters) for seed in range(700)]

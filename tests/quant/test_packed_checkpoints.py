@@ -93,6 +93,7 @@ def test_each_format_stays_compressed_and_gives_its_librarys_logits(exported_cas
 
 
 @pytest.mark.parametrize(("name", "form"), [("awq", "native"), ("awq", "plugin"), ("mxfp4", "plugin")])
+@pytest.mark.exhaustive(but=["awq-native", "mxfp4-plugin"])
 def test_quantised_experts_on_tensorrt(exported_case, monkeypatch, name, form):
     tensorrt.install(monkeypatch, "10.15.1", sm=90)
     monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)  # minutes, in the interpreter
@@ -102,6 +103,7 @@ def test_quantised_experts_on_tensorrt(exported_case, monkeypatch, name, form):
 
 
 @pytest.mark.parametrize(("name", "sm"), [("awq", 86), ("modelopt", 120)])
+@pytest.mark.exhaustive(but=["awq-86"])
 def test_they_build_with_tensorrt_rtx(exported_case, name, sm):
     pytest.importorskip("tensorrt_rtx")
     assert (build_engines(exported_case(name, "float16")[0].folder, sm=sm, max_num_seqs=1) / "head.engine").exists()
@@ -174,6 +176,7 @@ def test_its_own_scales_are_kept_and_nothing_else_is_rounded(bundle):
     assert Footprint.of(bundle.manifest).weights_bytes == pytest.approx(sum(files), rel=0.01)
 
 
+@pytest.mark.exhaustive
 def test_quantize_adds_the_head_and_the_drafter(bundle, tmp_path, run):
     smaller = Bundle.open(export_bundle(TARGET, DRAFTER, tmp_path / "b", dtype="float16", quantize="int4"))
     assert StoredWeights(smaller, "head").packed("lm_head.weight")

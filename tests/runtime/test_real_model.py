@@ -49,6 +49,7 @@ def test_the_demo_then_transformers_tokens_and_the_drafters_acceptance(checkpoin
         assert engine.generate(prompt, Options(max_new_tokens=40, ignore_eos=True)).token_ids == result.token_ids
 
 
+@pytest.mark.exhaustive
 def test_int8_gives_the_same_bits_across_the_barrier_for_trees(checkpoint, tmp_path):
     folder = export_bundle(checkpoint, DRAFTER, tmp_path / "int8", dtype="float32", quantize="int8")
     models = Models.open(Bundle.open(folder), "onnxruntime")

@@ -73,6 +73,7 @@ def test_the_27b_in_fp8_on_two_cards_of_24_gb(rehearse):
     assert rehearse(QWEN_27B, 24, *LONG, "--tensor-parallel-size", 2, quantize="fp8")["sums"] == 2 * 64
 
 
+@pytest.mark.exhaustive
 def test_the_397b_on_eight_h100s(rehearse):
     flags = ("--tensor-parallel-size", 8, "--max-num-seqs", 2, "--max-model-len", 131072)
     assert rehearse(QWEN_397B, 80, *flags, quantize="int4")["sums"] == 2 * 60

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from dflash_trt import Options, load
+from tests.support.effort import examples
 from tests.support.pairs import recorded
 from tests.support.serving import serving, wait_until
 
@@ -32,7 +33,7 @@ def test_a_mixed_load_and_then_a_drain(exported):
         (follower,) = (first := psutil.Process(server.process.pid)).children()
         addresses = {own.laddr.ip for process in (first, follower) for own in process.net_connections()}
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(ask, range(30)))
+            list(pool.map(ask, range(examples(30))))
         server.wait_for_load(0)
         last = server.send("/v1/completions", ENDLESS | {"max_tokens": 200})
         server.wait_for_load(1)
@@ -42,6 +43,7 @@ def test_a_mixed_load_and_then_a_drain(exported):
 
 
 @pytest.mark.parametrize(("blow", "reason"), [(signal.SIGKILL, "has ended"), (signal.SIGSTOP, "has not answered")])
+@pytest.mark.exhaustive(but=["9-has ended"])
 def test_when_a_rank_is_lost_every_client_is_told_and_all_end(exported, blow, reason):
     with serving(exported(), *FLAGS) as server:
         (follower,) = psutil.Process(server.process.pid).children()

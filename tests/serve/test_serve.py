@@ -281,6 +281,7 @@ def test_a_reader_that_never_reads_and_an_overflow_harm_no_neighbour(slow, alone
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.exhaustive(but=["15"])
 def test_a_signal_drains_and_the_key_is_required(exported, ending):
     with serving(
         exported(), "--speculation", "off", "--shutdown-timeout", 4, "--api-key", "secret", key="secret", **SLOW

@@ -1,10 +1,12 @@
 """Tracing a model takes seconds, and many tests export the same one. So traces are kept in pytest's cache."""
 
 import hashlib
+from functools import cache
 from importlib.metadata import version
 
 import torch.fx.config
 from filelock import FileLock
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from dflash_trt.base.files import fingerprint
 from dflash_trt.base.staging import staged_file
@@ -55,4 +57,5 @@ def keep_traces(folder):
         return path.read_bytes()
 
     graph.traced = traced
+    ONNXRegistry.from_torchlib = cache(ONNXRegistry.from_torchlib)  # which takes a second at every trace
     torch.fx.config.do_not_emit_stack_traces = True

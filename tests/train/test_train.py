@@ -129,6 +129,7 @@ def test_init_continues_from_a_drafter(trained, tmp_path, prompts):
 @pytest.mark.parametrize(
     "extras", [{}, {"optimizer": "soap", "distill": 0.5, "miss_weight": 0.3, "loss_vocab": 32, "feature_dropout": 0.1}]
 )
+@pytest.mark.exhaustive(but=["extras1"])
 def test_an_interrupted_run_resumes_exactly(tmp_path, prompts, monkeypatch, extras):
     whole, broken = (options_for(tmp_path / name, prompts, save_every=8, epochs=1.2, **extras) for name in "ab")
     expected, step, ran = training.train(whole), Loop._step, []
@@ -225,6 +226,7 @@ def test_a_time_budget_needs_disk_only_for_the_answers_that_it_allows(tmp_path, 
     assert 0 < timed < asked[-1] / 2
 
 
+@pytest.mark.exhaustive
 def test_two_processes_train_as_one_with_twice_the_batch(tmp_path, prompts):
     """With every anchor taken, so that the processes' batches weigh the same."""
     options = options_for(tmp_path / "one", prompts, anchors=64, batch_size=4, epochs=0.3)
@@ -311,6 +313,7 @@ def test_a_drafter_for_a_hybrid_target_trains_and_drafts(tmp_path, prompts):
 
 
 @pytest.mark.parametrize(("kind", "weighting"), [("dflash", "dpace"), ("dflash2", "decay"), ("dspark", "decay")])
+@pytest.mark.exhaustive(but=["dflash2-decay"])
 def test_each_kind_learns_and_decodes_as_it_was_measured(tmp_path, prompts, monkeypatch, kind, weighting):
     """The runtime's rounds on the held-out prompts must be those that training worked out from the answers."""
     held_out, real = [], objective.Objective.acceptance_length
