@@ -71,7 +71,8 @@ class Share(GraphVerifier):
         if work.kind == "read":
             start, stop, span = work.numbers
             return GraphVerifier._read(self, slice(start, stop), self._spans[:span], *tensors)
-        run = partial(self._verify_own if work.kind == "verify" else self._commit_own, *work.numbers, *tensors)
+        own: Any = self._verify_own if work.kind == "verify" else self._commit_own
+        run = partial(own, *work.numbers, *tensors)
         return self._backend.runner.run(self, work.kind, work, run) if work.is_captured else run()
 
     def _verify_own(self, span: int, *inputs: Tensor) -> Sequence[Tensor]:

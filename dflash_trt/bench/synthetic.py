@@ -34,7 +34,8 @@ class RandomWeights:
     def packed(self, name: str) -> Packed | None:
         matrix: Any = self._module.get_submodule(name.removesuffix(".weight"))
         format = matrix.format(self._manifest.quantization)
-        return format and random_matrix(self._random, format, *matrix.weight.shape, self._manifest.torch_dtype)
+        outputs, inputs = matrix.weight.shape
+        return format and random_matrix(self._random, format, outputs, inputs, self._manifest.torch_dtype)
 
 
 def random_tables(manifest: Manifest) -> dict[str, Tensor]:

@@ -68,8 +68,8 @@ class StoredWeights:
         """Of each matrix, only those `outputs` are read. For one of several ranks, only its share is."""
         self._outputs, self._cuts = outputs, dict[str, Cut]()
         if bundle.whole and graph == "target":
-            modules = (manifest.module(graph) for manifest in (bundle.whole, bundle.manifest))
-            self._cuts = cuts(*modules, rank=bundle.rank, ranks=bundle.manifest.ranks)
+            whole, share = bundle.whole.module(graph), bundle.manifest.module(graph)
+            self._cuts = cuts(whole, share, bundle.rank, bundle.manifest.ranks)
         initializers = read_graph(bundle, graph).graph.initializers
         self._tensors: dict[str, Any] = {name: value.const_value for name, value in initializers.items()}
         self._path: Path = bundle.path(f"{graph}.weights")

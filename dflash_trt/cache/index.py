@@ -185,8 +185,10 @@ class PrefixIndex:
             block.children = []
             self._drop_page(block)
             self._holdings.remove(block.hashes)
-            for item in [*block.points.values(), *([block] if block.copy else [])]:
-                self._drop_from_host(item)
+            for point in list(block.points.values()):
+                self._drop_from_host(point)
+            if block.copy:
+                self._drop_from_host(block)
 
 
 def _size(item: Block | Point) -> int:

@@ -222,8 +222,8 @@ def _open_routes(source: str | Path, flags: dict[str, Any], default_slots: int |
     from dflash_trt.named.opening import open_routes
     from dflash_trt.named.routes import Wishes
 
-    names = ("backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs", "quantize_activations")
-    names += ("chat_template", "tensor_parallel_size")
+    names = ["backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs", "quantize_activations"]
+    names += ["chat_template", "tensor_parallel_size"]
     pool = PoolWishes(flags["max_total_tokens"], flags["kv_cache_dtype"])
     wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots, pool=pool)
     return open_routes(source, variant(flags), wishes)

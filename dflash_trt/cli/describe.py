@@ -169,9 +169,8 @@ def _full_report(heading: dict[str, Any], output: Path | None) -> None:
         rows = [(own["work"], _ms(own["seconds"]), _ms(own["floor_seconds"])) for own in timing["times"]]
         common.print_table(f"{name}, with random weights", ("Work", "Time", "Floor"), rows)
         for work, costs in timing["largest_costs_seconds"].items():
-            common.print_table(
-                f"The largest costs of {work}", None, [(key, _ms(cost)) for key, cost in costs.items()] or [("none",)]
-            )
+            largest = [(kernel, _ms(cost)) for kernel, cost in costs.items()]
+            common.print_table(f"The largest costs of {work}", None, largest or [("none", "")])
     checked = [(name, own.get("failure", "no fault found")) for name, own in report["backends"].items()]
     common.print_table("Backends, checked against Transformers", None, checked)
 

@@ -81,7 +81,7 @@ class Pair:
             draft_vocab_size=None if self.draft_vocabulary is None else len(self.draft_vocabulary),
         ).with_declared_state()
         manifest = manifest.with_formats(
-            self.target_weights.format_of, self.drafter_weights and self.drafter_weights.format_of
+            self.target_weights.format_of, self.drafter_weights.format_of if self.drafter_weights else None
         )
         if self.drafter_weights and HEAD in self.drafter_weights.checkpoint.shapes:
             manifest.came_quantised.pop("draft_head", None)

@@ -39,7 +39,7 @@ class Cut:
 
 def cuts(whole: nn.Module, share: nn.Module, rank: int, ranks: int) -> dict[str, Cut]:
     """For each weight that a rank does not hold as it is. The axis to cut is the one along which the shapes differ."""
-    found = {}
+    found: dict[str, Cut] = {}
     for (name, full, owner), (_, own, own_owner) in zip(owned_weights(whole), owned_weights(share), strict=True):
         if (axis := next((axis for axis in range(full.dim()) if full.shape[axis] != own.shape[axis]), None)) is None:
             matrix = found.get(name.removesuffix("bias") + "weight")

@@ -131,7 +131,8 @@ class Answer:
             self._first_token = self._first_token or moment
             text, kept, reason = self._read(outcome.tokens)
             logprobs = _with_top(outcome.logprobs[:kept], self.options.logprobs)
-            parts, self._parts = joined(self._parts) if self.parser else [Text("content", text)], []
+            parts: list[Part] = joined(self._parts) if self.parser else [Text("content", text)]
+            self._parts = []
             update = Update(text, outcome.tokens[:kept], drafted, logprobs, None, min(foretold, kept - 1), parts)
             self._updates.append(update)
             if reason:

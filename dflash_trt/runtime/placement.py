@@ -137,7 +137,7 @@ class Placement:
             self._retire(slot, keeps_the_last)
             # The slot is now its own, even if the rest fails.
             self._slots[slot], sequence.slot = sequence, slot
-            self._decoder.restart(slot, source, prefix.length, point and point.copy)
+            self._decoder.restart(slot, source, prefix.length, point.copy if point else None)
             self._take_rows(slot, prefix)
         finally:
             self.pool.release(pages)

@@ -25,7 +25,7 @@ class Peers:
     @classmethod
     def meet(cls, folder: Path, rank: int, ranks: int, device: torch.device) -> "Peers":
         """They find each other through a file, and listen only on loopback."""
-        store = dist.FileStore(str(folder / "store"), ranks)
+        store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
         if device.type == "cpu":
             options: Any = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], PATIENCE

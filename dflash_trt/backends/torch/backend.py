@@ -85,9 +85,9 @@ class TorchBackend(Backend):
             if matrix.held_as and isinstance(read, HasPackedWeights) and (packed := read.packed(f"{name}.weight")):
                 matrix.pack(packed.map(lambda tensor: tensor.to(self.device)))
         fill(model, read, self.device)
-        for matrix in model.modules() if self.device.type != "cpu" else ():
-            if isinstance(matrix, ExactLinear):
-                matrix.narrow(self.dtype)
+        for part in model.modules() if self.device.type != "cpu" else ():
+            if isinstance(part, ExactLinear):
+                part.narrow(self.dtype)
 
     def _keeps_packed(self) -> bool:
         """A CPU would expand the weights at every step, so there a small model is expanded once."""

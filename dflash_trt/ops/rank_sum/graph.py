@@ -1,5 +1,7 @@
 """`RankSum` in ONNX. No bundle has it: only the graphs that a build writes for each rank."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from dflash_trt.base.onnx_builder import OPSET, Builder
@@ -14,7 +16,7 @@ def _body(call: ir.Node) -> ir.Graph:
 
 def _as_collective(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Value]:
     assert node.inputs[0] is not None
-    how = {"collective_operation": "all_reduce", "reduce_op": "sum", "root": -1}
+    how: dict[str, Any] = {"collective_operation": "all_reduce", "reduce_op": "sum", "root": -1}
     return g.node("DistCollective", [node.inputs[0]], 1, **how, nb_rank=node.attributes["ranks"].as_int())
 
 

@@ -1,6 +1,7 @@
 """The sum of what all ranks have computed, each from its share of a layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ class RankSum(nn.Module):
         if self.ranks == 1:
             return x
         if torch.onnx.is_in_onnx_export():
-            attributes = {"ranks": self.ranks}
+            attributes: dict[str, Any] = {"ranks": self.ranks}
             return torch.onnx.ops.symbolic("dflash::RankSum", [x], attributes, dtype=x.dtype, shape=x.shape, version=1)
         return self.add_up(x.contiguous())
 

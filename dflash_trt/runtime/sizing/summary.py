@@ -58,7 +58,7 @@ def planned_manifest(
 ) -> Manifest:
     """With the formats that the configs state. Only the tensors can tell for certain."""
     settings, stated = target_settings(target), target.quantization
-    manifest = Manifest.planned(settings, drafter and drafter_for(settings, drafter), dtype)
+    manifest = Manifest.planned(settings, drafter_for(settings, drafter) if drafter else None, dtype)
     in_target = (lambda name: stated.format_of(settings.stored_name(name))) if stated else None
     in_drafter = drafter.quantization.format_of if drafter and drafter.quantization else None
     return manifest.with_formats(in_target, in_drafter).model_copy(update={"quantization": quantize})

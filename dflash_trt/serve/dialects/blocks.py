@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Exchange, Reply, new_id
 from dflash_trt.text.chat.offers import custom_input
-from dflash_trt.text.chat.parsing import Part, Text
 from dflash_trt.text.chat.tools import Json, ToolCall
+from dflash_trt.text.chat.turns import Part, Text
 
 
 @dataclass
