@@ -1,6 +1,7 @@
 """The server process: listening, draining on a signal, and ending when its engine does."""
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -63,6 +64,9 @@ class _Server(uvicorn.Server):
 
 def run_server(service: Service, app: FastAPI, listener: socket.socket, shutdown_timeout: float) -> None:
     service.warm_up()
+    # Requests leave cycles, so collect as often as Python does by default, but pass over all that was loaded.
+    gc.freeze()
+    gc.set_threshold(700, 10, 10)
     config = uvicorn.Config(
         app, log_config=None, log_level="warning", access_log=False, lifespan="off", timeout_graceful_shutdown=2
     )
