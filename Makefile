@@ -1,15 +1,21 @@
 # `make demo` and `make test` need only Python 3.11 or later. Both install into .venv, at the locked versions.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most of what is installed is never imported, so Python compiles and keeps only what is.
+QUIET := --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install $(QUIET) --constraint constraints.txt
 
-.PHONY: demo test lint test-dynamo test-trtllm-pins lock
+.PHONY: demo test test-all lint test-dynamo test-trtllm-pins lock
 
 demo: .venv/installed
 	$(BIN)/dflash-trt demo
 
 test: .venv/installed-for-tests
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-all: .venv/installed-for-tests
+	EXHAUSTIVE=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -38,18 +44,18 @@ lint: .venv/installed-for-tests
 
 # Needs root, for a network namespace. Dynamo asks for a simulator that it does not use here, hence --no-deps.
 test-dynamo: .venv-dynamo/layered
-	.venv-dynamo/bin/python -m pip install --quiet --no-deps ai-dynamo==1.6.1
-	.venv-dynamo/bin/python -m pip install --quiet --no-warn-conflicts --requirement runtime/dynamo-requirements.txt
+	.venv-dynamo/bin/python -m pip install $(QUIET) --no-deps ai-dynamo==1.6.1
+	.venv-dynamo/bin/python -m pip install $(QUIET) --no-warn-conflicts --requirement runtime/dynamo-requirements.txt
 	DYNAMO_PYTHON=$(CURDIR)/.venv-dynamo/bin/python $(BIN)/pytest tests/serve/test_dynamo.py
 
-# The runtime under the versions that TensorRT-LLM 1.2.1 pins, without the families that it cannot run,
-# or the drafters' heads that use neither Transformers nor ONNX.
+# The lowest versions that pyproject.toml allows, among which are those that TensorRT-LLM 1.2.1 pins.
 # The pytest plugins of the newer ones stay off.
 test-trtllm-pins: .venv-pins/layered
-	.venv-pins/bin/python -m pip install --quiet --no-warn-conflicts transformers==4.57.3 "numpy<2" "onnx<1.20" "scipy<1.17"
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-pins/bin/python -m pytest -p xdist.plugin -n 2 --dist loadfile \
-		-k "not (compiled or qwen3_5 or qwen3_moe or gemma4 or muse_glimmer or gpt_oss or dspark or domino)" \
-		tests/backends/test_reference.py tests/runtime/test_stops.py tests/cache/test_slots.py tests/backends/test_trtllm.py
+	$(BIN)/python scripts/lowest_versions.py > .venv-pins/lowest.txt
+	.venv-pins/bin/python -m pip install $(QUIET) --no-warn-conflicts --requirement .venv-pins/lowest.txt "scipy<1.17"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-pins/bin/python -m pytest \
+		-k "(test_reference and qwen3 and not qwen3_) or ragged_batch or (test_agents and not soak and not hostile)" \
+		tests/backends/test_reference.py tests/backends/test_trtllm.py tests/serve/test_agents.py
 
 # Triton is left out, since a CUDA build of torch pins its own.
 lock: .venv/installed-for-tests

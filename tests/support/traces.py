@@ -45,7 +45,7 @@ def keep_traces(folder):
     files = sorted(path for part in parts for path in (ROOT / "dflash_trt" / part).rglob("*.py"))
     files = [path for path in files if path.stem != "kernels"]
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    libraries = [version(name) for name in ("torch", "onnx-ir", "onnxscript")]
+    libraries = [version(name) for name in ("torch", "onnx", "onnx-ir", "onnxscript")]
 
     def traced(module, signature):
         ports = repr([signature.all_inputs, signature.all_outputs])
@@ -57,5 +57,5 @@ def keep_traces(folder):
         return path.read_bytes()
 
     graph.traced = traced
-    ONNXRegistry.from_torchlib = cache(ONNXRegistry.from_torchlib)  # which takes a second at every trace
+    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))  # a second at every trace
     torch.fx.config.do_not_emit_stack_traces = True
