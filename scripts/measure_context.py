@@ -1,4 +1,4 @@
-"""What length costs a bundle: prefill's growth, a large --max-model-len, and a chat's second turn.
+"""What length costs a bundle: prefill's growth, a large --max-model-len, and a chat's second turn after an eviction.
 
     python scripts/measure_context.py BUNDLE PROMPTS
 
@@ -30,12 +30,13 @@ def main(bundle: str, prompts: str) -> None:
             result = engine.generate([length, *text[1:length]], Options(max_new_tokens=1))
             print(f"Prefill of {length}: {result.timings.prefill_s:.2f} s, peak {peak_megabytes():.0f} MB")
 
-        first = engine.generate(text[:2000], ANSWER)
-        turn = [*first.prompt_ids, *first.token_ids, *encoded[1]]
-        warm = engine.generate(turn, ANSWER)
-        engine.generate([0], ANSWER)  # takes the one slot
-        for name, result in (("warm", warm), ("cold", engine.generate(turn, ANSWER))):
-            print(f"Second turn, {name}: {result.timings.prefill_s:.2f} s, acceptance {result.acceptance_length:.3f}")
+    for name, cache_ram in (("from the host's memory", None), ("without a host tier", 0)):
+        with load(bundle, speculation="chain", max_model_len=4224, cache_ram=cache_ram) as engine:
+            first = engine.generate(text[:4000], ANSWER)
+            engine.generate(encoded[2], ANSWER)  # takes the one slot
+            result = engine.generate([*first.prompt_ids, *first.token_ids, *encoded[1]], ANSWER)
+            waited = result.timings.queue_s + result.timings.prefill_s
+            print(f"Second turn, {name}: {waited:.3f} s, acceptance {result.acceptance_length:.3f}")
 
     settings = {"speculation": "chain", "prefix_caching": False}
     with load(bundle, max_model_len=8000, **settings) as large, load(bundle, max_model_len=512, **settings) as small:
