@@ -138,7 +138,7 @@ def test_a_drafter_that_comes_quantised_stays_so_and_drafts_as_its_values_do(tmp
         driver = Driver(Models.open(bundle, "onnxruntime"))
         seen = record_drafts(driver.decoder.drafter)
         driver.answer(recorded("qwen3")[0]["prompt_ids"])
-        return StoredWeights(bundle, "draft").packed("layers.0.mlp.down_proj.weight"), seen
+        return StoredWeights(bundle, "drafter").packed("layers.0.mlp.down_proj.weight"), seen
 
     def as_codes(stored, key):
         stored |= {key.removesuffix(".weight") + end: part for end, part in block_fp8(stored[key].float())[0].items()}
