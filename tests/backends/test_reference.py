@@ -14,10 +14,15 @@ from tests.support.driving import Driver, record_drafts, target_results
 from tests.support.pairs import HYBRID, PAIRS, REFERENCE, SEQUENTIAL, WITH_EXPERTS, WITH_WINDOWS, recorded
 from tests.support.stand_ins import cuda, tensorrt
 
+NAMES = [*PAIRS, HYBRID, *WITH_EXPERTS, *WITH_WINDOWS, *SEQUENTIAL]
+# Every backend but torch runs the exported graphs, so a few families suffice to show that TensorRT is driven rightly.
+IN_THE_SHORT_RUN = [f"{backend}-{name}" for backend in ("onnxruntime", "torch") for name in NAMES]
+IN_THE_SHORT_RUN += [f"tensorrt-{name}" for name in ("qwen3", "dflash2", HYBRID, "gpt_oss")]
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.parametrize("backend", ["onnxruntime", "torch", "tensorrt"], scope="module"),
-    pytest.mark.parametrize("name", [*PAIRS, HYBRID, *WITH_EXPERTS, *WITH_WINDOWS, *SEQUENTIAL], scope="module"),
+    pytest.mark.parametrize("name", NAMES, scope="module"),
+    pytest.mark.exhaustive(but=IN_THE_SHORT_RUN),
 ]
 
 

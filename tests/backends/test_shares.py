@@ -49,6 +49,7 @@ def opened(folder, ranks, length=256, slots=3, **pool):
     ("name", "ranks"),
     [*((name, 2) for name in (*PAIRS, HYBRID, *WITH_EXPERTS, *WITH_WINDOWS, *SEQUENTIAL)), ("qwen3", 4)],
 )
+@pytest.mark.exhaustive(but=["dflash2-2", "qwen3_5-2", "qwen3_next-2", "gpt_oss-2", "qwen3-4"])
 def test_recorded_tokens_and_rounds_as_chains_and_as_trees_in_a_batch(exported, name, ranks):
     with opened(exported(name), ranks) as models:
         device_checks.check_recorded_rounds(models, name)

@@ -72,6 +72,7 @@ class Router:
 
 @settings(max_examples=examples(4))
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 300_000, PLENTY]))
+@pytest.mark.exhaustive(but=[*(str((name, "torch")) for name in KINDS), str((HYBRID, "onnxruntime"))])
 def test_any_mix_of_arrivals_choices_cancellations_and_a_pool_that_runs_out(opened, rng, host_bytes):
     models = opened(3)
     models = opened(3, 400) if models.limits.max_total_tokens else models

@@ -139,6 +139,7 @@ def test_lowered_graphs_hold_older_operators_and_give_the_same(own_bundle, name,
     torch.testing.assert_close(results[1], results[0], atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_lowered_graphs_build(own_bundle, only_rtx, monkeypatch):
     prepare, kinds = build.prepared_graph, set()
 

@@ -131,6 +131,7 @@ def unverified(monkeypatch):
 
 @interpreted
 @pytest.mark.parametrize(("name", "is_stored"), [("qwen3_5_moe", True), ("gpt_oss", False)])
+@pytest.mark.exhaustive(but=["qwen3_5_moe-True"])
 def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(
     own_bundle, monkeypatch, unverified, name, is_stored
 ):

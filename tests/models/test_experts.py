@@ -49,6 +49,7 @@ def test_export_streams_large_stacks_of_experts(tmp_path, monkeypatch, run):
     assert "stored results are from Transformers" in run("verify", folder).output
 
 
+@pytest.mark.exhaustive
 def test_verify_in_half_precision_passes_and_still_finds_a_wrong_stack(own_bundle, run):
     folder = own_bundle(NAME, dtype="float16", quantize="int4")
     assert "No fault found" in run("verify", folder).stdout

@@ -35,6 +35,7 @@ def exported_answer(pair, prompt=PROMPT, **options):
         ),
     ],
 )
+@pytest.mark.exhaustive(but=["Qwen3-fields1", "Qwen2-fields0"])
 def test_targets_equal_transformers(tmp_path, family, fields):
     """Sharded, and tapped out of order and on the last layer, which Transformers gives normed."""
     torch.manual_seed(0)

@@ -127,6 +127,7 @@ def test_on_a_gpu_the_engines_are_built_once(target, monkeypatch):
     ],
     ids=["trial", "build", "check", "start"],
 )
+@pytest.mark.exhaustive(but=["trial", "start"])
 def test_a_failure_on_the_way_to_engines_ends_on_torch_and_is_not_repeated(target, monkeypatch, caplog, broken):
     def fail(*_):
         failures.append(broken)

@@ -125,6 +125,7 @@ def test_rounds_longer_than_the_block_leave_both_models_right(name, plan):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.3, "top_k": 2, "seed": 1}, {"presence_penalty": -2}])
 @pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.exhaustive(but=["False-options0", "True-options1", "False-options2"])
 def test_the_text_is_the_same_in_batches_and_after_prefix_reuse(monkeypatch, options, graphs):
     models, prompts = torch_models(REFERENCE / "dflash2", slots=2), [row["prompt_ids"] for row in recorded("dflash2")]
     prompts.append([*prompts[-1], 1, 2, 3])

@@ -65,6 +65,7 @@ def test_the_longest_context_is_the_last_that_fits(inspect):
 
 
 @pytest.mark.parametrize(("memory", "slots"), [(8, 1), (21, 4), (24, 1), (24, 8), (48, 8), (64, 8)])
+@pytest.mark.exhaustive(but=["21-4", "24-8"])
 def test_whatever_is_suggested_fits(inspect, memory, slots):
     flags = ("--gpu-memory", memory, "--max-num-seqs", slots)
     fit = inspect(*flags)["fit"]

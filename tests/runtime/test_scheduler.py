@@ -47,6 +47,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(models):
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize(("name", "slots"), [("qwen3", 4), ("qwen3", 1), ("window", 4), ("window", 1)])
+@pytest.mark.exhaustive(but=["qwen3-4-False", "qwen3-1-True", "window-4-True", "window-1-False"])
 def test_choices_prefill_their_prompt_once(name, slots, prefix_caching):
     models, prompt = torch_models(REFERENCE / name, slots=slots), text(0, 400)
     driver = Driver(models, prefix_caching=prefix_caching)

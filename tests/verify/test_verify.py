@@ -55,6 +55,7 @@ def change_weight(folder, graph, name, change):
         ("qwen3", {"quantize": "int4", "draft_vocab": 256}, "onnxruntime"),
     ],
 )
+@pytest.mark.exhaustive(but=["dflash2-options0-onnxruntime", "llama-options2-torch"])
 def test_a_sound_bundle_passes(run, exported, name, options, backend):
     assert "No fault found" in run("verify", exported(name, **options), "--backend", backend).stdout
 
@@ -230,6 +231,7 @@ def test_a_token_within_the_rounding_error_is_a_near_tie(run, exported, monkeypa
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe"])
+@pytest.mark.exhaustive(but=["qwen3_5"])
 def test_in_half_precision_only_a_small_share_of_rows_may_be_wrong(run, exported, monkeypatch, name):
     bundle, forward = exported(name, dtype="float16"), Target.forward
     assert "No fault found" in run("verify", bundle, "--backend", "torch").stdout
