@@ -48,6 +48,8 @@ def _plan_attend(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launc
     # Tiles shrink as heads grow, to stay within the registers and the 48 kB of shared memory that any launch may use.
     tile, keys = (64, 32) if head_bytes <= 256 and itemsize == 2 else (32 if itemsize == 2 else 16, 16)
     tile = 16 if size > 256 else tile
+    if spec.rounded:  # an int8 cache's keys and values take registers once more as they are widened
+        tile = max(16, tile // 2)
     tiles = ceil_div(rows * group, tile)
     resident = machine.multiprocessors * (2 if size <= 128 else 1)  # thread blocks. One more would start a second wave
     splits = at_least_once(resident, slots * kv_heads * tiles)

@@ -71,6 +71,7 @@ ATTENTION = Operation(
     "attention",
     examples=(
         AttentionTrial(AttentionSpec(1e-6, 128**-0.5, paged=True), 32, 8, 128, 128),  # Qwen3-8B
+        AttentionTrial(AttentionSpec(1e-6, 128**-0.5, paged=True, rounded=True), 32, 8, 128, 128),
         AttentionTrial(AttentionSpec(1e-6, 256**-0.5, paged=True), 24, 4, 256, 64),  # Qwen3.5-27B
         AttentionTrial(AttentionSpec(1e-6, 256**-0.5, paged=True, rounded=True), 24, 4, 256, 64),
         AttentionTrial(AttentionSpec(0, 64**-0.5, 128, ring=True, sinks=True), 64, 8, 64, 64),  # gpt-oss
