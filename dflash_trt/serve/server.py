@@ -82,5 +82,6 @@ def run_server(service: Service, app: FastAPI, listener: socket.socket, shutdown
         raise _cannot_listen(host, port, error) from None
     log.info("Serving %s at http://%s:%d/v1", service.names[0], f"[{host}]" if ":" in host else host, port)
     server.run([listener])
+    gc.unfreeze()  # or Triton prints a page about leaks at the exit
     if service.failure:
         raise DFlashError(f"{service.failure} Check the bundle and the device with `dflash-trt verify`.")

@@ -68,6 +68,8 @@ def server(tmp_path_factory):
     flags += ("--allowed-origins", "http://page.test", "--cache-ram", 0.004)
     with serving(pair / "target", *flags, module="tests.support.stand_ins.scripted_model", key="secret") as started:
         yield started
+        started.process.terminate()  # a first start has imported Triton, which reports what the exit did not free
+        assert started.process.wait(60) == 0 and "leaked" not in started.log.read_text()
 
 
 def post(server, path, body):
