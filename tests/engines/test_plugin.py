@@ -109,7 +109,8 @@ def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
         "step_kernel",
     ], done.stderr
     write, attend, join, lists, routed, paged, step = found
-    assert (paged["grid"], paged["sizes"]) == ([1, 16, 16], [16, 16, 16384, 4096, 40])
+    # Over an int8 cache, a KV head's 64 query rows take two tiles, which leaves room for half as many splits.
+    assert (paged["grid"], paged["sizes"]) == ([2, 8, 16], [16, 8, 16384, 4096, 40])
     assert (step["grid"], step["shapes"]) == ([4, 48, 2], [[2, 48, 128, 128], [2, 16, 6144], [2, 33, 18480]])
     assert (lists["grid"], lists["sizes"], lists["shapes"]) == ([128, 1, 1], [128], [[128, 128], [128]])
     assert (routed["grid"], routed["sizes"], routed["shapes"]) == ([24, 128, 1], [128], [[16, 8, 1536]])
