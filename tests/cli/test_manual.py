@@ -66,4 +66,5 @@ def test_links(page):
         assert linked.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{path}#{anchor}"
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{path}#{anchor}"
