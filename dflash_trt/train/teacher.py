@@ -119,7 +119,7 @@ class Teacher:
         features = {own: torch.zeros(longest, width * keep_features, dtype=torch.bfloat16) for own in sequences}
 
         def keep(slot: int, start: int, taps: Tensor) -> None:
-            if keep_features and (sequence := scheduler.slots[slot]) and sequence.is_running:
+            if keep_features and (sequence := slots[slot]) and sequence.is_running:
                 features[sequence][start : start + len(taps)] = taps[: longest - start]
 
         with self._backend.active():
@@ -127,6 +127,7 @@ class Teacher:
             target = _Recorder(self._backend, self.embedding, len(prompts), keep)
             decoder = Decoder(self._backend, target, None, len(prompts), lookup=False)
             scheduler = Scheduler(decoder, Fixed(PLAIN), Reuse(prefix_caching=False), len(prompts))
+            slots = scheduler.slots  # if `keep` held the scheduler, that cycle would keep every batch's cache alive
             scheduler.submit(sequences)
             scheduler.prefill_all()
             while scheduler.has_work and (

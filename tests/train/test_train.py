@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_trt import DFlashError
+from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.bench.sizes import manifest_of, qwen3
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
@@ -55,6 +57,12 @@ def prompts(tmp_path_factory):
 
 def options_for(folder, prompts, **changes):
     return TrainOptions(str(TARGET), (str(prompts),), folder / "drafter", **SMALL | changes)
+
+
+def new_teacher():
+    checkpoint = Checkpoint(TARGET)
+    settings = target_settings(checkpoint.config)
+    return Teacher(TargetWeights(checkpoint, settings), settings, (0, 2), torch.float32, torch.device("cpu"))
 
 
 def weights(folder):
@@ -361,6 +369,23 @@ def test_dpace_weighs_a_draft_by_what_it_and_the_later_ones_add():
     assert float(loss) == pytest.approx(float(-(by_hand * chances.log()).sum())) and total == 1
 
 
+def test_a_batchs_cache_is_freed_without_waiting_for_a_collection(monkeypatch):
+    teacher, states = new_teacher(), []
+
+    def new_state(*arguments, real=TorchBackend.new_state):
+        states.append(weakref.ref(state := real(*arguments)))
+        return state
+
+    monkeypatch.setattr(TorchBackend, "new_state", new_state)
+    gc.disable()
+    try:
+        teacher.answer([[1, 2, 3], [4, 5]], 9, (), True)
+        teacher.read([1, 2, 3], [4, 5], True)
+        assert [state() for state in states] == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
     rows = [{"prompt_ids": row["prompt_ids"], "answer": "abc" * 9} for row in recorded("qwen3")]
     (path := tmp_path / "answered.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -371,9 +396,7 @@ def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
     assert example.tokens[example.prompt_length :].tolist() == example.choices[:, 0].tolist()
     assert torch_models(REFERENCE / "qwen3").tokenizer.decode(example.choices[:, 0].tolist()) == "abc" * 8
 
-    checkpoint = Checkpoint(TARGET)
-    settings = target_settings(checkpoint.config)
-    teacher = Teacher(TargetWeights(checkpoint, settings), settings, (0, 2), torch.float32, torch.device("cpu"))
+    teacher = new_teacher()
     (fresh,) = teacher.answer([[1, 2, 3]], 9, (), True)
     torch.testing.assert_close(
         vars(teacher.read([1, 2, 3], fresh.tokens[3:].tolist(), True)), vars(fresh), atol=0.07, rtol=0.01
