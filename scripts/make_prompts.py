@@ -73,6 +73,15 @@ CONVERSATION = [
     "Which matters more, {topic} or {other}? Give your reasons.",
     "Write questions and answers for a quiz on {topic}.",
 ]
+# After an instruction, each of these leads to another answer.
+FURTHER_WISHES = [
+    "Answer in detail.",
+    "Explain your reasoning step by step.",
+    "Answer as {person} would.",
+    "Give {a} different answers, and say which is best.",
+    "Use an example about {topic}.",
+    "This is for {person} in {place}.",
+]
 SUMMARY_REQUESTS = [
     "Summarise the following text.\n\n{text}",
     "{text}\n\nWhat is this about? Give the main points.",
@@ -145,10 +154,12 @@ def short_prompts(maths: list[str], tasks: list[str], instructions: list[str]) -
 
 def longer_prompts(maths: list[str], tasks: list[str], instructions: list[str]) -> list[str]:
     rng, passages = random.Random(1), [text.partition("\n")[2] for text in instructions if len(text) > 400]
-    texts = [text for text in passages if len(text) > 200] + ["\n".join(rng.sample(maths, 4)) for _ in range(60)]
-    prompts = rng.sample(maths, 600) + [text for text in instructions if len(text) < 800]
-    prompts += [rng.choice(CODE_REQUESTS).format(code=function_stub(task, rng)) for task in rng.sample(tasks, 350)]
-    prompts += [general_request(rng, REQUESTS + CONVERSATION) for _ in range(900)]
+    texts = [text for text in passages if len(text) > 200] + ["\n".join(rng.sample(maths, 4)) for _ in range(100)]
+    brief = [text for text in instructions if len(text) < 300]
+    prompts = rng.sample(maths, 1700) + [text for text in instructions if len(text) < 800]
+    prompts += [f"{text}\n\n{general_request(rng, FURTHER_WISHES)}" for text in brief * 3]
+    prompts += [rng.choice(CODE_REQUESTS).format(code=function_stub(task, rng)) for task in rng.sample(tasks, 900)]
+    prompts += [general_request(rng, REQUESTS + CONVERSATION) for _ in range(1300)]
     return prompts + [rng.choice(SUMMARY_REQUESTS).format(text=text[:1500]) for text in texts]
 
 
