@@ -52,6 +52,7 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--layers", POSITIVE, "The drafter's layers.  [default: 5]")
 @_option("--intermediate-size", POSITIVE, "The width of each layer's MLP.  [default: the target's]")
 @_option("--kv-heads", POSITIVE, "Each layer's heads of keys and values.  [default: the target's]")
+@_option("--head-rank", POSITIVE, "The width of DFlash2's or DSpark's token tables.  [default: by the target's width]")
 @_option("--taps", common.Numbers(0), "The target layers to read.  [default: five, evenly spread]")
 @_option("--mask-token-id", int, "The token that stands where a guess goes.  [default: an unused one]")
 @_option("--anchors", POSITIVE, "Blocks drawn from each sequence.")
@@ -70,6 +71,11 @@ def _option(flag: str, kind: Any, text: str) -> common.Decorator:
 @_option("--epochs", ABOVE_ZERO, "Passes over the answers.")
 @_option("--seed", click.IntRange(0, 2**32), "For the first weights, the order and the anchors.")
 @_option("--save-every", POSITIVE, "Steps between checkpoints.")
+@_option(
+    "--dtype",
+    click.Choice(["float32", "bfloat16"]),
+    "The arithmetic. bfloat16 also pays on a CPU with AMX.  [default: bfloat16 on a GPU that has it]",
+)
 @common.threads_option
 @common.config_option
 def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], threads: int | None, **flags: Any) -> None:

@@ -47,10 +47,15 @@ class TrainOptions:
     weighting: str = field(default="decay", repr=False)
     use_answers: bool = field(default=False, repr=False)
     prompts_format: str | None = field(default=None, repr=False)
+    # And these after format 2.
+    dtype: str | None = field(default=None, repr=False)  # None is bfloat16 on a GPU that has it, and else float32
+    head_rank: int | None = field(default=None, repr=False)
 
     def identity(self) -> object:
         """What a saved state belongs to."""
         later = (self.kind, self.weighting, self.use_answers)
+        if self.dtype or self.head_rank:
+            return self, later, self.dtype, self.head_rank
         return self if later == (None, "decay", False) else (self, later)
 
     def loss_decay(self, block_size: int) -> float:

@@ -58,8 +58,8 @@ def _train(
     checkpoint = Checkpoint(options.model, options.revision)
     target = target_settings(checkpoint.config)
     tokenizer = checkpoint.tokenizer(target.vocab_size)
-    use_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if use_bfloat16 else torch.float32
+    has_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if has_bfloat16 else "float32"))
     output = options.output.resolve()
     cache = options.cache_dir or output.with_name(f"{output.name}.cache")
     speed = budget.recorded_speed(record := cache / "speed.json")

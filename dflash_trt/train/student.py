@@ -56,7 +56,7 @@ def new_config(target: TargetSettings, options: TrainOptions, tokenizer: Tokeniz
         "rope_theta": target.rope["rope_theta"],
         "tie_word_embeddings": False,
     }
-    return KINDS[options.kind or "dflash"].new_config(config) or config
+    return _grown_into(KINDS[options.kind or "dflash"], config, options.head_rank)
 
 
 def continued_config(start: Checkpoint, target: TargetSettings, options: TrainOptions) -> dict[str, Any]:
@@ -85,7 +85,18 @@ def continued_config(start: Checkpoint, target: TargetSettings, options: TrainOp
     }
     if new_kind == "dspark":  # its body has learnt which rows draft
         config["dflash_config"]["sample_from_anchor"] = settings.drafts_from_anchor
-    return KINDS[new_kind or "dflash"].new_config(config) or config
+    return _grown_into(KINDS[new_kind or "dflash"], config, options.head_rank)
+
+
+def _grown_into(kind: type[DrafterSettings], config: dict[str, Any], head_rank: int | None) -> dict[str, Any]:
+    config = kind.new_config(config) or config
+    if head_rank is None:
+        return config
+    if kind.rank_key is None:
+        raise DFlashError(
+            "--head-rank sizes a new DFlash2 or DSpark head, and this run adds none. Leave it out, or give --kind."
+        )
+    return config | {"dflash_config": config["dflash_config"] | {kind.rank_key: head_rank}}
 
 
 def _spare_token(tokenizer: Tokenizer) -> int:

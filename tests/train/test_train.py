@@ -219,6 +219,7 @@ def test_refusals_touch_nothing(run, trained, tmp_path, prompts, monkeypatch):
     assert "bad.jsonl, line 2" in message(tmp_path / "bad.jsonl")
     assert "leave no room" in message("--max-length", 30)
     assert "taps layer 9" in message("--taps", "1,9")
+    assert "this run adds none" in message("--head-rank", 4)
     assert "not a drafter trained by this command" in message("--output", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     assert "feature cache" in message() and "--features online" in message()
@@ -356,6 +357,30 @@ def test_a_dflash_drafter_is_continued_as_another_kind(trained, tmp_path, prompt
     options = options_for(tmp_path, prompts, init=str(trained[0] / "drafter"), kind=kind, learning_rate=1e-9)
     assert training.train(options).acceptance[-1][1] == pytest.approx(trained[1].acceptance[-1][1], rel=0.05)
     assert any(name.startswith(added) for name in weights(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("kind", "table"),
+    [("dspark", "markov_head.markov_w2.weight"), ("dflash2", "candidate_selector.successor_codebook.weight")],
+)
+def test_the_head_gets_the_rank_that_was_asked_for(trained, tmp_path, prompts, kind, table):
+    training.train(options_for(tmp_path, prompts, init=str(trained[0] / "drafter"), kind=kind, head_rank=3))
+    assert weights(tmp_path)[table].shape[1] == 3
+
+
+def test_bfloat16_learns_as_float32_does(tmp_path, prompts):
+    exact, rounded = (
+        training.train(options_for(tmp_path / dtype, prompts, kind="dflash2", dtype=dtype)).losses
+        for dtype in ("float32", "bfloat16")
+    )
+    assert rounded != exact and sum(rounded) == pytest.approx(sum(exact), rel=0.05)
+
+
+def test_a_state_keeps_the_name_that_releases_gave_it(tmp_path, prompts):
+    first, second = options_for(tmp_path, prompts), options_for(tmp_path, prompts, kind="dspark")
+    assert first.identity() == first and second.identity() == (second, ("dspark", "decay", False))
+    others = [dataclasses.replace(second, **change) for change in ({}, {"dtype": "bfloat16"}, {"head_rank": 3})]
+    assert len({str(options.identity()) for options in others}) == 3
 
 
 def test_dpace_weighs_a_draft_by_what_it_and_the_later_ones_add():

@@ -66,6 +66,7 @@ class DrafterSettings(StackSettings):
     config_class: ClassVar[type[DrafterConfig]] = DrafterConfig
     unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of a checkpoint's tensors that change no draft
     may_copy_the_targets_tables: ClassVar[bool] = False  # its embedding and its head
+    rank_key: ClassVar[str | None] = None  # in a config, for the width of its head's token tables
 
     kind: str
     block_size: BlockSize

@@ -50,6 +50,7 @@ class Sizes(Record):
 class DFlash2(DrafterSettings):
     architectures = ("DFlash2DraftModel",)
     config_class = DFlash2Config
+    rank_key = "selector_rank"
 
     dflash2: Sizes
 

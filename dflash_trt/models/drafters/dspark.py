@@ -38,6 +38,7 @@ class DSpark(DrafterSettings):
     config_class = DSparkConfig
     unused_prefixes = ("confidence_head.", "confidence_proj.", "logit_head.confidence_head.")
     may_copy_the_targets_tables = True
+    rank_key = "markov_rank"
 
     markov_rank: int
     markov_head_type: HeadType
