@@ -53,7 +53,7 @@ def export_pair(
     """`relatives` were made from the same files of the target, and one may lend its weights. `options` are `Pair`'s."""
     from dflash_trt.export.pair import Pair
     from dflash_trt.export.writer import write_files
-    from dflash_trt.verify.checks import check_export
+    from dflash_trt.verify.checks import check_export, compiling_our_kernels
     from dflash_trt.verify.expected import write_expected
 
     _require_choice("dtype", dtype, get_args(Dtype))
@@ -67,7 +67,8 @@ def export_pair(
     require_space(output, Footprint.of(manifest).weights_bytes, "the bundle")
 
     with staged_folder(output) as folder:
-        write_files(folder, pair, manifest, earlier)
+        with compiling_our_kernels(manifest):
+            write_files(folder, pair, manifest, earlier)
         log.info("Comparing the target with Transformers, and checking the graphs.")
         write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer, trust_own_definition)
         manifest.model_copy(update={"files": file_records(folder)}).write(folder)

@@ -1,19 +1,21 @@
 """All the checks of a bundle on a backend, and those that follow an export and a build."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
 import torch
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
 from dflash_trt.backends.choice import Route
+from dflash_trt.backends.onnxruntime.native.library import native_library
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.machine import default_threads
 from dflash_trt.base.progress import log
 from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import EXPECTED, Bundle
+from dflash_trt.bundle.manifest import EXPECTED, Bundle, Manifest
 from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.tables import read_tensors
 from dflash_trt.verify.expected import CONTEXT
@@ -43,10 +45,23 @@ def _all_findings(bundle: Bundle, models: Models) -> Iterator[Finding]:
     yield from check_rounds(models, expected["tokens"][:CONTEXT].tolist(), logit_error)
 
 
+@contextmanager
+def compiling_our_kernels(manifest: Manifest) -> Iterator[None]:
+    """Tracing keeps only one core busy, so another compiles what `check_export` and a first start will need."""
+    with ThreadPoolExecutor(1) as pool:
+        if _suits_onnxruntime(manifest):
+            pool.submit(native_library)
+        yield
+
+
+def _suits_onnxruntime(manifest: Manifest) -> bool:
+    return manifest.dtype == "float32" and find_spec("onnxruntime") is not None
+
+
 def check_export(bundle: Bundle) -> None:
     """Run the new graphs on ONNX Runtime, where their type and size allow it."""
     size = sum(bundle.manifest.files[f"{graph}.weights"].size for graph in bundle.manifest.graphs)
-    if bundle.manifest.dtype != "float32" or size > MAX_EXPORT_CHECK_BYTES or not find_spec("onnxruntime"):
+    if size > MAX_EXPORT_CHECK_BYTES or not _suits_onnxruntime(bundle.manifest):
         log.info("The graphs are well-formed. `dflash-trt verify` checks their numbers.")
         return
     from dflash_trt.backends.onnxruntime.backend import OnnxRuntimeBackend
