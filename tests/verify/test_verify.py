@@ -2,7 +2,9 @@
 
 import gc
 import json
+import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -22,7 +24,7 @@ from dflash_trt.models.targets.base import Target
 from dflash_trt.ops.tree import trees
 from dflash_trt.ops.tree.layout import Path
 from dflash_trt.runtime.loading import Models
-from dflash_trt.verify import expected, reference, rounds
+from dflash_trt.verify import checks, expected, reference, rounds
 from dflash_trt.verify.checks import findings
 from tests.support.pairs import REFERENCE, copy_pair, edit_tensors, recorded, rehash
 from tests.support.stand_ins import cuda, tensorrt
@@ -262,3 +264,12 @@ def test_the_checks_hold_one_state_at_a_time(exported, monkeypatch):
     finally:
         gc.enable()
     assert most == [1] * 4
+
+
+@pytest.mark.parametrize(("dtype", "compiles"), [("float32", True), ("bfloat16", False)])
+def test_the_kernels_for_a_cpu_are_compiled_beside_an_export_that_can_use_them(monkeypatch, dtype, compiles):
+    threads = []
+    monkeypatch.setattr(checks, "native_library", lambda: threads.append(threading.current_thread()))
+    with checks.compiling_our_kernels(SimpleNamespace(dtype=dtype)):
+        pass
+    assert len(threads) == compiles and threading.current_thread() not in threads
