@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-SHIPPED_DRAFTER = Path(__file__).parents[1] / "drafters" / "smollm2-135m"
+SHIPPED_DRAFTER = Path(__file__).parents[1] / "drafters" / "smollm2-135m-dflash2"
 _NAMED_AFTER_THE_TARGET = (
     *("Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "Qwen3.5-122B-A10B", "Qwen3.5-397B-A17B"),
     *("Qwen3.6-27B", "Qwen3.6-35B-A3B", "gpt-oss-20b", "gpt-oss-120b", "gemma-4-26B-A4B-it", "gemma-4-31B-it"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dflash_trt import DFlashError, Options, export_bundle, load
+from dflash_trt.base.files import sha256
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.cli.demo import DRAFTER, TARGET
@@ -17,6 +18,7 @@ from tests.support.stand_ins import threaded_ranks
 
 pytestmark = pytest.mark.real_model
 PROMPTS = (ROOT / "docs" / "prompts.txt").read_text().splitlines()
+FIRST_DRAFTER = ROOT / "dflash_trt" / "drafters" / "smollm2-135m"
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +29,13 @@ def checkpoint():
         pytest.skip(str(error))
 
 
-def test_the_drafter_is_small():
-    assert 0 < sum(path.stat().st_size for path in DRAFTER.iterdir()) <= 20e6
+@pytest.mark.parametrize("drafter", [DRAFTER, FIRST_DRAFTER], ids=lambda path: path.name)
+def test_a_shipped_drafter_is_small(drafter):
+    assert 0 < sum(path.stat().st_size for path in drafter.iterdir()) <= 20e6
+
+
+def test_the_drafter_of_the_first_release_stays_at_its_path():
+    assert sha256(FIRST_DRAFTER / "model.safetensors").startswith("31845e72971b6772")
 
 
 def test_the_demo_then_transformers_tokens_and_the_drafters_acceptance(checkpoint, run, tmp_path, monkeypatch):
