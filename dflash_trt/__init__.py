@@ -3,16 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dflash_trt.base.telemetry import switch_off_telemetry
 from dflash_trt.base.versions import VERSION
 
 if TYPE_CHECKING:
-    from dflash_trt.api import build_engines, export_bundle
+    from dflash_trt.api import build_engines, export_bundle, load
     from dflash_trt.base.errors import BusyError, DFlashError
     from dflash_trt.base.options import Options
-    from dflash_trt.named.opening import load
     from dflash_trt.runtime.answer import Result, Update
     from dflash_trt.runtime.engine import Engine, Stream
     from dflash_trt.text.chat.tools import ToolCall
+
+switch_off_telemetry()  # here, since every process of ours runs this file before it imports any library
 
 __version__ = VERSION
 __all__ = [
@@ -30,8 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("build_engines", "export_bundle"),
-    "named.opening": ("load",),
+    "api": ("build_engines", "export_bundle", "load"),
     "base.errors": ("BusyError", "DFlashError"),
     "runtime.engine": ("Engine", "Stream"),
     "base.options": ("Options",),

@@ -18,7 +18,7 @@ MAX_NESTING = 32
 
 
 def decode_text(data: bytes, name: object) -> str:
-    """UTF-8 or UTF-16 text, without its byte-order mark and with plain newlines."""
+    """Decode UTF-8 or UTF-16 text, without its byte-order mark and with plain newlines."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeError as error:
@@ -35,7 +35,7 @@ def _too_large(path: Path, max_bytes: int) -> DFlashError:
 
 
 def refuse_large_file(path: Path, max_bytes: int) -> None:
-    """Without reading it. Any other fault is left for the reading to report."""
+    """Refuse a file that is over the limit, without reading it. Any other fault is left for the reading to report."""
     with suppress(OSError):
         if path.stat().st_size > max_bytes:
             raise _too_large(path, max_bytes)
@@ -54,9 +54,9 @@ def read_text(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str:
     return decode_text(data, path)
 
 
-def parse_json(text: str | bytes, name: object) -> Any:
+def parse_json(text: str | bytes, name: object, **hooks: Any) -> Any:
     try:
-        value = json.loads(text)
+        value = json.loads(text, **hooks)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column" if "\n" in error.doc else "column"
         raise DFlashError(f"{name}: not valid JSON ({error.msg}: {where} {error.colno}).") from None
@@ -85,7 +85,7 @@ def write_json(path: Path, value: object, indent: int | None = 2) -> None:
 
 
 def mapped(path: Path) -> mmap.mmap:
-    """A large file's bytes, read as they are used. They take no memory that the system cannot have back."""
+    """Map a large file, whose bytes are read as they are used and take no memory that the system cannot have back."""
     try:
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -102,12 +102,12 @@ def sha256(path: Path) -> str:
 
 
 def fingerprint(*values: object) -> str:
-    """A short, stable name for a combination of settings."""
+    """Give a short, stable name for a combination of settings."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def inside(folder: Path, name: object, named_by: object, *, stores: Collection[Path] = ()) -> Path:
-    """The file that `named_by` calls `name`, provided that it lies in `folder` or links into one of `stores`."""
+    """Give the file that `named_by` calls `name`, provided that it lies in `folder` or links into one of `stores`."""
     if isinstance(name, str) and 0 < len(name) < 256 and not set(name) & set("\\:\0"):
         relative = PurePosixPath(name)
         plain = name.isprintable() and not relative.is_absolute() and ".." not in relative.parts
@@ -117,7 +117,7 @@ def inside(folder: Path, name: object, named_by: object, *, stores: Collection[P
 
 
 def cache_folder() -> Path:
-    """Where measurements and the demo's bundle are kept between runs."""
+    """Give the folder where measurements and bundles are kept between runs."""
     if chosen := os.environ.get("DFLASH_TRT_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash-trt"

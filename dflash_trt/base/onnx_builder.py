@@ -21,7 +21,7 @@ ONNX_TYPES = {
 
 
 class Builder:
-    """Collects nodes, tracking their dtypes. Asking for the same node twice gives the first one."""
+    """A list of new nodes that tracks their dtypes. Asking for the same node twice gives the first one."""
 
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
@@ -38,7 +38,7 @@ class Builder:
         return list(node.outputs)
 
     def op(self, kind: str, *inputs: ir.Value, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
-        """One output, which has the first input's dtype unless it is stated."""
+        """Add a node and give its one output, which has the first input's dtype unless `dtype` is stated."""
         key = (kind, tuple(map(id, inputs)), repr(attributes))
         if key not in self._made:
             self._made[key] = self.node(kind, inputs, 1, **attributes)[0]
@@ -59,7 +59,7 @@ class Builder:
         return x if x.dtype == dtype else self.op("Cast", x, dtype=dtype, to=int(dtype))
 
     def reshape(self, x: ir.Value, *shape: int) -> ir.Value:
-        """A size of 0 keeps that axis as it is."""
+        """Reshape x, where a size of 0 keeps that axis as it is."""
         return self.op("Reshape", x, self.constant(list(shape)))
 
     def unsqueeze(self, x: ir.Value, *axes: int) -> ir.Value:
@@ -76,9 +76,9 @@ class Builder:
         return self.op("ReduceSum", x, self.constant([axis]), keepdims=0)
 
     def size(self, x: ir.Value, axis: int) -> ir.Value:
-        """The length of one axis, as a vector of one element."""
+        """Give the length of one axis, as a vector of one element."""
         return self.slice(self.op("Shape", x, dtype=INT64), 0, axis, axis + 1)
 
     def heads_first(self, x: ir.Value) -> ir.Value:
-        """[B, S, heads, d] -> [B, heads, S, d]."""
+        """Transpose [B, S, heads, d] to [B, heads, S, d]."""
         return self.op("Transpose", x, perm=(0, 2, 1, 3))

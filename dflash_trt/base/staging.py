@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.errors import DFlashError, DiskError
 
 _STAGES = ".*.partial"
 PREPARED_GRAPHS = ".*.onnx"  # which a build must put beside a bundle's weights
@@ -25,7 +25,7 @@ _LOCKING_S = 10  # a stage that is empty and younger than this may be about to g
 def require_space(folder: Path, needed: int, purpose: str, remedy: str = "choose another disk") -> None:
     existing = next(p for p in (folder.absolute(), *folder.absolute().parents) if p.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
-        raise DFlashError(
+        raise DiskError(
             f"Not enough disk space for {purpose}: {needed / 1e9:.2f} GB needed in {folder}, "
             f"{free / 1e9:.2f} GB free. Free some space or {remedy}."
         )
@@ -55,7 +55,7 @@ def carry_over(old: Path, new: Path, ours: Collection[str]) -> None:
 
 
 def _link_or_copy(source: str | Path, destination: str | Path) -> None:
-    """Engines are large, and a hard link takes no space."""
+    """Make a hard link, which takes no space even for a large engine, or else a copy."""
     try:
         os.link(source, destination, follow_symlinks=False)
     except (OSError, NotImplementedError):
@@ -71,9 +71,9 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
         if not isinstance(error, OSError):
             raise
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise DFlashError(f"The disk filled up while writing {path}. Free some space.") from None
+            raise DiskError(f"The disk filled up while writing {path}. Free some space.") from None
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
-            raise DFlashError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+            raise DiskError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
         raise
 
 
@@ -89,17 +89,24 @@ def staged_file(path: Path) -> Iterator[Path]:
 def staged_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty temporary folder, which replaces `folder` if the block succeeds."""
     folder = folder.resolve()
-    remove_abandoned(folder.parent)
-    with _stage(folder) as stage:
+    with scratch_folder(folder) as new:
+        yield new
+        if folder.exists():
+            folder.rename(new.with_name("old"))
+        new.rename(folder)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty temporary folder beside `path`. If the process is killed, the next call there removes it."""
+    remove_abandoned(path.parent)
+    with _stage(path) as stage:
         (stage / "new").mkdir()
         yield stage / "new"
-        if folder.exists():
-            folder.rename(stage / "old")
-        (stage / "new").rename(folder)
 
 
 def remove_folder(folder: Path) -> None:
-    """Whole or not at all."""
+    """Remove a folder, whole or not at all."""
     with _stage(folder) as stage:
         folder.rename(stage / "removed")
 
@@ -127,7 +134,7 @@ def _stage(path: Path) -> Iterator[Path]:
 
 
 def _clear(stage: Path) -> None:
-    """If the work ended between the two renames, the old output goes back to its place."""
+    """Remove a stage. If the work ended between the two renames, the old output goes back to its place."""
     place = stage.with_name(stage.name[1:].rsplit(".", 2)[0])
     if (stage / "old").exists() and (stage / "new").exists() and not place.exists():
         (stage / "old").rename(place)

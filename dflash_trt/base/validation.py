@@ -33,7 +33,7 @@ def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def expecting(description: str) -> WrapValidator:
-    """One description for a field that has several forms, in place of a complaint about each form."""
+    """Make a validator that describes a field with several forms once, in place of a complaint about each form."""
 
     def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
         try:
@@ -45,7 +45,7 @@ def expecting(description: str) -> WrapValidator:
 
 
 def one_of(choices: Collection[str]) -> AfterValidator:
-    """As `Literal`, for choices that come from a table."""
+    """Make a validator that works like `Literal`, for choices that come from a table."""
 
     def validate(value: str) -> str:
         if value not in choices:
@@ -56,7 +56,7 @@ def one_of(choices: Collection[str]) -> AfterValidator:
 
 
 def checked(kind: type[Model], values: object, source: object) -> Model:
-    """`values` as that model. `source` names the file that they came from."""
+    """Validate `values` as that model. `source` names the file that they came from."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -64,16 +64,16 @@ def checked(kind: type[Model], values: object, source: object) -> Model:
 
 
 def checked_request(kind: type[Model], values: object, field: str | None = None) -> Model:
-    """`values` are the request, or else a part of that `field`."""
+    """Validate `values`, which are a request or else a part of its `field`, as that model."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         path = error.errors()[0]["loc"]
         field = field or (str(path[0]) if path else None)
-        raise RequestError(_first_fault(error), field, _first_fault(error, quotes=False)) from None
+        raise RequestError(_first_fault(error), field) from None
 
 
-def _first_fault(error: ValidationError, quotes: bool = True) -> str:
+def _first_fault(error: ValidationError) -> str:
     fault = error.errors()[0]
     field = ".".join(map(str, fault["loc"]))[:80]
     problem = fault["msg"].removeprefix("Value error, ").replace("Input should", "It should")
@@ -85,5 +85,5 @@ def _first_fault(error: ValidationError, quotes: bool = True) -> str:
         return f"`{field}` is over the limit of {fault['ctx']['max_length']:,} items. Send fewer."
     if fault["type"] == "model_type":
         problem = "It should be a JSON object"
-    value = reprlib.repr(fault["input"])[:60] if quotes else "not valid"
+    value = reprlib.repr(fault["input"])[:60]
     return f"`{field}` is {value}. {problem}." if field else f"{problem}."
