@@ -31,7 +31,7 @@ class MatrixFormat(Record):
 
     @classmethod
     def common_to(cls, formats: "Sequence[MatrixFormat | None]") -> "MatrixFormat | None":
-        """One that holds all of these exactly, if they are of one kind."""
+        """Give a format that holds all of these exactly, or None unless they are of one kind."""
         known = [format for format in formats if format]
         if len(known) < len(formats) or len({format.kind for format in known}) != 1:
             return None
@@ -41,7 +41,7 @@ class MatrixFormat(Record):
 
 @dataclass(frozen=True)
 class Packed:
-    """A weight is (its code's value - zero) * scale. Every tensor has a row for each output."""
+    """A quantised matrix, whose weights are (a code's value - zero) * scale. Every tensor has a row per output."""
 
     kind: str
     codes: Tensor  # uint8 [outputs, inputs], or [outputs, inputs / 2] with the first of each pair in the low half
@@ -60,7 +60,7 @@ class Packed:
         return self.map(lambda tensor: tensor[which])
 
     def split(self) -> "list[Packed]":
-        """In parts that are small enough to expand."""
+        """Split the rows into parts that are small enough to expand."""
         outputs = max(1, _WEIGHTS_AT_ONCE // self.inputs)
         return [self.rows(slice(start, start + outputs)) for start in range(0, len(self.codes), outputs)]
 
@@ -69,7 +69,7 @@ class Packed:
         return replace(self, scale=self.scale.float().clamp(min=SMALLEST_SCALE).to(dtype), zero=zero)
 
     def expanded(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[outputs, inputs]."""
+        """Give the dequantised weights [outputs, inputs]."""
         values = _values(self.kind, self.codes).to(dtype).unflatten(-1, (self.scale.shape[-1], -1))
         if self.zero is not None:
             values -= self.zero[..., None]
@@ -77,7 +77,7 @@ class Packed:
 
     @classmethod
     def joined(cls, parts: "Sequence[Packed]", combine: Callable[..., Tensor]) -> "Packed":
-        """Parts of one kind as one matrix. `combine` puts their rows in order."""
+        """Join parts of one kind into one matrix. `combine` puts their rows in order."""
         groups = max(part.scale.shape[-1] for part in parts)
 
         def finest(tensors: Sequence[Tensor]) -> Tensor:
@@ -91,12 +91,12 @@ class Packed:
 
 
 def nibbles(pairs: Tensor) -> Tensor:
-    """uint8 [..., n] -> [..., 2n], each from 0 to 15."""
+    """Unpack uint8 [..., n] into [..., 2n], each from 0 to 15."""
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)
 
 
 def in_pairs(codes: Tensor) -> Tensor:
-    """The low halves of uint8 [..., 2n] -> [..., n]."""
+    """Pack the low halves of uint8 [..., 2n] into [..., n]."""
     return (codes[..., 0::2] & 15) | (codes[..., 1::2] << 4)
 
 

@@ -25,7 +25,7 @@ _Rules = list[tuple[Sequence[str], MatrixFormat]]
 
 @dataclass(frozen=True)
 class Stated:
-    """What the config says. `layouts.py` reads each matrix's true format from its tensors."""
+    """The formats that the config states. `checkpoints/layouts.py` reads each matrix's true one from its tensors."""
 
     rules: _Rules  # patterns of modules' names, with the format of those
     left_out: Sequence[str]
@@ -60,7 +60,7 @@ class _Method(Foreign):
     modules_to_not_convert: list[str] = Field(default_factory=list)
 
     def stated(self) -> Stated:
-        """This one is MXFP4's, as gpt-oss has it."""
+        """Give the formats that the config states. The default is MXFP4's, as gpt-oss has it."""
         return Stated([(["experts"], MatrixFormat(kind=FP4.name, group=32))], self.modules_to_not_convert)
 
 
@@ -135,7 +135,7 @@ class _Weights(Foreign):
 
 
 class _Scheme(Foreign):
-    """Whatever it says about activations is ignored. They are not quantised here, which only loses less."""
+    """A group of modules' format. Activations are ignored: they are not quantised here, which only loses less."""
 
     targets: list[str] = Field(default_factory=lambda: [_EVERY_LAYER])
     weights: _Weights | None = None  # a scheme for attention has none
@@ -175,7 +175,7 @@ class _CompressedTensors(_Method):
 
 
 class _ModelOpt(_CompressedTensors):
-    """Its config has the same form, but often names only the algorithm. Those left out scale or correct the inputs."""
+    """ModelOpt's config, which often names only the algorithm. Those not listed here scale or correct the inputs."""
 
     quant_algo: Literal[
         "FP8",

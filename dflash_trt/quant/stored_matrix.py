@@ -15,7 +15,7 @@ CODES, SCALE, ZERO = ".codes", ".scale", ".zero"
 
 @dataclass(frozen=True)
 class StoredMatrix:
-    """The scales have one axis if each output has just one. Otherwise they and the zeros lie as the codes do."""
+    """A quantised matrix's initializers. Scales and zeros lie as the codes do, but one scale per output is 1-D."""
 
     codes: ir.Value
     scale: ir.Value
@@ -24,7 +24,7 @@ class StoredMatrix:
 
     @classmethod
     def behind(cls, graph: ir.Graph, stack: ir.Value) -> "StoredMatrix | None":
-        """For a stack of experts. None if it is not quantised."""
+        """Find the initializers behind a stack of experts. Give None if it is not quantised."""
         codes, scale, zero = (graph.initializers.get(f"{stack.name}{suffix}") for suffix in (CODES, SCALE, ZERO))
         return cls(codes, scale, zero, inputs_axis=1) if codes and scale else None
 
@@ -42,32 +42,32 @@ class StoredMatrix:
         return None if len(_shape(self.scale)) == 1 else _shape(self.codes)[self.inputs_axis] // self.groups
 
     def scaled(self, g: Builder) -> ir.Value:
-        """The codes times their scales, which are the weights if there are no zeros."""
+        """Give the codes times their scales, which are the weights if there are no zeros."""
         layout: dict[str, Any] = {"axis": 1 - self.inputs_axis}
         if self.group_size:
             layout = {"axis": self.inputs_axis, "block_size": self.group_size}
         return g.op("DequantizeLinear", self.codes, self.scale, dtype=self.scale.dtype, **layout)
 
     def offsets(self, g: Builder) -> ir.Value:
-        """What is still to be taken from each group of `scaled`. TensorRT's DequantizeLinear takes no zeros."""
+        """Give what is still to be taken from each group of `scaled`. TensorRT's DequantizeLinear takes no zeros."""
         assert self.zero is not None
         return g.op("Mul", self.zero, self.scale)
 
     def stack(self, g: Builder) -> ir.Value:
-        """The weights [rows, inputs] of a stack of experts."""
+        """Give the weights [rows, inputs] of a stack of experts."""
         if self.zero is None:
             return self.scaled(g)
         grouped = g.reshape(self.scaled(g), 0, self.groups, -1)
         return g.reshape(g.op("Sub", grouped, g.unsqueeze(self.offsets(g), 2)), 0, -1)
 
     def group_sums(self, g: Builder, x: ir.Value, rank: int) -> ir.Value:
-        """x [..., inputs] -> [..., groups], which is all that the offsets see of it."""
+        """Sum x [..., inputs] into [..., groups], which is all that the offsets see of it."""
         grouped = g.reshape(x, *[0] * (rank - 1), self.groups, self.group_size or -1)
         return g.op("ReduceSum", grouped, g.constant([-1]), keepdims=0)
 
 
 def retyped(graph: ir.Graph, stored: ir.Value, dtype: ir.DataType, *shape: int) -> ir.Value:
-    """The bytes of an initializer in the weights' file, as a tensor of another type."""
+    """Register the bytes of an initializer in the weights' file as a tensor of another type."""
     data: Any = stored.const_value
     name, dims = f"{stored.name}.{dtype.name.lower()}", ir.Shape(shape or [data.length // int(dtype.itemsize)])
     tensor = ir.ExternalTensor(data.location, data.offset, data.length, dtype, shape=dims, name=name)

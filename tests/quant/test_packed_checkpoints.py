@@ -10,16 +10,19 @@ from safetensors.torch import load_file
 
 from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.backends.torch import backend as pytorch
+from dflash_trt.base.device import CPU, Gpu
 from dflash_trt.bundle.graphs import StoredWeights
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config
-from dflash_trt.quant.layouts import Gptq
-from dflash_trt.runtime.loading import Models
+from dflash_trt.checkpoints.layouts import Gptq
+from dflash_trt.ops.autotune import KernelChoice
+from dflash_trt.ops.gemm.library import nvfp4_scales
+from dflash_trt.ops.operation import TORCH
 from dflash_trt.runtime.sizing.plan import Footprint
 from tests.support.driving import Driver, record_drafts, target_results
-from tests.support.pairs import HYBRID, QUANTISED, REFERENCE, copy_pair, edit_json, edit_tensors, recorded
-from tests.support.stand_ins import tensorrt
+from tests.support.pairs import HYBRID, QUANTISED, REFERENCE, copy_pair, edit_json, edit_tensors, models_of, recorded
+from tests.support.stand_ins import libraries, tensorrt
 from tests.support.write_quantised import block_fp8
 
 NAME = "qwen3_5-w4a16"
@@ -79,7 +82,7 @@ def test_each_format_stays_compressed_and_gives_its_librarys_logits(exported_cas
     monkeypatch.setattr(pytorch, "MOST_EXPANDED_BYTES", 0)
     bundle, prompt, expected = exported_case(name)
     for backend in ("onnxruntime", "torch"):
-        models = Models.open(bundle, backend)
+        models = models_of(bundle, backend)
         # compressed-tensors expands its 4-bit floats in bfloat16.
         tolerance = 0.1 if name in ("ct-nvfp4", "ct-mxfp4") else 2e-3
         torch.testing.assert_close(target_results(models, prompt)[0], expected, atol=tolerance, rtol=0)
@@ -99,7 +102,7 @@ def test_quantised_experts_on_tensorrt(exported_case, monkeypatch, name, form):
     monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)  # minutes, in the interpreter
     bundle, prompt, expected = exported_case(name)
     build_engines(bundle.folder, kv_inject=form, max_model_len=128, max_num_seqs=1)
-    torch.testing.assert_close(target_results(Models.open(bundle, "tensorrt"), prompt)[0], expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(target_results(models_of(bundle, "tensorrt"), prompt)[0], expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "sm"), [("awq", 86), ("modelopt", 120)])
@@ -121,6 +124,41 @@ def test_a_format_that_the_gpu_lacks_is_refused_and_can_be_recoded(exported_case
     assert StoredWeights(Bundle.open(pair / "b"), "target").packed("layers.0.mlp.down_proj.weight").kind == "int8"
 
 
+@pytest.mark.parametrize("name", ["ct-nvfp4", "modelopt"])
+def test_nvfp4s_own_scales_come_back_from_a_bundle_in_bfloat16(name):
+    tensors = load_file(QUANTISED / name / "tensors.safetensors")
+    stored = [scale.float() for key, scale in tensors.items() if scale.dtype == torch.float8_e4m3fn and "scale" in key]
+    assert stored
+    for scales in stored:
+        found, factor = nvfp4_scales((scales * 0.000731).bfloat16())
+        torch.testing.assert_close(found.float() * factor[:, None], scales * 0.000731, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "largest"), [("ct-fp8", "input_scale", 0.5), ("ct-nvfp4", "input_global_scale", 8.0)]
+)
+def test_the_scales_of_the_inputs_reach_the_library(tmp_path, monkeypatch, name, suffix, largest):
+    pair, prompt, _ = write_case(name, tmp_path)
+    stated = {
+        f"model.layers.0.self_attn.{part}_proj.{suffix}": torch.tensor([0.5**n]) for n, part in enumerate("qkv", 1)
+    }
+    edit_tensors(pair / "target", lambda stored: stored.update(stated))
+    bundle = Bundle.open(export_bundle(pair / "target", None, pair / "b", dtype="float32"))
+    assert bundle.manifest.input_scales["layers.0.self_attn.qkv_proj"] == largest
+
+    def rounding(problem, *_):
+        return KernelChoice([TORCH, *problem.libraries(torch.float32, True)][-1], "")
+
+    libraries.install(monkeypatch)
+    monkeypatch.setattr(pytorch, "MOST_EXPANDED_BYTES", 0)
+    monkeypatch.setattr("dflash_trt.ops.gemm.library.find_gpu", lambda: Gpu(CPU, 120))
+    monkeypatch.setattr("dflash_trt.backends.base.choose_kernel", rounding)
+    models = models_of(bundle, "torch", quantize_activations=True)
+    given = models.backend.modules["target"].layers[0].self_attn.qkv_proj.packed._layer._tensors
+    assert [float(tensor) for key, tensor in given.items() if "input" in key] == [largest]
+    assert target_results(models, prompt)[0].isfinite().all()
+
+
 def test_the_drafter_shares_a_quantised_head(tmp_path):
     pair, _, _ = write_case("ct-int4-zeros", tmp_path)
     bundle = Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / "b", dtype="float32", draft_vocab=256))
@@ -135,7 +173,7 @@ def test_a_drafter_that_comes_quantised_stays_so_and_drafts_as_its_values_do(tmp
         edit_tensors(pair / "drafter", lambda stored: [change(stored, key) for key in list(stored) if "mlp" in key])
         edit_json(pair / "drafter", **config)
         bundle = Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / "b", dtype="float32"))
-        driver = Driver(Models.open(bundle, "onnxruntime"))
+        driver = Driver(models_of(bundle, "onnxruntime"))
         seen = record_drafts(driver.decoder.drafter)
         driver.answer(recorded("qwen3")[0]["prompt_ids"])
         return StoredWeights(bundle, "drafter").packed("layers.0.mlp.down_proj.weight"), seen
@@ -161,12 +199,12 @@ def bundle(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 def test_it_gives_transformers_tokens(bundle, monkeypatch, backend):
     monkeypatch.setattr(pytorch, "MOST_EXPANDED_BYTES", 0)
-    driver = Driver(Models.open(bundle, backend))
+    driver = Driver(models_of(bundle, backend))
     for row in recorded(NAME):
         assert driver.answer(row["prompt_ids"], limit=len(row["token_ids"])).token_ids == row["token_ids"]
 
 
-def test_its_own_scales_are_kept_and_nothing_else_is_rounded(bundle):
+def test_its_own_scales_are_kept_and_its_head_is_not_rounded(bundle):
     scale = StoredWeights(bundle, "target").packed("layers.1.mlp.down_proj.weight").scale
     assert torch.equal(scale, load_file(TARGET / "model.safetensors")[f"{MLP}.down_proj.weight_scale"])
     assert StoredWeights(bundle, "head").packed("lm_head.weight") is None
@@ -174,6 +212,26 @@ def test_its_own_scales_are_kept_and_nothing_else_is_rounded(bundle):
         file.size for name, file in bundle.manifest.files.items() if name.endswith(("weights", "tables.safetensors"))
     ]
     assert Footprint.of(bundle.manifest).weights_bytes == pytest.approx(sum(files), rel=0.01)
+
+
+def test_the_drafter_and_its_copy_of_the_head_are_rounded_unless_that_is_declined(bundle, tmp_path):
+    for graph, name in (
+        ("drafter", "layers.0.mlp.down_proj"),
+        ("context", "layers.0.self_attn.kv_proj"),
+        ("draft_head", "lm_head"),
+    ):
+        assert StoredWeights(bundle, graph).packed(f"{name}.weight").kind == "int4"
+    exact = Bundle.open(export_bundle(TARGET, DRAFTER, tmp_path / "b", dtype="float32", quantize="none"))
+    assert "draft_head" not in exact.manifest.graphs
+    assert not StoredWeights(exact, "drafter").packed("layers.0.mlp.down_proj.weight")
+
+    def first_drafts(of):
+        driver = Driver(models_of(of, "torch"))
+        seen = record_drafts(driver.decoder.drafter)
+        driver.answer(recorded(NAME)[0]["prompt_ids"], limit=3)
+        return seen[0][1]
+
+    assert 0.9 < torch.cosine_similarity(first_drafts(bundle), first_drafts(exact)).mean() < 0.9999
 
 
 @pytest.mark.exhaustive
