@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dflash_trt.base.device import is_gpu
 from dflash_trt.ops.attention import pages
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout
 
@@ -30,7 +31,7 @@ class Rows:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on x [B, S, heads, d]. Of a head's first r values, value j is paired with value j + r / 2."""
+    """Apply RoPE to x [B, S, heads, d]. Of a head's first r values, value j is paired with value j + r / 2."""
     half = cos.shape[2]
     first, second, rest = x.split([half, half, x.shape[3] - 2 * half], dim=-1)
     cos, sin = cos[:, :, None], sin[:, :, None]
@@ -71,16 +72,16 @@ def kv_inject(
     queries: Rows,
     layout: Layout,
 ) -> Tensor:
-    """`kv_write`, and then what the queries make of the caches: [B, Q, heads, d]."""
+    """Write the caches as `kv_write` does, and attend over them, which gives [B, Q, heads, d]."""
     mask = layout.mask()
     if torch.compiler.is_exporting():
         written = [*caches, keys.heads, values, keys.cos, keys.sin, first_row]
         read = [queries.heads, queries.cos, queries.sin, layout.position, layout.first_query, layout.depth, layout.sees]
-        inputs = [*written, *read, mask, queries.sinks, keys.norm_weight, queries.norm_weight]
+        inputs = [*written, *read, mask, layout.chosen, queries.sinks, keys.norm_weight, queries.norm_weight]
         return _onnx_node("KvInject", spec, inputs, like=[*caches, queries.heads])[2]
     kv_write(spec, caches, keys, values, first_row)
     key_cache, value_cache = _first_rows(spec, caches, mask.shape[3], first_row + values.shape[1], values.dtype)
-    query = _spread_if(spec.rounded, normed_and_rotated(queries, spec.epsilon)).transpose(1, 2)
+    query = spread_if(spec.rounded, normed_and_rotated(queries, spec.epsilon)).transpose(1, 2)
     slots, heads, _, size = query.shape
     kv_heads = key_cache.shape[1]
     # Heads that share keys become rows of one head: the fused kernels take a mask only that way.
@@ -90,19 +91,34 @@ def kv_inject(
         scores = (folded @ key_cache.mT).float().mul_(spec.scale).masked_fill_(~mask, -torch.inf)
         mixed = torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1].to(query.dtype) @ value_cache
     else:
-        with sdpa_kernel(_WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+        with sdpa_kernel(_WITHOUT_CUDNN) if is_gpu(query.device) else nullcontext():
             mixed = F.scaled_dot_product_attention(folded, key_cache, value_cache, mask, scale=spec.scale)
-    return _spread_if(spec.rounded, mixed.reshape(query.shape).transpose(1, 2))
+    return spread_if(spec.rounded, mixed.reshape(query.shape).transpose(1, 2))
+
+
+def all_to_all(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Let all of a picture's patches [1, P, heads, d] attend to each other."""
+    heads, size = [x.transpose(1, 2) for x in (query, key, value)], query.shape[3]
+    # Fused attention takes heads whose size is a multiple of 16. Unfused, the scores would take gigabytes.
+    if size % 16 and query.dtype != torch.float32:
+        heads = [torch.cat([x, torch.zeros_like(x[..., : -size % 16])], dim=3) for x in heads]
+    if is_gpu(query.device) and heads[0].shape[3] % 8 == 0:  # which never falls back
+        attended = torch.ops.aten._scaled_dot_product_efficient_attention(*heads, None, False, scale=scale)[0]
+    else:
+        attended = F.scaled_dot_product_attention(heads[0], heads[1], heads[2], scale=scale)
+    return attended[..., :size].transpose(1, 2)
 
 
 def _first_rows(spec: AttentionSpec, caches: list[Tensor], span: int, end: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The keys and the values, each [B, kv heads, span, d]. No row from end [B] on is seen."""
+    """Read the keys and the values, each [B, kv heads, span, d]. No row from end [B] on is seen."""
     if not spec.paged:
         return [cache[:, :, :span] for cache in caches]
-    return [pages.from_words(pages.read(pool, caches[2], span, end), dtype, spec.rounded) for pool in caches[:2]]
+    is_junk = (torch.arange(span, device=end.device) >= end[:, None])[:, None, :, None]  # which may be NaN
+    words = (pages.read(pool, caches[2], 0, span).masked_fill_(is_junk, 0) for pool in caches[:2])
+    return [pages.from_words(own, dtype, spec.rounded) for own in words]
 
 
-def _spread_if(rounded: bool, heads: Tensor) -> Tensor:
+def spread_if(rounded: bool, heads: Tensor) -> Tensor:
     return pages.spread(heads).to(heads.dtype) if rounded else heads
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from dflash_trt.base.onnx_builder import FLOAT, INT64, OPSET, Builder
-from dflash_trt.ops.attention.launches import ATTEND, JOIN, PAGED_ATTEND, PAGED_WRITE, WRITE
+from dflash_trt.ops.attention.launches import JOIN, PAGED_WRITE, WRITE, attend_kernel_for
 from dflash_trt.ops.attention.layout import AttentionSpec
 from dflash_trt.ops.nodes import Lowering, Node, named, traced_size
 
@@ -18,17 +18,19 @@ _READ_INPUTS = ("query", "query_cos", "query_sin", "position", "first_query", "d
 
 
 def attention_inputs(node: ir.Node) -> dict[str, ir.Value]:
-    """The sinks and then the norms' weights come last, and only if the layer has them."""
+    """Give a node's inputs by name. The chosen rows, the sinks and the norms' weights come last, if there are any."""
     read = _READ_INPUTS if node.op_type == KV_INJECT else ()
     sinks = ("sinks",) if node.attributes.get_float("sinks") else ()
-    return named(node, (*_WRITE_INPUTS, *read, *sinks, "key_norm", "query_norm"))
+    chosen = ("chosen",) if node.attributes.get_float("chosen") else ()
+    return named(node, (*_WRITE_INPUTS, *read, *chosen, *sinks, "key_norm", "query_norm"))
 
 
 def attention_spec(node: ir.Node) -> AttentionSpec:
     number = node.attributes.get_float
     epsilon = number("epsilon", 0.0) if "key_norm" in attention_inputs(node) else 0.0
-    ring, sinks = (bool(number(name, 0.0)) for name in ("ring", "sinks"))
-    return AttentionSpec(epsilon, number("scale", 1.0), int(number("window", 0.0)), ring, sinks)
+    ring, sinks, looks_ahead = (bool(number(name, 0.0)) for name in ("ring", "sinks", "looks_ahead"))
+    window, chosen = (int(number(name, 0.0)) for name in ("window", "chosen"))
+    return AttentionSpec(epsilon, number("scale", 1.0), window, ring, sinks, chosen=chosen, looks_ahead=looks_ahead)
 
 
 def _body(call: ir.Node) -> ir.Graph:
@@ -39,7 +41,7 @@ def _body(call: ir.Node) -> ir.Graph:
     partial_rotation: dict[str, Any] = {"rotary_embedding_dim": turned} if turned < head_size else {}
 
     def prepared(name: str, prefix: str, scale: float = 1) -> ir.Value:
-        """[B, S, heads, d] -> [B, heads, S, d], normed and rotated."""
+        """Normalise and rotate an input [B, S, heads, d], and give it as [B, heads, S, d]."""
         x = inputs[name]
         if spec.epsilon:
             x = g.op("RMSNormalization", g.cast(x, FLOAT), inputs[f"{name}_norm"], axis=-1, epsilon=spec.epsilon)
@@ -66,7 +68,7 @@ def _body(call: ir.Node) -> ir.Graph:
 
 
 def _with_sinks(g: Builder, attending: list[ir.Value], sinks: ir.Value, head_size: int) -> list[ir.Value]:
-    """Attention's four inputs with one more key, whose value is zero and whose score is each head's sink.
+    """Give attention's four inputs one more key, whose value is zero and whose score is each head's sink.
 
     Heads grow by a few channels, in which queries hold their sink and only that key is not zero. A mask that held
     the sinks would be as many times larger as there are heads: gigabytes, for a chunk of a long prompt.
@@ -74,7 +76,7 @@ def _with_sinks(g: Builder, attending: list[ir.Value], sinks: ir.Value, head_siz
     query, keys, values, mask = attending
 
     def widened(x: ir.Value, axis: int, filling: ir.Value) -> ir.Value:
-        """The filling is repeated along the axes before that one."""
+        """Append the filling to x along that axis, repeating it along the axes before."""
         shape = g.op("Concat", g.slice(g.op("Shape", x, dtype=INT64), 0, 0, axis), g.constant([1] * (4 - axis)), axis=0)
         return g.op("Concat", x, g.op("Expand", filling, shape), axis=axis)
 
@@ -82,8 +84,8 @@ def _with_sinks(g: Builder, attending: list[ir.Value], sinks: ir.Value, head_siz
     marker = [1, *zeros[1:]]
     query = widened(query, 3, g.op("Mul", g.reshape(sinks, -1, 1, 1), g.constant(marker, dtype)))
     keys, values = (
-        widened(widened(x, 3, g.constant(zeros, dtype)), 2, g.constant([0] * head_size + own, dtype))
-        for x, own in ((keys, marker), (values, zeros))
+        widened(widened(x, 3, g.constant(zeros, dtype)), 2, g.constant([0] * head_size + added, dtype))
+        for x, added in ((keys, marker), (values, zeros))
     )
     return [query, keys, values, widened(mask, 3, g.constant([True], ir.DataType.BOOL))]
 
@@ -94,14 +96,14 @@ def _as_plugins(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Value]
     # A plugin always takes the norms' weights and the sinks, and reads them only if its fields say so.
     unread = dict.fromkeys(("key_norm", "query_norm", "sinks"), g.constant([1.0], FLOAT))
     spec, given = attention_spec(node), unread | attention_inputs(node)
-    table = lowering.page_tables.get(given["key_cache"])
-    spec = replace(spec, paged=table is not None, rounded=table is not None and lowering.rounds_pages)
+    table = lowering.block_tables.get(given["key_cache"])
+    spec = replace(spec, paged=table is not None, rounded=table is not None and lowering.has_int8_pages)
     given["pages"] = table or g.constant([0], ir.DataType.INT32)
     caches = lowering.plugin(g, PAGED_WRITE if spec.paged else WRITE, spec, **given)
     if node.op_type == KV_WRITE:
         return caches
     given["key_cache"], given["value_cache"] = caches
-    given["partial"], given["log_total"] = lowering.plugin(g, PAGED_ATTEND if spec.paged else ATTEND, spec, **given)
+    given["partial"], given["log_total"] = lowering.plugin(g, attend_kernel_for(spec), spec, **given)
     return caches + lowering.plugin(g, JOIN, spec, **given)
 
 

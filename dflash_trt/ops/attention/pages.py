@@ -18,7 +18,7 @@ def row_words(head_size: int, dtype: torch.dtype, rounded: bool) -> int:
 
 
 def mixed_together(head_size: int) -> int:
-    """How many neighbouring values the rotation mixes: the largest power of 2 that divides a head."""
+    """Give how many neighbouring values the rotation mixes, which is the largest power of 2 that divides a head."""
     return head_size & -head_size
 
 
@@ -37,7 +37,7 @@ def spread(heads: Tensor) -> Tensor:
 
 
 def as_words(heads: Tensor, rounded: bool) -> Tensor:
-    """[..., d] -> int32 [..., words]."""
+    """Encode heads [..., d] as a pool's rows, int32 [..., words]."""
     if not rounded:
         return heads.contiguous().view(torch.int32)
     heads = spread(heads)
@@ -47,21 +47,22 @@ def as_words(heads: Tensor, rounded: bool) -> Tensor:
 
 
 def from_words(words: Tensor, dtype: torch.dtype, rounded: bool) -> Tensor:
-    """Rounded heads stay `spread`."""
+    """Decode a pool's rows into heads. Rounded ones stay `spread`."""
     if not rounded:
         return words.view(dtype)
     size = 4 * words.shape[-1] - SCALE_BYTES
     return (words.view(torch.int8)[..., :size] * words.view(torch.float32)[..., size // 4, None]).to(dtype)
 
 
-def write(pool: Tensor, table: Tensor, rows: Tensor, words: Tensor) -> None:
+def write(pool: Tensor, block_table: Tensor, rows: Tensor, words: Tensor) -> None:
     """Put words [B, S, kv heads, words] at each slot's rows [B, S]."""
     page_rows = pool.shape[2]
-    pool[table.gather(1, rows // page_rows), :, rows % page_rows] = words
+    pool[block_table.gather(1, rows // page_rows), :, rows % page_rows] = words
 
 
-def read(pool: Tensor, table: Tensor, span: int, end: Tensor) -> Tensor:
-    """Each slot's first rows, [B, kv heads, span, words]. From end [B] on they are zeros, whatever the pages hold."""
+def read(pool: Tensor, block_table: Tensor, start: int, end: int) -> Tensor:
+    """Copy those rows of each slot, as [B, kv heads, end - start, words]."""
     page_rows = pool.shape[2]
-    words = pool.transpose(0, 1)[:, table[:, : -(-span // page_rows)]].flatten(2, 3)[:, :, :span].transpose(0, 1)
-    return words.masked_fill_((torch.arange(span, device=end.device) >= end[:, None])[:, None, :, None], 0)
+    first, skipped = divmod(start, page_rows)
+    whole_pages = pool.transpose(0, 1)[:, block_table[:, first : -(-end // page_rows)]].flatten(2, 3)
+    return whole_pages[:, :, skipped : skipped + end - start].transpose(0, 1)
