@@ -15,15 +15,17 @@ class Choices:
 
     chosen: Tensor  # [N, k]
     experts: int
+    listed: tuple[Tensor, Tensor] | None = None  # the `lists`, if choosing has made them already
 
     @cached_property
     def lists(self) -> tuple[Tensor, Tensor]:
-        """For our kernel: each expert's pairs at the start of its row of [experts, pairs], and how many they are."""
-        lists, counts = LIST(StackSpec(self.experts, chosen=self.chosen.shape[1]), choices=self.chosen.contiguous())
+        """List each expert's pairs at the start of its row of [experts, pairs] and count them, for our kernel."""
+        spec = StackSpec(self.experts, chosen=self.chosen.shape[1])
+        lists, counts = self.listed or LIST(spec, choices=self.chosen.contiguous())
         return lists, counts
 
     @cached_property
     def by_expert(self) -> tuple[Tensor, Tensor]:
-        """For a library: the pairs in the order of their experts, and where each expert's begin, [experts + 1]."""
+        """Sort the pairs by expert for a library, and give where each expert's begin, [experts + 1]."""
         in_order, pairs = self.chosen.flatten().sort()
         return pairs, torch.searchsorted(in_order, torch.arange(self.experts + 1, device=pairs.device))

@@ -17,7 +17,7 @@ EXPERTS_NODE = "Experts"
 
 
 def expert_inputs(node: ir.Node) -> dict[str, ir.Value]:
-    """Of an `Experts` node. The biases are there only if the layer has them."""
+    """Give an `Experts` node's inputs by name. The biases are there only if the layer has them."""
     return named(node, ("x", "chosen", "shares", "gate_up", "down", "gate_up_bias", "down_bias"))
 
 
@@ -39,7 +39,7 @@ Multiply = Callable[[Builder, Product], ir.Value]
 
 
 def by_gathering(g: Builder, product: Product) -> ir.Value:
-    """With products and sums in place of MatMul, for which TensorRT would copy the weights of every row's experts."""
+    """Multiply by products and sums, since for MatMul TensorRT would copy the weights of every row's experts."""
     matrices = g.op("Gather", g.reshape(product.stack, *product.shape), product.chosen, axis=0)
     terms = g.op("Mul", g.cast(g.unsqueeze(product.rows, 2), FLOAT), g.cast(matrices, FLOAT))
     return g.op("ReduceSum", terms, g.constant([-1]), keepdims=0)
@@ -48,7 +48,7 @@ def by_gathering(g: Builder, product: Product) -> ir.Value:
 def mixture(
     g: Builder, given: Mapping[str, ir.Value], sizes: ExpertSizes, hidden_size: int, multiply: Multiply
 ) -> ir.Value:
-    """The result for a node's `expert_inputs`."""
+    """Build the mixture of experts from a node's `expert_inputs`, and give its result."""
     chosen = given["chosen"]
     chosen.dtype = INT64
 
@@ -94,7 +94,7 @@ def _for_tensorrt(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Valu
 
 
 def _natively(graph: Any, g: Builder, product: Product) -> ir.Value:
-    """Zeros are taken off after the experts are gathered. Before, that would expand the whole stack."""
+    """Multiply with TensorRT's operators. Zeros come off after gathering, or the whole stack would be expanded."""
     stored = StoredMatrix.behind(graph, product.stack)
     if stored is None or stored.zero is None:
         return by_gathering(g, product)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def _nibble_values(codes: tl.tensor, KIND: tl.constexpr, HALF_TYPE: tl.constexpr) -> tl.tensor:
-    """Bytes [COLUMNS, n] as [COLUMNS, 2n] in a 16-bit type. Both of a byte's values are made at once, from bits."""
+    """Decode bytes [COLUMNS, n] as [COLUMNS, 2n] in a 16-bit type, making both of a byte's values at once."""
     IS_BRAIN: tl.constexpr = tl.bfloat16 == HALF_TYPE
     byte, SPREAD = codes.to(tl.uint32), 0x1001  # which puts the high nibble at the bottom of the upper half
     if KIND == "int4":  # with 8 added, three bits up in the mantissa of 2.0
@@ -27,19 +27,22 @@ def _nibble_values(codes: tl.tensor, KIND: tl.constexpr, HALF_TYPE: tl.constexpr
 
 @triton.jit
 def _values(codes: tl.tensor, KIND: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Floats are decoded from their bits, since older GPUs have no such types."""
+    """Decode codes as TYPE. Floats are made from their bits, since older GPUs have no such types."""
     if KIND == "int8":
         values = codes.to(tl.int8, bitcast=True).to(tl.float32)
     elif KIND == "fp8":
+        IS_BRAIN: tl.constexpr = tl.bfloat16 == TYPE
+        HALF_TYPE: tl.constexpr = tl.bfloat16 if IS_BRAIN else tl.float16
         code = codes.to(tl.uint16)
-        values = ((code & 127) << 7 | (code & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True) * 256
+        bits = ((code & 127) << (4 if IS_BRAIN else 7) | (code & 128) << 8).to(tl.uint16)
+        values = bits.to(HALF_TYPE, bitcast=True) * tl.full([], 2.0**120 if IS_BRAIN else 2.0**8, HALF_TYPE)
     else:
         values = _nibble_values(codes, KIND, tl.bfloat16 if tl.bfloat16 == TYPE else tl.float16)
     return values.to(TYPE)
 
 
 @triton.jit
-def tile_product(
+def gemm_tile(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -53,7 +56,7 @@ def tile_product(
     HAS_ZEROS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """[COLUMNS, ROWS] in float32: the weights of output [COLUMNS, 1] times the rows at x [1, ROWS], over some inputs.
+    """Multiply the weights of output [COLUMNS, 1] by some inputs at x [1, ROWS], into float32 [COLUMNS, ROWS].
 
     All of those outputs and rows must exist, so that the loop needs no masks for them.
     """
@@ -62,20 +65,20 @@ def tile_product(
     IN_A_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
     SHARED: tl.constexpr = STEP if GROUPS == 1 else min(STEP, INPUTS // GROUPS)  # inputs with one scale
     lane, byte = tl.arange(0, STEP), tl.arange(0, STEP // IN_A_BYTE)[None, :]
-    own_codes, own_groups = codes + output * (INPUTS // IN_A_BYTE) + byte, output * GROUPS
+    row_codes, row_groups = codes + output * (INPUTS // IN_A_BYTE) + byte, output * GROUPS
     group_starts = tl.arange(0, STEP // SHARED)[None, :] * SHARED
 
     # Each step loads the scales of the next, so that none is waited for.
-    groups = own_groups + tl.minimum((start + group_starts) // (INPUTS // GROUPS), GROUPS - 1)
+    groups = row_groups + tl.minimum((start + group_starts) // (INPUTS // GROUPS), GROUPS - 1)
     if KIND != "plain":
         scale, zero = tl.load(scales + groups), tl.load(zeros + groups)
     total = tl.zeros([COLUMNS, x.shape[1]], tl.float32)
     for first in range(start, end, STEP):
         first = tl.multiple_of(first, STEP)
         if INPUTS % STEP == 0:
-            stored, part = tl.load(own_codes + first // IN_A_BYTE), tl.load(x + first + lane[:, None])
+            stored, part = tl.load(row_codes + first // IN_A_BYTE), tl.load(x + first + lane[:, None])
         else:
-            stored = tl.load(own_codes + first // IN_A_BYTE, first + byte * IN_A_BYTE < INPUTS, other=0)
+            stored = tl.load(row_codes + first // IN_A_BYTE, first + byte * IN_A_BYTE < INPUTS, other=0)
             part = tl.load(x + first + lane[:, None], first + lane[:, None] < INPUTS, other=0.0)
         if KIND == "plain":
             weights = stored
@@ -84,14 +87,14 @@ def tile_product(
             if HAS_ZEROS:
                 grouped -= zero.to(TYPE)[:, :, None]
             weights = (grouped * scale.to(TYPE)[:, :, None]).reshape(COLUMNS, STEP)
-            groups = own_groups + tl.minimum((first + STEP + group_starts) // (INPUTS // GROUPS), GROUPS - 1)
+            groups = row_groups + tl.minimum((first + STEP + group_starts) // (INPUTS // GROUPS), GROUPS - 1)
             scale, zero = tl.load(scales + groups), tl.load(zeros + groups)
         total = tl.dot(weights, part, total, input_precision="ieee")
     return total
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product_kernel(
+def gemm_kernel(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -112,7 +115,7 @@ def product_kernel(
     SPLITS: tl.constexpr,
     ADDS: tl.constexpr,
 ) -> None:
-    """One program for each tile of the result and each split of the inputs.
+    """Compute one tile of the result over one split of the inputs in each program.
 
     Of a tile's programs, the last to arrive adds up their parts in a fixed order, so the result is always the same.
     """
@@ -120,9 +123,9 @@ def product_kernel(
     output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     SPAN: tl.constexpr = (INPUTS + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
     start = tl.program_id(2) * SPAN
-    own_rows, own_outputs = x + tl.minimum(row, rows - 1) * INPUTS, tl.minimum(output, OUTPUTS - 1).to(tl.int64)
+    row_starts, safe_outputs = x + tl.minimum(row, rows - 1) * INPUTS, tl.minimum(output, OUTPUTS - 1).to(tl.int64)
     end = tl.minimum(start + SPAN, INPUTS)
-    total = tile_product(own_rows, codes, scales, zeros, own_outputs, start, end, INPUTS, GROUPS, KIND, HAS_ZEROS, STEP)
+    total = gemm_tile(row_starts, codes, scales, zeros, safe_outputs, start, end, INPUTS, GROUPS, KIND, HAS_ZEROS, STEP)
 
     place, inside = row.to(tl.int64) * OUTPUTS + output, (row < rows) & (output < OUTPUTS)
     if ADDS:
