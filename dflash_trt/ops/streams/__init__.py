@@ -1,0 +1,1 @@
+"""Several residual streams, which each block reads a mix of and adds its result to."""
