@@ -21,7 +21,7 @@ _POINTERS = {
 
 
 def compile_for(sm: int, kernel: Any, arguments: list[Any], constants: dict[str, Any], options: dict[str, int]) -> Any:
-    """Each of the `arguments` is a tensor's dtype, or else a size. A size that is an int is known never to change."""
+    """Compile a kernel for that GPU. An argument is a tensor's dtype or a size, which never changes if it is an int."""
     kinds = [_POINTERS[argument] if isinstance(argument, torch.dtype) else "i32" for argument in arguments]
     signature = dict(zip(kernel.arg_names, kinds, strict=False)) | dict.fromkeys(constants, "constexpr")
     # Loads are vectorised only where addresses and strides are known to be multiples of 16.
@@ -34,7 +34,7 @@ def compile_for(sm: int, kernel: Any, arguments: list[Any], constants: dict[str,
 
 
 def without_scratch_parameters(ptx: str, count: int) -> str:
-    """PTX with only the kernel's own `count` parameters. Triton adds two for scratch space, which we never use."""
+    """Keep only the kernel's own `count` parameters in PTX. Triton adds two for scratch space, which we never use."""
 
     def drop_if_added(parameter: re.Match[str]) -> str:
         return parameter[0] if int(parameter[1]) < count else ""

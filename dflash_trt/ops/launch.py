@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import multiprocessors
+
 Spec = TypeVar("Spec")  # a frozen dataclass of numbers with defaults, which a plugin takes as its fields
 Shapes = Mapping[str, Sequence[Any]]
 Ports = Mapping[str, torch.dtype | None]
@@ -40,7 +42,7 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Generic[Spec]):
-    """Its Triton function takes the inputs, then the sizes, then the outputs, which is how TensorRT calls it."""
+    """A Triton function with named ports. It takes the inputs, the sizes and then the outputs, as TensorRT calls it."""
 
     name: str  # as a plugin
     source: str  # its operation's folder, and its name in the `kernels.py` there
@@ -57,25 +59,25 @@ class Kernel(Generic[Spec]):
         return getattr(kernels_of(operation), name)
 
     def fields(self, spec: Any = None, machine: Machine | None = None) -> dict[str, float]:
-        """As a plugin takes them. Without arguments, their defaults."""
+        """Give a spec and a machine as a plugin's fields. Without arguments, give their defaults."""
         spec = spec or self.spec()
         values = asdict(spec) | asdict(machine or Machine())
         return {name: float(value) for name, value in values.items()}
 
     def planned(self, fields: Fields, shapes: Sequence[Sequence[Any]]) -> Launch:
-        """For a plugin's fields, and the shapes of its inputs in order."""
+        """Plan the launch from a plugin's fields, and the shapes of its inputs in order."""
         by_name = dict(zip(self.inputs, shapes, strict=False))
         return self.plan(_from_fields(self.spec, fields), by_name, _from_fields(Machine, fields))
 
     def model_type_among(self, input_types: Sequence[Any]) -> Any:
-        """None if no input has it."""
-        return next((given for given, own in zip(input_types, self.inputs.values(), strict=False) if not own), None)
+        """Pick the model's type out of the inputs' types, or give None if no input has it."""
+        return next((given for given, fixed in zip(input_types, self.inputs.values(), strict=False) if not fixed), None)
 
     def run(self, launch: Launch, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        """On the current stream."""
+        """Launch the kernel on the current stream."""
         sizes = launch.sizes
         if self.strided:
-            sizes = sizes | {"row_stride": _row_stride(inputs[list(self.inputs).index(self.strided)])}
+            sizes = sizes | {"row_stride": row_stride(inputs[list(self.inputs).index(self.strided)])}
         options = {"num_warps": launch.warps, "num_stages": launch.stages}
         self.function[launch.grid](*inputs, *sizes.values(), *outputs, **launch.constants, **options)
 
@@ -90,24 +92,24 @@ class Kernel(Generic[Spec]):
         launch = self.plan(spec, shapes, Machine(multiprocessors(device), dtype.itemsize, is_plugin=False))
         given |= {output: given[source] for output, source in self.in_place.items()}
         outputs = [
-            given[name] if name in given else inputs[0].new_empty(shape, dtype=own or dtype)
-            for (name, own), shape in zip(self.outputs.items(), launch.output_shapes, strict=True)
+            given[name] if name in given else inputs[0].new_empty(shape, dtype=fixed or dtype)
+            for (name, fixed), shape in zip(self.outputs.items(), launch.output_shapes, strict=True)
         ]
         self.run(replace(launch, sizes=launch.sizes | dict(strides or {})), inputs, outputs)
         return outputs
 
 
 def kernels_of(operation: str) -> ModuleType:
-    """Imported on first use, since Triton is needed only for a trial and for what has passed it."""
+    """Import an operation's kernels. This waits for their first use, since nothing else needs Triton."""
     return import_module(f"dflash_trt.ops.{operation}.kernels")
 
 
 def _from_fields(kind: Any, fields: Fields) -> Any:
-    return kind(**{own.name: own.type(fields[own.name]) for own in dataclasses.fields(kind)})  # type: ignore[operator]
+    return kind(**{entry.name: entry.type(fields[entry.name]) for entry in dataclasses.fields(kind)})  # type: ignore[operator]
 
 
-def _row_stride(columns: Tensor) -> int:
-    """Of [B, S, ...], whose last axes are adjacent columns of a contiguous tensor."""
+def row_stride(columns: Tensor) -> int:
+    """Give the stride between the rows of [B, S, ...], whose last axes are adjacent columns of a contiguous tensor."""
     slots, rows = columns.shape[:2]
     stride = columns.stride(1 if rows > 1 else 0)  # that of an axis of length 1 means nothing
     if not (slots == 1 or columns.stride(0) == rows * stride) or not columns[0, 0].is_contiguous():
@@ -120,15 +122,11 @@ def ceil_div(size: Any, by: Any) -> Any:
 
 
 def at_least_once(room: int, size: Any) -> Any:
-    """How often the size goes into the room, or else 1. TensorRT's symbols have no maximum."""
+    """Give how often the size goes into the room, or else 1. TensorRT's symbols have no maximum."""
     times = (size * 0 + room) // size
     return times + (size * 0 + 1) // (times + 1)
 
 
-def multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type != "cpu" else 4
-
-
 def power_of_2(size: int) -> int:
-    """The least that holds it."""
+    """Round a size up to a power of 2."""
     return 1 << (size - 1).bit_length()

@@ -18,15 +18,14 @@ class Lowering:
     hidden_size: int
     machine: Machine
     plugin_attributes: Mapping[str, Any] | None  # which make TensorRT take a node for a plugin. None without plugins
-    page_tables: Mapping[ir.Value, ir.Value]  # for each cache of keys that is a pool
-    rounds_pages: bool
+    block_tables: Mapping[ir.Value, ir.Value]  # for each cache of keys that is a pool
+    has_int8_pages: bool
 
     def plugin(self, g: Builder, kernel: Kernel[Any], spec: Any, **given: ir.Value) -> list[ir.Value]:
         assert self.plugin_attributes is not None
         attributes = {**self.plugin_attributes, **kernel.fields(spec, self.machine)}
-        outputs = g.node(
-            kernel.name, [given[name] for name in kernel.inputs], len(kernel.outputs), DOMAIN, **attributes
-        )
+        inputs = [given[name] for name in kernel.inputs]
+        outputs = g.node(kernel.name, inputs, len(kernel.outputs), DOMAIN, **attributes)
         for value, dtype in zip(outputs, kernel.outputs.values(), strict=True):
             value.dtype = ONNX_TYPES[dtype] if dtype else self.dtype
         return outputs

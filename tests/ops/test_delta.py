@@ -1,5 +1,7 @@
 """The delta rule in torch and in kernels, against the recurrence itself, token by token in float64."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_trt.ops.delta import commit, delta, launches
-from dflash_trt.ops.delta.spec import DeltaSpec, DeltaWeights, Descent
+from dflash_trt.ops.delta.spec import Ancestry, DeltaSpec, DeltaWeights
 from dflash_trt.ops.tree.layout import Path, chain_layout
 from tests.support.effort import examples
 
@@ -21,19 +23,19 @@ WAYS = pytest.mark.parametrize(
 )
 
 
-def one_token(spec, weights, inputs, gates, memory, tail):
+def one_token(spec, weights, inputs, gates, ssm_state, conv_state):
     """Gives the output and the new state."""
-    recent = torch.cat([tail, inputs[None]])
+    recent = torch.cat([conv_state, inputs[None]])
     query, key, value = F.silu((recent.double() * weights.filters).sum(0)).split(spec.channel_parts)
     query, key = (
         (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(spec.value_heads // spec.key_heads, 0)
         for x in (query.view(spec.key_heads, -1), key.view(spec.key_heads, -1))
     )
     for_decay, for_strength = gates.double().chunk(2)
-    memory = memory * (-weights.log_rate.exp() * F.softplus(for_decay + weights.rate_bias)).exp()[:, None, None]
-    error = value.view(spec.value_heads, -1) - torch.einsum("hk,hkv->hv", key, memory)
-    memory = memory + torch.einsum("h,hk,hv->hkv", for_strength.sigmoid(), key, error)
-    return torch.einsum("hk,hkv->hv", query / spec.key_size**0.5, memory).flatten(), (memory, recent[1:])
+    ssm_state = ssm_state * (-weights.log_rate.exp() * F.softplus(for_decay + weights.rate_bias)).exp()[:, None, None]
+    error = value.view(spec.value_heads, -1) - torch.einsum("hk,hkv->hv", key, ssm_state)
+    ssm_state = ssm_state + torch.einsum("h,hk,hv->hkv", for_strength.sigmoid(), key, error)
+    return torch.einsum("hk,hkv->hv", query / spec.key_size**0.5, ssm_state).flatten(), (ssm_state, recent[1:])
 
 
 class Layer:
@@ -45,7 +47,7 @@ class Layer:
         self.weights = DeltaWeights(torch.randn(spec.tail_rows + 1, spec.channels), *torch.randn(2, heads) - 2)
         self.inputs = torch.randn(spec.channels) + torch.randn(2, rows, spec.channels) * (0.01 if keys_repeat else 1)
         self.gates = torch.randn(2, rows, 2 * heads) + torch.tensor([0, 3]).repeat_interleave(heads)
-        self.gates[0, rng.randrange(rows), :heads] = rng.choice([0, 1e5])  # which wipes the memory
+        self.gates[0, rng.randrange(rows), :heads] = rng.choice([0, 1e5])  # which wipes the SSM state
         self.start = (
             torch.randn(2, heads, spec.key_size, spec.value_size),
             torch.randn(2, spec.tail_rows, spec.channels),
@@ -63,8 +65,8 @@ class Layer:
 
     def step(self, step, depth, ancestors):
         weights = DeltaWeights(*(part.to(DEVICE) for part in vars(self.weights).values()))
-        descent = Descent(depth.to(DEVICE), ancestors.to(DEVICE))
-        return step(self.spec, weights, self.inputs.to(DEVICE), self.gates.to(DEVICE), self.state, descent)
+        ancestry = Ancestry(depth.to(DEVICE), ancestors.to(DEVICE))
+        return step(self.spec, weights, self.inputs.to(DEVICE), self.gates.to(DEVICE), self.state, ancestry)
 
     def assert_state(self, slot, expected, atol=2e-4):
         torch.testing.assert_close(self.state[0][slot].cpu(), expected[0].float(), atol=atol, rtol=0)
@@ -115,3 +117,15 @@ def test_a_part_of_a_prompt_carries_the_memory_itself(step, commit, rng, spec, r
         expected, states = layer.recurrence(slot, range(-1, count - 1))
         torch.testing.assert_close(list(outputs[slot, :count].cpu()), expected, atol=3e-4, rtol=1e-4)
         layer.assert_state(slot, states[count - 1])
+
+
+def test_arbitrary_ancestors_do_not_lead_the_kernel_outside_its_rows():
+    """TensorRT's builder times a plugin on such inputs. The rows that follow the step's eight hold NaN."""
+    layer = Layer(random.Random(0), DeltaSpec(1, 8, 2, 4, 3), 32, keys_repeat=False)
+    layer.inputs[:, 8:] = torch.nan
+    weights = DeltaWeights(*(part.to(DEVICE) for part in vars(layer.weights).values()))
+    ancestry = Ancestry(*chain_layout(1, 8, DEVICE))
+    ancestry.bits = torch.full((1, 8), -1, dtype=torch.int32, device=DEVICE)
+    inputs, gates = (rows.to(DEVICE)[:1, :8] for rows in (layer.inputs, layer.gates))
+    outputs, _ = launches.delta_step(layer.spec, weights, inputs, gates, [part[:1] for part in layer.state], ancestry)
+    assert outputs.isfinite().all()

@@ -70,7 +70,7 @@ def test_a_continuation_that_reaches_the_end_starts_over():
 def test_the_joined_tree_has_no_path_twice_and_runs_deeper_than_the_drafter(case, text, chance):
     (candidates, rows), slots = case, slots_with(text, text)
     candidates.scores = candidates.scores.log_softmax(-1)
-    slots.match_chances.fill_(chance)
+    slots.match_chances.copy_(chance ** torch.linspace(1, 0.5, lookup.LONGEST_MATCH + 1))
     depth = max(rows - 1, candidates.tokens.shape[1])
     joined = lookup.with_continuation(candidates, slots, depth, fused=False)
     if joined.scores[0].numel() < 300:  # the interpreter takes long over each row
@@ -91,7 +91,7 @@ def test_chances_follow_how_matches_have_fared():
     for _ in range(60):
         match.judge([4, 5, 6], [0])
     assert match.chance_at(3) < 0.05 < Match(match.shared).chance_at(3) < first_guess < match.chance_at(4)
-    assert Match().chances(2) == [0, 0]
+    assert Match().chances()[0] == 0
 
 
 def script_history(driver, text):
@@ -104,7 +104,7 @@ def script_history(driver, text):
         slots.history[0, : len(rest)], slots.match[0, 0] = torch.tensor(rest), 0
         sequence.track.match.length = 0
         slots.match_chances.fill_(0.99)
-        launch(*arguments)
+        return launch(*arguments)
 
     driver.decoder.launch = with_the_answer
 
@@ -138,7 +138,7 @@ def test_the_text_is_the_same_in_batches_and_after_prefix_reuse(monkeypatch, opt
     assert [result.token_ids for result in results] == expected and results[-1].cached_tokens > 50
     assert [sequences[-1].track.match.start, sequences[-1].track.match.length] == longest_match(sequences[-1].tokens)
     assert "presence_penalty" not in options or sum(result.looked_up for result in results) > 10
-    assert not models.backend.runner.failed
+    assert not models.backend.runner.failed_stages
 
 
 def test_flags_and_the_sources_in_a_benchmark(exported, run):

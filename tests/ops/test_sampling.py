@@ -51,7 +51,7 @@ def draw(logits, count, **settings):
     state = Slots.empty(1, len(logits), torch.device("cpu"))
     state.configure(0, options, 7, [0], [])
     rows = Tree(None, torch.arange(count)[None], None, None)
-    return sampling.choose(logits.expand(1, count, -1), rows, state, sampling.Needs.of([options]))[0][0]
+    return sampling.choose(logits.expand(1, count, -1), rows, state, sampling.SamplingFeatures.of([options]))[0][0]
 
 
 @pytest.mark.parametrize("vocab_size", [101, 4096])

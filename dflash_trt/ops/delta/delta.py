@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_trt.ops.delta.commit import commit
-from dflash_trt.ops.delta.spec import UNIT_EPSILON, DeltaSpec, DeltaWeights, Descent
+from dflash_trt.ops.delta.spec import UNIT_EPSILON, Ancestry, DeltaSpec, DeltaWeights
 from dflash_trt.ops.rows import LONGEST_ROUND
 from dflash_trt.ops.tree.layout import Path, chain_layout, take_rows
 
@@ -28,84 +28,73 @@ def delta_step(
     inputs: Tensor,
     gates: Tensor,
     state: Sequence[Tensor],
-    descent: Descent,
+    ancestry: Ancestry,
     place: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """inputs [B, S, C] and gates [B, S, 2h] follow the state, which is memory [B, h, k, v] and tail [B, tail_rows, C].
+    """Run inputs [B, S, C] and gates [B, S, 2h] after ssm_state [B, h, k, v] and conv_state [B, tail_rows, C].
 
-    Gives the outputs [B, S, h * v] and an update [B, S, U] for each row. Past `LONGEST_ROUND` rows the memory is
-    written in place, and the updates are those of `update_of_the_tail`. A round writes its own into `place`, if given.
+    Gives the outputs [B, S, h * v] and an update [B, S, U] for each row. Past `LONGEST_ROUND` rows the SSM state is
+    written in place, and the updates are those of `conv_state_update`. A round writes its own into `place`, if given.
     """
-    memory, tail = state
+    ssm_state, conv_state = state
     if torch.compiler.is_exporting():
-        return _onnx_node(
-            spec, [*state, inputs, gates, *vars(weights).values(), descent.depth, descent.bits, descent.ancestors]
-        )
+        layout = ancestry.depth, ancestry.bits, ancestry.ancestors
+        return _onnx_node(spec, [*state, inputs, gates, *vars(weights).values(), *layout])
     if inputs.shape[1] <= LONGEST_ROUND:
-        output, updates = _solved(spec, weights, inputs, gates, memory, tail, descent)
+        output, updates = _solved(spec, weights, inputs, gates, state, ancestry)
         return output, updates if place is None else place.copy_(updates)
 
-    outputs, tail, count = [], tail.clone(), (descent.depth >= 0).sum(1)
+    outputs, conv_state, count = [], conv_state.clone(), (ancestry.depth >= 0).sum(1)
     for start in range(0, inputs.shape[1], CHUNK_ROWS):
-        own_inputs, own_gates = inputs[:, start : start + CHUNK_ROWS], gates[:, start : start + CHUNK_ROWS]
-        slots, rows, _ = own_inputs.shape
-        chain = Descent(*chain_layout(slots, rows, inputs.device))
-        output, updates = _solved(spec, weights, own_inputs, own_gates, memory, tail, chain)
-        commit(spec, memory[None], tail[None], Path((count - start).clamp(0, rows), rows), updates)
+        chunk_inputs, chunk_gates = inputs[:, start : start + CHUNK_ROWS], gates[:, start : start + CHUNK_ROWS]
+        slots, rows, _ = chunk_inputs.shape
+        chain = Ancestry(*chain_layout(slots, rows, inputs.device))
+        output, updates = _solved(spec, weights, chunk_inputs, chunk_gates, (ssm_state, conv_state), chain)
+        commit(spec, ssm_state[None], conv_state[None], Path((count - start).clamp(0, rows), rows), updates)
         outputs.append(output)
-    return torch.cat(outputs, dim=1), update_of_the_tail(spec, inputs, count)
+    return torch.cat(outputs, dim=1), conv_state_update(spec, inputs, count)
 
 
-def update_of_the_tail(spec: DeltaSpec, inputs: Tensor, count: Tensor) -> Tensor:
-    """[B, tail_rows, U], from the last of the first count [B] rows. Committing them changes only the tail."""
+def conv_state_update(spec: DeltaSpec, inputs: Tensor, count: Tensor) -> Tensor:
+    """Give updates [B, tail_rows, U] that change only the conv state, from the last of the first count [B] rows."""
     rows = (count - spec.tail_rows).clamp(min=0)[:, None] + torch.arange(spec.tail_rows, device=count.device)
     return F.pad(take_rows(inputs, rows).float(), (sum(spec.update_parts[:3]), 0))
 
 
 def rates(weights: DeltaWeights, gates: Tensor) -> tuple[Tensor, Tensor]:
-    """g and β, each [B, S, h]."""
+    """Give the logarithm of the decay, g, and the strength, β, each [B, S, h]."""
     for_decay, for_strength = gates.chunk(2, dim=-1)
     return -weights.log_rate.exp() * F.softplus(for_decay + weights.rate_bias), for_strength.sigmoid()
 
 
 def _solved(
-    spec: DeltaSpec,
-    weights: DeltaWeights,
-    inputs: Tensor,
-    gates: Tensor,
-    memory: Tensor,
-    tail: Tensor,
-    descent: Descent,
+    spec: DeltaSpec, weights: DeltaWeights, inputs: Tensor, gates: Tensor, state: Sequence[Tensor], ancestry: Ancestry
 ) -> tuple[Tensor, Tensor]:
-    inputs, lineage = inputs.float(), _lineage(descent, spec.tail_rows)
-    recent = F.embedding(lineage.recent_rows, torch.cat([tail, inputs], dim=1).flatten(0, 1))
+    ssm_state, conv_state = state
+    inputs, lineage = inputs.float(), _lineage(ancestry, spec.tail_rows)
+    recent = F.embedding(lineage.recent_rows, torch.cat([conv_state, inputs], dim=1).flatten(0, 1))
     query, key, value = F.silu((recent * weights.filters).sum(2)).split(spec.channel_parts, dim=-1)
     query, key = _unit_heads(spec, query) * spec.key_size**-0.5, _unit_heads(spec, key)
     value = value.unflatten(2, (spec.value_heads, -1)).transpose(1, 2)
     log_decay, strength = rates(weights, gates)
 
     shared = [x.transpose(1, 2).repeat_interleave(spec.value_heads // spec.key_heads, dim=1) for x in (query, key)]
-    output, correction = delta_rule(shared[0], shared[1], value, log_decay.mT, strength.mT, memory, lineage)
+    output, correction = delta_rule(shared[0], shared[1], value, log_decay.mT, strength.mT, ssm_state, lineage)
     updates = torch.cat([key.flatten(2), correction.transpose(1, 2).flatten(2), log_decay, inputs], dim=-1)
     return output.transpose(1, 2).flatten(2), updates
 
 
 def _unit_heads(spec: DeltaSpec, x: Tensor) -> Tensor:
-    """[B, S, key heads * k] -> [B, S, key heads, k], each head of length 1."""
+    """Split [B, S, key heads * k] into heads [B, S, key heads, k], each scaled to length 1."""
     heads = x.unflatten(2, (spec.key_heads, spec.key_size))
     return heads * ((heads * heads).sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt()
 
 
-@lru_cache(maxsize=1)  # every layer of a step asks for the same
-def _lineage(descent: Descent, tail_rows: int) -> "Lineage":
-    return Lineage(descent.depth, descent.ancestors, tail_rows)
-
-
 class Lineage:
-    """A `Descent` in the forms that the solve needs."""
+    """An `Ancestry` in the forms that the solve needs."""
 
-    def __init__(self, depth: Tensor, ancestors: Tensor, tail_rows: int) -> None:
-        depth, related = depth.float(), ancestors.float()
+    def __init__(self, ancestry: Ancestry, tail_rows: int) -> None:
+        depth, related = ancestry.depth.float(), ancestry.ancestors.float()
         rows = depth.shape[1]
         blocks = [(depth / 2**level).floor() for level in range(max(1, (rows - 1).bit_length()) + 1)]
         same_block = [(block[:, None, :, None] == block[:, None, None]).float() for block in blocks]
@@ -118,8 +107,11 @@ class Lineage:
         self.recent_rows = _recent_rows(depth, related, tail_rows)
 
 
+_lineage = lru_cache(maxsize=1)(Lineage)  # every layer of a step asks for the same
+
+
 def _recent_rows(depth: Tensor, ancestors: Tensor, tail_rows: int) -> Tensor:
-    """[B, S, tail_rows + 1]: each row's last inputs, its own last, as indices into all slots' tails and steps."""
+    """Index each row's last inputs, its own last, among all slots' tails and steps, as [B, S, tail_rows + 1]."""
     slots, rows = depth.shape
     lags = torch.arange(-tail_rows, 1, device=depth.device).float()
     wanted_depth = depth[:, :, None] + lags
@@ -130,11 +122,11 @@ def _recent_rows(depth: Tensor, ancestors: Tensor, tail_rows: int) -> Tensor:
 
 
 def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, memory: Tensor, lineage: Lineage
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor, ssm_state: Tensor, lineage: Lineage
 ) -> tuple[Tensor, Tensor]:
-    """query and key [B, h, S, k], value [B, h, S, v], log_decay and strength [B, h, S], memory [B, h, k, v].
+    """Solve the rule for all of a step's rows, and give the outputs and the corrections u, each [B, h, S, v].
 
-    Gives the outputs and the corrections u, each [B, h, S, v].
+    query and key are [B, h, S, k], value [B, h, S, v], log_decay and strength [B, h, S], and ssm_state [B, h, k, v].
     """
     along_path = lineage.ancestors * log_decay[:, :, None]
     since_commit = along_path.sum(-1, keepdim=True).exp()
@@ -147,8 +139,8 @@ def delta_rule(
     for level in lineage.levels[1:]:
         inverse = inverse - inverse @ (overlap * level) @ inverse
 
-    correction = inverse @ (strength[..., None] * (value - since_commit * (key @ memory)))
-    output = since_commit * (query @ memory) + (since_ancestor * (query @ key.mT)) @ correction
+    correction = inverse @ (strength[..., None] * (value - since_commit * (key @ ssm_state)))
+    output = since_commit * (query @ ssm_state) + (since_ancestor * (query @ key.mT)) @ correction
     return output, correction
 
 

@@ -1,4 +1,4 @@
-"""`Delta` in ONNX. Its body only reads the state, and takes `LONGEST_SOLVED` rows. Its plugin writes the memory."""
+"""`Delta` in ONNX. Its body only reads the state, and takes `LONGEST_SOLVED` rows. Its plugin writes the SSM state."""
 
 from functools import partial
 from itertools import pairwise
@@ -18,7 +18,7 @@ def _spec_of(node: ir.Node) -> DeltaSpec:
 
 
 def _body(call: ir.Node) -> ir.Graph:
-    """As `delta._solved`."""
+    """Build the delta rule's step from standard operators, as `delta._solved` computes it."""
     spec, g = _spec_of(call), Builder()
     given = {name: ir.val(name, value.dtype) for name, value in named(call, _INPUTS).items()}
     inputs, depth, ancestors = (g.cast(given[name], FLOAT) for name in ("inputs", "depth", "ancestors"))
@@ -57,7 +57,7 @@ def _recent_rows(g: Builder, depth: ir.Value, ancestors: ir.Value, tail_rows: in
 
 
 def _delta_rule(
-    g: Builder, rows: list[ir.Value], memory: ir.Value, depth: ir.Value, ancestors: ir.Value
+    g: Builder, rows: list[ir.Value], ssm_state: ir.Value, depth: ir.Value, ancestors: ir.Value
 ) -> tuple[ir.Value, ir.Value]:
     query, key, value, log_decay, strength = rows
     mul, sub, matmul = (partial(g.op, kind) for kind in ("Mul", "Sub", "MatMul"))
@@ -73,9 +73,9 @@ def _delta_rule(
     inverse = sub(identity, mul(overlap, levels[0]))
     for level in levels[1:]:
         inverse = sub(inverse, matmul(matmul(inverse, mul(overlap, level)), inverse))
-    correction = matmul(inverse, mul(strength, sub(value, mul(since_commit, matmul(key, memory)))))
+    correction = matmul(inverse, mul(strength, sub(value, mul(since_commit, matmul(key, ssm_state)))))
     from_rows = matmul(mul(since_ancestor, matmul(query, keys)), correction)
-    return g.op("Add", mul(since_commit, matmul(query, memory)), from_rows), correction
+    return g.op("Add", mul(since_commit, matmul(query, ssm_state)), from_rows), correction
 
 
 def _same(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -88,7 +88,7 @@ def _unit(g: Builder, heads: ir.Value) -> ir.Value:
 
 
 def _softplus(g: Builder, x: ir.Value) -> ir.Value:
-    """With no branch, in a form whose exponential cannot overflow."""
+    """Compute softplus with no branch, in a form whose exponential cannot overflow."""
     return g.op("Add", g.op("Relu", x), g.op("Softplus", g.op("Neg", g.op("Abs", x))))
 
 
@@ -96,10 +96,10 @@ def _as_plugin(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Value] 
     if lowering.plugin_attributes is None:
         return None
     given = named(node, _INPUTS)
-    memory, *results = lowering.plugin(g, STEP, _spec_of(node), **given)
-    memory.name, memory.shape = f"new_{given['memory'].name}", given["memory"].shape
+    ssm_state, *results = lowering.plugin(g, STEP, _spec_of(node), **given)
+    ssm_state.name, ssm_state.shape = f"new_{given['memory'].name}", given["memory"].shape
     assert node.graph is not None
-    node.graph.outputs.append(memory)
+    node.graph.outputs.append(ssm_state)
     return results
 
 

@@ -29,7 +29,7 @@ def _over_keys(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def _convolved(
     inputs: tl.tensor,
-    tail: tl.tensor,
+    conv_state: tl.tensor,
     filters: tl.tensor,
     row_stride: tl.tensor,
     sources: tl.tuple,
@@ -38,13 +38,13 @@ def _convolved(
     CHANNELS: tl.constexpr,
     TAIL_ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, channels]. For each filter, `sources` has the rows that it meets. Negative ones are in the tail."""
+    """[rows, channels]. For each filter, `sources` has the rows that it meets. Negative ones are in the conv state."""
     total = tl.zeros(inside.shape, tl.float32)
     for index in tl.static_range(TAIL_ROWS + 1):
         source = sources[index]
         x = tl.load(inputs + source * row_stride + channel, inside & (source >= 0), other=0.0).to(tl.float32)
         if index < TAIL_ROWS:
-            x += tl.load(tail + (TAIL_ROWS + source) * CHANNELS + channel, inside & (source < 0), other=0.0)
+            x += tl.load(conv_state + (TAIL_ROWS + source) * CHANNELS + channel, inside & (source < 0), other=0.0)
         total += x * tl.load(filters + index * CHANNELS + channel, channel < CHANNELS, other=0.0)
     return total * tl.sigmoid(total)
 
@@ -63,9 +63,10 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _parent(ancestors: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """The last of a row's other ancestors [rows, 1], which are bits. Before the root comes the tail, from -1 down."""
-    bit = tl.arange(0, _TREE_ROWS)[None, :]
-    return tl.max(tl.where((ancestors >> bit) & 1 == 1, bit, tl.minimum(row, 0) - 1), 1, keep_dims=True)
+    """Give the last of a row's other ancestors [rows, 1], which are bits. The conv state's rows count from -1 down."""
+    # A float's exponent is the highest bit. The bit below that is cleared, so that the float cannot round up.
+    exponent = (ancestors & ~(ancestors >> 1)).to(tl.float32).to(tl.int32, bitcast=True) >> 23
+    return tl.where(ancestors != 0, exponent - 127, tl.minimum(row, 0) - 1)
 
 
 @triton.jit
@@ -96,8 +97,8 @@ def _inverse(overlap: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["rows", "update_rows"])
 def step_kernel(
-    memory: tl.tensor,
-    tails: tl.tensor,
+    ssm_state: tl.tensor,
+    conv_states: tl.tensor,
     all_inputs: tl.tensor,
     gates: tl.tensor,
     filters: tl.tensor,
@@ -109,7 +110,7 @@ def step_kernel(
     update_rows: tl.tensor,
     update_stride: tl.tensor,
     row_stride: tl.tensor,
-    new_memory: tl.tensor,
+    new_ssm_state: tl.tensor,
     outputs: tl.tensor,
     updates: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -121,22 +122,21 @@ def step_kernel(
     SLICE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program for each slice of a head's values, which reads its part of the memory once.
+    """One program for each slice of a head's values, which reads its part of the SSM state once.
 
-    A tree is one tile or two. A chain carries the memory from tile to tile, and writes it back if it is no round.
+    A tree is one tile or two. A chain carries the SSM state from tile to tile, and writes it back if it is no round.
     """
     KEYS: tl.constexpr = KEY_HEADS * KEY_SIZE
     VALUES: tl.constexpr = HEADS * VALUE_SIZE
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
     part, head, slot = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    inputs, tail = all_inputs + slot * rows * row_stride, tails + slot * TAIL_ROWS * CHANNELS
+    inputs, conv_state = all_inputs + slot * rows * row_stride, conv_states + slot * TAIL_ROWS * CHANNELS
     key_lane, value_lane = tl.arange(0, KEY_LANES), part * SLICE + tl.arange(0, SLICE)[None, :]
     key_channel = head // (HEADS // KEY_HEADS) * KEY_SIZE + key_lane[None, :]
     value_channel = head * VALUE_SIZE + value_lane
     is_key, is_value = key_lane[None, :] < KEY_SIZE, value_lane < VALUE_SIZE
-    place = ((slot * HEADS + head) * KEY_SIZE + key_lane[:, None]) * VALUE_SIZE + value_lane
-    in_memory = (key_lane[:, None] < KEY_SIZE) & is_value
-    state = tl.load(memory + place, in_memory, other=0.0)
+    start, in_state = (slot * HEADS + head) * KEY_SIZE * VALUE_SIZE, (key_lane[:, None] < KEY_SIZE) & is_value
+    state = tl.load(ssm_state + start + key_lane[:, None] * VALUE_SIZE + value_lane, in_state, other=0.0)
 
     is_tree, commits, count = rows <= _TREE_ROWS, rows > _LONGEST_ROUND, 0
     for first in range(0, rows, 256):
@@ -144,23 +144,37 @@ def step_kernel(
         count += tl.sum((tl.load(depths + slot * rows + counted, counted < rows, other=-1) >= 0).to(tl.int32))
     first_updated = tl.where(commits, tl.maximum(count - TAIL_ROWS, 0), 0)
 
-    own, other = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    tile_row, other = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    updates += (slot * update_rows - first_updated) * update_stride
+    writes_keys = part == 0 and head % (HEADS // KEY_HEADS) == 0
+    for first in range(first_updated, count, TILE):  # an update ends with its row's inputs, for the conv state
+        row = first + tile_row
+        source, copy = inputs + row * row_stride, updates + row * update_stride + KEYS + VALUES + HEADS
+        _copy(source, copy, 2 * KEYS + value_channel, (row < count) & is_value)
+        if writes_keys:
+            _copy(source, copy, key_channel, (row < count) & is_key)
+            _copy(source, copy, KEYS + key_channel, (row < count) & is_key)
+
     # A tree's second tile has ancestors in the first, of which these are kept.
     last_key, last_correction = tl.zeros([TILE, KEY_LANES], tl.float32), tl.zeros([TILE, SLICE], tl.float32)
     last_log_decay, last_above = tl.zeros([TILE, 1], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     for first in tl.range(0, rows, TILE, disable_licm=True):  # what it would hoist does not fit the registers
-        row = first + own
+        row = first + tile_row
         token, is_real = slot * rows + row, row < count
-        lineage = tl.load(sees + token, is_real, other=0)
-        related = tl.where(is_tree, (lineage >> (first + other) % _TREE_ROWS) & 1 == 1, other <= own) & is_real
-        above = related & (other != own)
+        # A builder passes arbitrary bits. Those above a row's own would lead outside the inputs.
+        lineage = tl.load(sees + token, is_real, other=0) & ((2 << row % _TREE_ROWS) - 1)
+        related = tl.where(is_tree, (lineage >> (first + other) % _TREE_ROWS) & 1 == 1, other <= tile_row) & is_real
+        above = related & (other != tile_row)
 
         sources, ancestors = (row,), lineage
         for _ in tl.static_range(TAIL_ROWS):
             ancestors = tl.where(sources[0] >= 0, ancestors & ~(1 << sources[0] % _TREE_ROWS), 0)
             sources = (tl.where(is_tree, _parent(ancestors, sources[0]), sources[0] - 1),) + sources  # noqa: RUF005
-        given = (inputs, tail, filters, row_stride, sources)
+        given = (inputs, conv_state, filters, row_stride, sources)
         key = _unit(_convolved(*given, KEYS + key_channel, is_real & is_key, CHANNELS, TAIL_ROWS))
+        update, is_updated = updates + row * update_stride, is_real & (row >= first_updated)
+        if writes_keys:
+            tl.store(update + key_channel, tl.where(commits, 0.0, key), is_updated & is_key)
         query = _unit(_convolved(*given, key_channel, is_real & is_key, CHANNELS, TAIL_ROWS)) * KEY_SIZE**-0.5
 
         for_decay = tl.load(gates + token * 2 * HEADS + head, is_real, other=0.0) + tl.load(rate_bias + head)
@@ -185,22 +199,17 @@ def step_kernel(
         last_key, last_correction, last_log_decay, last_above = key, correction, log_decay, above.to(tl.float32)
         tl.store(outputs + token * VALUES + value_channel, output, (row < rows) & is_value)
 
-        update = updates + (slot * update_rows + row - first_updated) * update_stride
-        is_updated, raw = is_real & (row >= first_updated), update + KEYS + VALUES + HEADS
         tl.store(update + KEYS + value_channel, tl.where(commits, 0.0, correction), is_updated & is_value)
         if part == 0:
             tl.store(update + KEYS + VALUES + head, tl.where(commits, 0.0, log_decay), is_updated)
-        _copy(inputs + row * row_stride, raw, 2 * KEYS + value_channel, is_updated & is_value)
-        if part == 0 and head % (HEADS // KEY_HEADS) == 0:
-            tl.store(update + key_channel, tl.where(commits, 0.0, key), is_updated & is_key)
-            _copy(inputs + row * row_stride, raw, key_channel, is_updated & is_key)
-            _copy(inputs + row * row_stride, raw, KEYS + key_channel, is_updated & is_key)
 
         if rows > _TREE_ROWS:
-            until_end = tl.exp(tl.sum(tl.where(other > own, tl.trans(log_decay), 0.0), 1, keep_dims=True))
+            until_end = tl.exp(tl.sum(tl.where(other > tile_row, tl.trans(log_decay), 0.0), 1, keep_dims=True))
             state = state * tl.exp(tl.sum(log_decay)) + _product(tl.trans(key), until_end * correction)
     if commits:
-        tl.store(new_memory + place, state, in_memory)
+        # A zero that the compiler cannot foresee. It would else keep the load's offsets through the loop, and spill.
+        zero = count >> 30
+        tl.store(new_ssm_state + start + (key_lane[:, None] ^ zero) * VALUE_SIZE + (value_lane ^ zero), state, in_state)
 
 
 @triton.jit
@@ -210,8 +219,8 @@ def _copy(source: tl.tensor, destination: tl.tensor, channel: tl.tensor, inside:
 
 @triton.jit(do_not_specialize=["longest"], do_not_specialize_on_alignment=["counts", "paths"])
 def commit_kernel(
-    memory: tl.tensor,
-    tails: tl.tensor,
+    ssm_state: tl.tensor,
+    conv_states: tl.tensor,
     updates: tl.tensor,
     counts: tl.tensor,
     paths: tl.tensor,
@@ -230,7 +239,7 @@ def commit_kernel(
     TAIL_CHANNELS: tl.constexpr,
     IS_CHAIN: tl.constexpr,
 ) -> None:
-    """One program for each slice of a head's values in each layer and slot. It also moves some of the tail."""
+    """One program for each slice of a head's values in each layer and slot. It also moves some of the conv state."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_SIZE
     VALUES: tl.constexpr = HEADS * VALUE_SIZE
     CHANNELS: tl.constexpr = 2 * KEYS + VALUES
@@ -239,11 +248,11 @@ def commit_kernel(
     count = tl.load(counts + slot).to(tl.int32)
     if count == 0:
         return
-    head, own = piece // PARTS, layer * slots_held + slot
+    head, layer_slot = piece // PARTS, layer * slots_held + slot
     first_update = updates + slot * slot_stride + layer * (KEYS + VALUES + HEADS + CHANNELS)
     key_lane, value_lane = tl.arange(0, KEY_LANES)[:, None], piece % PARTS * SLICE + tl.arange(0, SLICE)[None, :]
     is_key, is_value = key_lane < KEY_SIZE, value_lane < VALUE_SIZE
-    place = memory + ((own * HEADS + head) * KEY_SIZE + key_lane) * VALUE_SIZE + value_lane
+    place = ssm_state + ((layer_slot * HEADS + head) * KEY_SIZE + key_lane) * VALUE_SIZE + value_lane
     state = tl.load(place, is_key & is_value, other=0.0)
     for step in range(count):
         update = first_update + (step if IS_CHAIN else tl.load(paths + slot * longest + step)) * row_stride
@@ -253,11 +262,12 @@ def commit_kernel(
     tl.store(place, state, is_key & is_value)
 
     kept, channel = tl.arange(0, TAIL_LANES)[:, None], piece * TAIL_CHANNELS + tl.arange(0, TAIL_CHANNELS)[None, :]
-    tail, inside = tails + own * TAIL_ROWS * CHANNELS + channel, (kept < TAIL_ROWS) & (channel < CHANNELS)
-    accepted = count + kept - TAIL_ROWS  # which of the accepted rows each is. A negative one stays from the tail
+    conv_state = conv_states + layer_slot * TAIL_ROWS * CHANNELS + channel
+    inside = (kept < TAIL_ROWS) & (channel < CHANNELS)
+    accepted = count + kept - TAIL_ROWS  # which of the accepted rows each is. A negative one stays from the conv state
     is_new = (kept < TAIL_ROWS) & (accepted >= 0)
     row = accepted if IS_CHAIN else tl.load(paths + slot * longest + accepted, is_new, other=0)
     values = tl.load(first_update + row * row_stride + KEYS + VALUES + HEADS + channel, inside & is_new, other=0.0)
-    values += tl.load(tail + (kept + count) * CHANNELS, inside & (accepted < 0), other=0.0)
+    values += tl.load(conv_state + (kept + count) * CHANNELS, inside & (accepted < 0), other=0.0)
     tl.debug_barrier()  # a row is stored where another thread has to load one
-    tl.store(tail + kept * CHANNELS, values, inside)
+    tl.store(conv_state + kept * CHANNELS, values, inside)

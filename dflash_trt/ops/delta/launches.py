@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dflash_trt.ops.delta.spec import DeltaSpec, DeltaWeights, Descent
+from dflash_trt.ops.delta.spec import Ancestry, DeltaSpec, DeltaWeights
 from dflash_trt.ops.launch import MODEL_TYPE, Kernel, Launch, Machine, Shapes, ceil_div, kernels_of, power_of_2
 from dflash_trt.ops.rows import DECODE_ROWS, LONGEST_ROUND
 from dflash_trt.ops.tree.layout import Path
@@ -37,6 +37,7 @@ def _plan_step(spec: DeltaSpec, shapes: Shapes, machine: Machine) -> Launch:
     return Launch(grid, sizes, _constants(spec) | {"TILE": TILE}, outputs, warps=8, stages=1)
 
 
+# Stored graphs and engines name the two states' ports `memory` and `tail`.
 STEP = Kernel(
     "DeltaStep",
     "delta.step_kernel",
@@ -61,29 +62,29 @@ def delta_step(
     inputs: Tensor,
     gates: Tensor,
     state: Sequence[Tensor],
-    descent: Descent,
+    ancestry: Ancestry,
     place: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """As `delta.delta_step`."""
-    memory, tail = state
+    ssm_state, conv_state = state
     # Past the launch, a wrong stride gives wrong numbers and no error.
-    if not (memory.is_contiguous() and tail.is_contiguous()):
+    if not (ssm_state.is_contiguous() and conv_state.is_contiguous()):
         raise ValueError("the state must be contiguous")
-    given = {"gates": gates, "depth": descent.depth, "sees": descent.bits, **vars(weights)}
+    given = {"gates": gates, "depth": ancestry.depth, "sees": ancestry.bits, **vars(weights)}
     contiguous = {name: tensor.contiguous() for name, tensor in given.items()}
     if place is None:
-        return STEP(spec, memory=memory, tail=tail, inputs=inputs, **contiguous)[1:]
+        return STEP(spec, memory=ssm_state, tail=conv_state, inputs=inputs, **contiguous)[1:]
     strides = {"update_rows": place.stride(0) // place.stride(1), "update_stride": place.stride(1)}
-    return STEP(spec, strides, memory=memory, tail=tail, inputs=inputs, updates=place, **contiguous)[1:]
+    return STEP(spec, strides, memory=ssm_state, tail=conv_state, inputs=inputs, updates=place, **contiguous)[1:]
 
 
-def commit(spec: DeltaSpec, memory: Tensor, tail: Tensor, path: Path, updates: Tensor) -> None:
+def commit(spec: DeltaSpec, ssm_state: Tensor, conv_state: Tensor, path: Path, updates: Tensor) -> None:
     """As `commit.commit`, where the slots are adjacent ones of a contiguous store."""
-    layers, slots = memory.shape[:2]
+    layers, slots = ssm_state.shape[:2]
     pieces, paths = spec.value_heads * ceil_div(spec.value_size, SLICE), path.count if path.rows is None else path.rows
     kernels_of("delta").commit_kernel[(pieces, layers, slots)](
-        *(memory, tail, updates, path.count.contiguous(), paths.contiguous()),
-        *(path.longest, memory.stride(0) // memory[0, 0].numel(), updates.stride(0), updates.stride(1)),
+        *(ssm_state, conv_state, updates, path.count.contiguous(), paths.contiguous()),
+        *(path.longest, ssm_state.stride(0) // ssm_state[0, 0].numel(), updates.stride(0), updates.stride(1)),
         **_constants(spec),
         TAIL_LANES=power_of_2(spec.tail_rows),
         TAIL_CHANNELS=power_of_2(ceil_div(spec.channels, pieces)),

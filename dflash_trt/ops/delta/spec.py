@@ -21,7 +21,7 @@ class DeltaSpec:
 
     @property
     def channel_parts(self) -> list[int]:
-        """The widths of a row's queries, keys and values."""
+        """Give the widths of a row's queries, keys and values."""
         return [self.key_heads * self.key_size] * 2 + [self.value_heads * self.value_size]
 
     @property
@@ -30,7 +30,7 @@ class DeltaSpec:
 
     @property
     def update_parts(self) -> list[int]:
-        """The widths of a row's keys, corrections, logarithms of decay, and inputs to the convolution."""
+        """Give the widths of a row's keys, corrections, logarithms of decay, and inputs to the convolution."""
         return [*self.channel_parts[1:], self.value_heads, self.channels]
 
 
@@ -42,7 +42,7 @@ class DeltaWeights:
 
 
 @dataclass(eq=False)
-class Descent:
+class Ancestry:
     """How the rows of a step descend from each other. All recurrent layers share it."""
 
     depth: Tensor  # [B, S]. In a step that commits itself, padding has -1

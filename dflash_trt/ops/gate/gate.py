@@ -11,7 +11,7 @@ from dflash_trt.ops.launch import kernels_of
 
 @dataclass(frozen=True)
 class GateSpec:
-    """With gate a and value b, "clamped" is a·sigmoid(alpha·a)·(b + 1), with a up to `limit` and b within ±`limit`."""
+    """An activation. With gate a up to `limit` and value b within ±`limit`, "clamped" is a·sigmoid(alpha·a)·(b + 1)."""
 
     activation: Literal["silu", "gelu", "sigmoid", "clamped"]
     alpha: float = 1.0
@@ -19,7 +19,7 @@ class GateSpec:
 
 
 def gated(spec: GateSpec, gate: Tensor, value: Tensor, fused: bool) -> Tensor:
-    """Both have one shape, of three or four axes, and any strides."""
+    """Multiply the activated gate by the value. Both have one shape, of three or four axes, and any strides."""
     if fused:
         return kernels_of("gate").gated(spec, gate, value)
     if spec.activation == "clamped":

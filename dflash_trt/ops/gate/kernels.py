@@ -11,7 +11,7 @@ _BLOCK = 1024
 
 @triton.jit
 def _loaded(tensor: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    """STEPS has the size of a group of columns, and the strides of a row, a group and a column."""
+    """Load a row's columns. STEPS has the size of a group of columns, and the strides of a row, group and column."""
     place = row * STEPS[1] + column // STEPS[0] * STEPS[2] + column % STEPS[0] * STEPS[3]
     return tl.load(tensor + place, inside, other=0.0).to(tl.float32)
 

@@ -18,8 +18,9 @@ def norm_kernel(
     EPSILON: tl.constexpr,
     ADDS: tl.constexpr,
     GATED_HEADS: tl.constexpr,
+    BY_SIGMOID: tl.constexpr,
 ) -> None:
-    """One program for each row. `others` are what is added, or the gates."""
+    """Normalise one row in each program. `others` are what is added, or the gates."""
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     place, inside = row * SIZE + lane, lane < SIZE
     x = tl.load(all_rows + place, inside, other=0.0).to(tl.float32)
@@ -31,14 +32,19 @@ def norm_kernel(
     if GATED_HEADS > 0:
         gates = others + row // GATED_HEADS * gate_stride + row % GATED_HEADS * SIZE
         gate = tl.load(gates + lane, inside, other=0.0).to(tl.float32)
-        x *= gate * tl.sigmoid(gate)
+        x *= tl.sigmoid(gate) if BY_SIGMOID else gate * tl.sigmoid(gate)
     tl.store(result + place, x.to(result.dtype.element_ty), inside)
 
 
 def normed(
-    x: Tensor, weight: Tensor, epsilon: float, added: Tensor | None = None, gate: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    added: Tensor | None = None,
+    gate: Tensor | None = None,
+    by_sigmoid: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The result, and the sum if something is `added`."""
+    """Give the normalised rows, and the sum if something is `added`."""
     x, lanes = x.contiguous(), triton.next_power_of_2(len(weight))
     others = added.contiguous() if added is not None else x if gate is None else gate.flatten(0, 1)
     result = others.new_empty(x.shape)
@@ -50,6 +56,7 @@ def normed(
         EPSILON=epsilon,
         ADDS=added is not None,
         GATED_HEADS=0 if gate is None else x.shape[2],
+        BY_SIGMOID=by_sigmoid,
         num_warps=min(16, max(1, lanes // 512)),
     )
     return result, total

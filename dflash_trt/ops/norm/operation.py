@@ -1,4 +1,4 @@
-"""The norm's record, and its trial."""
+"""The norm's record, and its tuning problem."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from dflash_trt.ops.norm import norm
-from dflash_trt.ops.operation import ROUND_ROWS, TORCH, Case, Operation, Random, Trial
+from dflash_trt.ops.operation import ROUND_ROWS, TORCH, Case, Operation, Problem, Random
 
 
 @dataclass(frozen=True)
-class NormTrial(Trial):
+class NormProblem(Problem):
     size: int
 
     def __str__(self) -> str:
@@ -24,13 +24,10 @@ class NormTrial(Trial):
 
         def work(candidate: str) -> list[Tensor]:
             common = (weight, 1e-6, candidate != TORCH)
-            return [
-                norm.normed(x, *common),
-                *norm.sum_normed(x, added, *common),
-                norm.normed_and_gated(heads, gate, *common),
-            ]
+            gated = [norm.normed_and_gated(heads, gate, *common, by_sigmoid) for by_sigmoid in (False, True)]
+            return [norm.normed(x, *common), *norm.sum_normed(x, added, *common), *gated]
 
         return [Case.of_a_round(work)]
 
 
-NORM = Operation("norm", examples=(NormTrial(5120),))
+NORM = Operation("norm", examples=(NormProblem(5120),))

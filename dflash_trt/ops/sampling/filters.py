@@ -4,22 +4,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import is_gpu
+
 
 @torch.library.custom_op("dflash_trt::thresholds", mutates_args=())
 def thresholds(scaled: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """[B, S, 1], for scaled logits [B, S, V] whose largest is 0, their exponentials, and each slot's settings [B].
+    """Give the lowest logit [B, S, 1] that each row keeps, for each slot's settings [B].
 
-    It is one operation to torch, since on a CPU it reads values to decide how much work to do.
+    The largest of the scaled logits [B, S, V] is 0, and `weights` are their exponentials.
+    This is one operation to torch, since on a CPU it reads values to decide how much work to do.
     """
-    if scaled.device.type != "cpu":
+    if is_gpu(scaled.device):
         return by_sorting(scaled, weights, top_k, top_p)
     by_slot = zip(scaled.numpy(), weights.numpy(), top_k.tolist(), top_p.tolist(), strict=True)
-    lowest = [[_search(x, w, k, p) for x, w in zip(rows, own, strict=True)] for rows, own, k, p in by_slot]
+    lowest = [[_search(x, w, k, p) for x, w in zip(rows, exps, strict=True)] for rows, exps, k, p in by_slot]
     return torch.from_numpy(np.array(lowest, np.float32))[..., None]
 
 
 def by_sorting(scaled: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The definition, in fixed shapes. A GPU runs it only if the sampling kernel has failed its trial."""
+    """Define `thresholds` in fixed shapes. A GPU runs this only if the sampling kernel has failed its check."""
     ordered, order = scaled.sort(descending=True)
     batch, rows, vocab_size = ordered.shape
     last = torch.where(top_k > 0, top_k, vocab_size)[:, None, None].expand(batch, rows, 1) - 1
@@ -29,7 +32,7 @@ def by_sorting(scaled: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) ->
 
 
 def _search(scaled: np.ndarray, weights: np.ndarray, top_k: int, top_p: float) -> float:
-    """One row. Only the few tokens that can matter are sorted."""
+    """Find one row's threshold, sorting only the few tokens that can matter."""
     if top_k:
         ordered = np.sort(np.partition(scaled, -top_k)[-top_k:])[::-1]
         if top_p == 1:

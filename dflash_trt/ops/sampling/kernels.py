@@ -1,13 +1,14 @@
 """Sampling as Triton kernels. `sampling.py` has the torch functions that they must equal, and the method."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_NEGLIGIBLE = tl.constexpr(-60.0)
+from dflash_trt.ops.sampling.ranking import NEGLIGIBLE, group_size
+from dflash_trt.ops.slots import Slots
+
+_NEGLIGIBLE = tl.constexpr(NEGLIGIBLE)
 _BLOCK = 4096  # tokens that a program takes at once
 
 
@@ -37,12 +38,12 @@ def gumbel_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     row, lane = tl.program_id(0), tl.arange(0, WIDTH)
-    own = tl.load(streams + row * count + lane, lane < count, other=0)
-    tl.store(noise + row * count + lane, _gumbel(seed + row // rows * 2, tl.load(positions + row), own), lane < count)
+    ids = tl.load(streams + row * count + lane, lane < count, other=0)
+    tl.store(noise + row * count + lane, _gumbel(seed + row // rows * 2, tl.load(positions + row), ids), lane < count)
 
 
 def gumbel(seed: Tensor, positions: Tensor, streams: Tensor) -> Tensor:
-    """For streams [B, S, n], with n up to 256."""
+    """Give Gumbel noise for streams [B, S, n], with n up to 256."""
     slots, rows, count = streams.shape
     noise = torch.empty(streams.shape, device=streams.device)
     gumbel_kernel[(slots * rows,)](seed, positions.contiguous(), streams.contiguous(), noise, rows, count, WIDTH=256)
@@ -60,7 +61,7 @@ def _scaled(
 def _tally(
     logits: tl.tensor, best: tl.tensor, temperature: tl.tensor, bar: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of the scaled logits that reach the bar: their count, weight and lowest. Then the highest of the rest."""
+    """Give the count, weight and lowest of the scaled logits that reach the bar, and the highest of the rest."""
     count, weight = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     lowest, highest = tl.zeros([BLOCK], tl.float32), tl.full([BLOCK], _NEGLIGIBLE, tl.float32)
     for first in range(0, VOCAB, BLOCK):
@@ -85,7 +86,7 @@ def _highest_bar(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest bar, from `low` up, that keeps the `needed` count or weight.
+    """Find the highest bar, from `low` up, that keeps the `needed` count or weight.
 
     A bisection whose ends always move to values that occur, so it ends after a few passes and not 32.
     """
@@ -115,7 +116,7 @@ def choose_kernel(
     MEMBERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row, which holds its best logit in `bests` and its greedy token in `tokens` already."""
+    """Draw a row's token in each program. `bests` and `tokens` already hold its best logit and its greedy token."""
     row = tl.program_id(0).to(tl.int64)
     slot, logits, best = row // rows, all_logits + row * VOCAB, tl.load(bests + row)
     temperature = tl.load(temperatures + slot)
@@ -142,18 +143,19 @@ def choose_kernel(
         totals = tl.sum(tl.where((x >= bar) & (group[None, :] < GROUPS), tl.exp(x), 0.0), 0)
         score, index = tl.max(tl.log(totals) + _gumbel(seed, position, group), 0, return_indices=True)
         winner, winning = tl.where(score > winning, first + index, winner), tl.maximum(score, winning)
-    own = _scaled(logits, member * GROUPS + winner, member >= 0, best, temperature)
-    scores = tl.where(own >= bar, own, -float("inf")) + _gumbel(seed, position, GROUPS + member)
+    scaled = _scaled(logits, member * GROUPS + winner, member >= 0, best, temperature)
+    scores = tl.where(scaled >= bar, scaled, -float("inf")) + _gumbel(seed, position, GROUPS + member)
     tl.store(tokens + row, tl.argmax(scores, 0) * GROUPS + winner)
 
 
-def draw(logits: Tensor, best: Tensor, tokens: Tensor, positions: Tensor, settings: list[Tensor]) -> None:
-    """Replace the greedy tokens [B, S] of the slots that sample. `settings`: seed, temperature, top-k, top-p, min-p."""
-    slots, rows, vocab_size = logits.shape
-    choose_kernel[(slots * rows,)](
+def draw(logits: Tensor, best: Tensor, tokens: Tensor, positions: Tensor, slots: Slots) -> None:
+    """Replace the greedy tokens [B, S] of the slots that sample."""
+    batch, rows, vocab_size = logits.shape
+    settings = slots.seed, slots.temperature, slots.top_k, slots.top_p, slots.min_p
+    choose_kernel[(batch * rows,)](
         *(logits.contiguous(), positions.contiguous(), *settings, tokens, best, rows),
         VOCAB=vocab_size,
-        MEMBERS=math.gcd(vocab_size, 64 if vocab_size >= 4096 else 2),
+        MEMBERS=group_size(vocab_size),
         BLOCK=min(_BLOCK, triton.next_power_of_2(vocab_size)),
         num_warps=16,
         maxnreg=128,  # left to itself, the assembler takes 64 for sm 80 to 89, and spills
@@ -191,11 +193,13 @@ def penalise_kernel(
     tl.store(penalised + row * VOCAB + token, tl.where(is_barred, -float("inf"), x), exists)
 
 
-def penalise(logits: Tensor, drafts: Tensor, too_early: Tensor, settings: list[Tensor]) -> Tensor:
-    """drafts [B, S, S] has the tokens that lead to each row, and -1 elsewhere. `settings` follow in the kernel."""
-    slots, rows, vocab_size = logits.shape
+def penalise(logits: Tensor, drafts: Tensor, too_early: Tensor, slots: Slots) -> Tensor:
+    """Apply the slots' bias and penalties. drafts [B, S, S] has the tokens that lead to each row, or -1."""
+    batch, rows, vocab_size = logits.shape
     penalised, block = torch.empty(logits.shape, device=logits.device), min(_BLOCK, triton.next_power_of_2(vocab_size))
-    grid = (slots * rows, triton.cdiv(vocab_size, block))
+    grid = (batch * rows, triton.cdiv(vocab_size, block))
     inputs = (part.contiguous() for part in (logits, drafts, too_early))
-    penalise_kernel[grid](*inputs, *settings, penalised, rows, VOCAB=vocab_size, BLOCK=block, num_warps=16)
+    by_token = slots.bias, slots.counts, slots.in_prompt, slots.is_stop
+    penalties = slots.repetition_penalty, slots.frequency_penalty, slots.presence_penalty
+    penalise_kernel[grid](*inputs, *by_token, *penalties, penalised, rows, VOCAB=vocab_size, BLOCK=block, num_warps=16)
     return penalised

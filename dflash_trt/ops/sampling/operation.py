@@ -1,4 +1,4 @@
-"""The record of sampling, and its trial."""
+"""The record of sampling, and its tuning problem."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dflash_trt.base.options import Options
-from dflash_trt.ops.operation import TORCH, Case, Operation, Trial, Work
+from dflash_trt.ops.operation import TORCH, Case, Operation, Problem
 from dflash_trt.ops.sampling import sampling
 from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree import trees
@@ -20,33 +20,29 @@ _REQUESTS = (
 
 
 @dataclass(frozen=True)
-class SamplingTrial(Trial):
+class SamplingProblem(Problem):
     vocab_size: int
 
     def __str__(self) -> str:
         return "sampling"
 
     def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
-        return [Case.of_a_round(_sampling_case(self.vocab_size, device))]
+        rng, slots = torch.Generator().manual_seed(0), Slots.empty(len(_REQUESTS), self.vocab_size, device)
+        logits = 4 * torch.randn(len(_REQUESTS), ROWS, self.vocab_size, generator=rng)
+        likely = logits.topk(2).indices[..., 0]
+        for slot, options in enumerate(_REQUESTS):
+            slots.configure(slot, options, slot, likely[slot, :4].tolist(), likely[slot, 4:6].tolist())
+        logits, likely = logits.to(device), likely.to(device)
+        chain = trees.chain_of(likely)
 
+        def work(candidate: str) -> list[Tensor]:
+            fused = candidate != TORCH
+            tokens, best = sampling.choose(logits, chain, slots, sampling.EVERYTHING, fused)
+            return [tokens, best, sampling.gumbel(slots.seed, chain.depth, likely[:, :, None], fused)[..., 0]]
 
-def _sampling_case(vocab_size: int, device: torch.device) -> Work:
-    rng, slots = torch.Generator().manual_seed(0), Slots.empty(len(_REQUESTS), vocab_size, device)
-    logits = 4 * torch.randn(len(_REQUESTS), ROWS, vocab_size, generator=rng)
-    likely = logits.topk(2).indices[..., 0]
-    for slot, options in enumerate(_REQUESTS):
-        slots.configure(slot, options, slot, likely[slot, :4].tolist(), likely[slot, 4:6].tolist())
-    logits, likely = logits.to(device), likely.to(device)
-    chain = trees.chain_of(likely)
-
-    def work(candidate: str) -> list[Tensor]:
-        fused = candidate != TORCH
-        tokens, best = sampling.choose(logits, chain, slots, sampling.EVERYTHING, fused)
-        return [tokens, best, sampling.gumbel(slots.seed, chain.depth, likely[:, :, None], fused)[..., 0]]
-
-    return work
+        return [Case.of_a_round(work)]
 
 
 SAMPLING = Operation(
-    "sampling", examples=(SamplingTrial(151936),), in_a_round=lambda sizes: SamplingTrial(sizes.vocab_size)
+    "sampling", examples=(SamplingProblem(151936),), in_a_round=lambda sizes: SamplingProblem(sizes.vocab_size)
 )

@@ -5,32 +5,38 @@ import math
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import is_gpu
+
+NEGLIGIBLE = -60.0  # of a scaled logit: far beyond the noise's range of 19.5, and short of slow denormal numbers
+
+
+def group_size(vocab_size: int) -> int:
+    return math.gcd(vocab_size, 64 if vocab_size >= 4096 else 2)
+
 
 def grouped(logits: Tensor) -> Tensor:
     """View [..., V] as [..., members, groups]. Token t is member t // groups of group t % groups."""
-    vocab_size = logits.shape[-1]
-    return logits.unflatten(-1, (math.gcd(vocab_size, 64 if vocab_size >= 4096 else 2), -1))
+    return logits.unflatten(-1, (group_size(logits.shape[-1]), -1))
 
 
 def members(table: Tensor, groups: Tensor) -> Tensor:
-    """The columns groups [..., k] of table [..., members, groups] -> [..., members, k]."""
+    """Give the members [..., members, k] of the groups [..., k] in table [..., members, groups]."""
     return table.gather(-1, groups[..., None, :].expand(*table.shape[:-1], -1))
 
 
 def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest logit of each row and its token, the lowest in a tie."""
-    best, tokens = _max_on_host(logits) if logits.device.type == "cpu" else logits.max(-1)
-    return best, tokens
+    """Give the largest logit of each row and its token, the lowest in a tie."""
+    return logits.max(-1) if is_gpu(logits.device) else _max_on_host(logits)
 
 
 def _max_on_host(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """NumPy's search is vectorised, and torch's is not."""
+    """Give each row's largest logit and its token by NumPy, whose search is vectorised where torch's is not."""
     table = logits.float().numpy()
     return torch.from_numpy(table.max(-1)), torch.from_numpy(table.argmax(-1))
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest logits of each row, descending, and their tokens.
+    """Give the k largest logits of each row, descending, and their tokens.
 
     A maximum over strided groups is vectorised on every device, which a search that tracks indices is
     not; the search then runs over few groups.

@@ -7,6 +7,7 @@ A draft is accepted when it equals the token chosen, so speculation cannot chang
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -18,11 +19,10 @@ from dflash_trt.ops.slots import Slots
 from dflash_trt.ops.tree.layout import Tree
 
 _LOW_32 = 0xFFFFFFFF
-_NEGLIGIBLE = -60.0  # far beyond the noise's range of 19.5, and short of slow denormal numbers
 
 
 @dataclass(frozen=True)
-class Needs:
+class SamplingFeatures:
     """The optional work in a round. Each part leaves alone the slots that did not ask for it."""
 
     sampling: bool = False
@@ -32,7 +32,7 @@ class Needs:
     masks: bool = False  # which no option settles alone, since tools bring a grammar too
 
     @classmethod
-    def of(cls, requests: Iterable[Options], masks: bool = False) -> "Needs":
+    def of(cls, requests: Iterable[Options], masks: bool = False) -> "SamplingFeatures":
         batch = list(requests)
         return cls(
             sampling=any(o.temperature > 0 for o in batch),
@@ -45,34 +45,41 @@ class Needs:
             masks=masks,
         )
 
-    def coarse(self) -> "Needs":
-        """The least of COARSE_NEEDS that covers these."""
+    def __or__(self, other: "SamplingFeatures") -> "SamplingFeatures":
+        return SamplingFeatures(*map(or_, vars(self).values(), vars(other).values()))
+
+    def coarse(self) -> "SamplingFeatures":
+        """Give the least of CAPTURED_FEATURES that covers these."""
         if self.masks:
             return MASKED
         if self.penalties or self.logprobs:
             return EVERYTHING
-        return Needs(self.sampling, self.sampling)
+        return SamplingFeatures(self.sampling, self.sampling)
 
 
-EVERYTHING = Needs(True, True, True, True)
-MASKED = Needs(True, True, True, True, True)
-COARSE_NEEDS = (MASKED, EVERYTHING, Needs(True, True), Needs())  # the only ones that CUDA graphs are captured for
+EVERYTHING = SamplingFeatures(True, True, True, True)
+MASKED = SamplingFeatures(True, True, True, True, True)
+# The only features that CUDA graphs are captured for.
+CAPTURED_FEATURES = (MASKED, EVERYTHING, SamplingFeatures(True, True), SamplingFeatures())
 
 
-def choose(logits: Tensor, tree: Tree, slots: Slots, needs: Needs, fused: bool = False) -> tuple[Tensor, Tensor]:
-    """logits [B, S, V] of a tree rooted at `slots.length` -> the token that follows each row, and its best logit."""
-    if needs.penalties:
-        logits = (_fused_penalised if fused else _penalised)(logits, tree, slots)
-    if needs.masks:
+def choose(
+    logits: Tensor, tree: Tree, slots: Slots, features: SamplingFeatures, fused: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Give each row's next token and best logit, from the logits [B, S, V] of a tree rooted at `slots.length`."""
+    if features.penalties:
+        logits = _penalised(logits, tree, slots, fused)
+    if slots.suppressed.shape[1]:
+        logits = logits.index_fill(2, slots.suppressed[0], -torch.inf)
+    if features.masks:
         logits = _masked(logits, slots.allowed[:, : logits.shape[1]])
     best, tokens = ranking.argmax(logits)
-    if needs.sampling and fused:
-        settings = [slots.seed, slots.temperature, slots.top_k, slots.top_p, slots.min_p]
-        kernels_of("sampling").draw(logits, best, tokens, _next_positions(tree, slots), settings)
-    elif needs.sampling:
+    if features.sampling and fused:
+        kernels_of("sampling").draw(logits, best, tokens, _next_positions(tree, slots), slots)
+    elif features.sampling:
         scaled = (logits - best[..., None]).div_(temperatures(slots))
-        weights = scaled.clamp(min=_NEGLIGIBLE).exp_()
-        if needs.filters:
+        weights = scaled.clamp(min=ranking.NEGLIGIBLE).exp_()
+        if features.filters:
             lowest = filters.thresholds(scaled, weights, slots.top_k, slots.top_p)
             weights *= scaled >= torch.maximum(lowest, slots.min_p.log()[:, None, None])
         drawn = _draw(weights, _next_positions(tree, slots), slots.seed)
@@ -85,12 +92,12 @@ def _next_positions(tree: Tree, slots: Slots) -> Tensor:
 
 
 def temperatures(slots: Slots) -> Tensor:
-    """[B, 1, 1], with 1 for greedy slots."""
+    """Give the slots' temperatures [B, 1, 1], with 1 for greedy slots."""
     return torch.where(slots.temperature > 0, slots.temperature.clamp(min=1e-20), 1.0)[:, None, None]
 
 
 def gumbel(seed: Tensor, positions: Tensor, streams: Tensor, fused: bool = False) -> Tensor:
-    """Noise [B, S, n] for seed [B, 2], positions [B, S] and streams [..., n]."""
+    """Give Gumbel noise [B, S, n] for seed [B, 2], positions [B, S] and streams [..., n]."""
     if fused:
         return kernels_of("sampling").gumbel(seed, positions, streams)
     row = _mix(_mix(_mix(seed[:, :1]) ^ positions) ^ seed[:, 1:])
@@ -116,36 +123,30 @@ def _draw(weights: Tensor, positions: Tensor, seed: Tensor) -> Tensor:
     return member * groups + group
 
 
-def _penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
-    """Each row counts the drafts that lead to it. The anchor is in `counts` already."""
-    rows, logits = logits.shape[1], logits + slots.bias[:, None]
-    drafts = (tree.ancestors & (tree.depth > 0)[:, None, :]).float()
+def _penalised(logits: Tensor, tree: Tree, slots: Slots, fused: bool) -> Tensor:
+    """Apply the bias and penalties. Each row counts the drafts that lead to it, and `counts` has the anchor already."""
+    leads_here = tree.ancestors & (tree.depth > 0)[:, None, :]
+    too_early = _next_positions(tree, slots) < slots.min_length[:, None]
+    if fused:
+        drafts = torch.where(leads_here, tree.tokens[:, None], -1)
+        return kernels_of("sampling").penalise(logits, drafts, too_early, slots)
+    rows, logits, drafts = logits.shape[1], logits + slots.bias[:, None], leads_here.float()
     counts = slots.counts[:, None].repeat(1, rows, 1).scatter_add_(2, tree.tokens[:, None].expand(-1, rows, -1), drafts)
     repeated, factor = counts > 0, slots.repetition_penalty[:, None, None]
     damped = torch.where(logits > 0, logits / factor, logits * factor)
     logits = torch.where(repeated | slots.in_prompt[:, None], damped, logits)
     logits = logits - counts * slots.frequency_penalty[:, None, None] - repeated * slots.presence_penalty[:, None, None]
-    too_early = (_next_positions(tree, slots) < slots.min_length[:, None])[:, :, None]
-    return logits.masked_fill_(too_early & slots.is_stop[:, None], -torch.inf)
-
-
-def _fused_penalised(logits: Tensor, tree: Tree, slots: Slots) -> Tensor:
-    drafts = torch.where(tree.ancestors & (tree.depth > 0)[:, None, :], tree.tokens[:, None], -1)
-    too_early = _next_positions(tree, slots) < slots.min_length[:, None]
-    penalties = [slots.repetition_penalty, slots.frequency_penalty, slots.presence_penalty]
-    return kernels_of("sampling").penalise(
-        logits, drafts, too_early, [slots.bias, slots.counts, slots.in_prompt, slots.is_stop, *penalties]
-    )
+    return logits.masked_fill_(too_early[:, :, None] & slots.is_stop[:, None], -torch.inf)
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor) -> Tensor:
-    """For logits [B, n, V], before penalties and temperature: tokens' log-probability, the top ones', and their ids."""
+    """Give the tokens' log-probabilities, the top ones' and their ids, from unpenalised, unscaled logits [B, n, V]."""
     normalised = logits.log_softmax(-1)
     values, ids = ranking.top_k(normalised, min(MAX_LOGPROBS, logits.shape[-1]))
     return torch.cat([normalised.gather(-1, tokens[..., None]), values, ids.float()], dim=-1)
 
 
 def _masked(logits: Tensor, allowed: Tensor) -> Tensor:
-    """logits [B, S, V] without the tokens that the masks [B, S, bytes] leave out."""
+    """Give logits [B, S, V] without the tokens that the masks [B, S, bytes] leave out."""
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
     return logits.masked_fill((allowed[..., None] & bits).flatten(2)[..., : logits.shape[2]] == 0, -torch.inf)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.tree.layout import Path, Tree
 
 
 @triton.jit(do_not_specialize=["rows", "depths", "width", "parent_count"])
@@ -24,7 +25,7 @@ def tree_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One program for each slot: a best-first search. Row r of the frontier scores the children of the tree's row r."""
+    """Build one slot's tree per program, best first. Row r of the frontier scores the children of the tree's row r."""
     slot, node, pick = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, WIDTH)
     table = scores + slot * depths * parent_count * width
     first_children = tl.load(table + pick, pick < width, other=-float("inf"))
@@ -56,8 +57,8 @@ def tree_kernel(
     tl.store(ancestors + place[:, None] * rows + node[None, :], is_ancestor, exists[:, None] & exists[None, :])
 
 
-def best_tree(anchor: Tensor, candidates: Tensor, scores: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The tokens, depths, ancestors and parents of the tree, from candidates [B, D, k] and scores [B, D, P, k]."""
+def best_tree(anchor: Tensor, candidates: Tensor, scores: Tensor, rows: int) -> Tree:
+    """Build the best tree from candidates [B, D, k] and scores [B, D, P, k]."""
     slots, depths, parent_count, width = scores.shape
     tokens, depth, parents = (anchor.new_empty(slots, rows) for _ in range(3))
     ancestors = anchor.new_empty(slots, rows, rows, dtype=torch.bool)
@@ -67,7 +68,7 @@ def best_tree(anchor: Tensor, candidates: Tensor, scores: Tensor, rows: int) -> 
         ROWS=DECODE_ROWS,
         WIDTH=max(32, triton.next_power_of_2(width)),
     )
-    return tokens, depth, ancestors, parents
+    return Tree(tokens, depth, ancestors, parents)
 
 
 @triton.jit(do_not_specialize=["rows", "longest"])
@@ -81,7 +82,7 @@ def accept_kernel(
     longest: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """One program for each slot, which walks down from the anchor for as long as a child is the target's choice."""
+    """Walk down from a slot's anchor in each program, for as long as a child is the target's choice."""
     slot, node = tl.program_id(0), tl.arange(0, ROWS)
     is_draft = (node > 0) & (node < rows)
     parent = tl.load(parents + slot * rows + node, is_draft, other=0)
@@ -94,10 +95,9 @@ def accept_kernel(
     tl.store(count + slot, accepted)
 
 
-def accept_tree(tokens: Tensor, parents: Tensor, chosen: Tensor, longest: int) -> tuple[Tensor, Tensor]:
-    """How many rows are accepted [B], and those rows [B, longest]."""
-    slots, rows = tokens.shape
-    count, path = tokens.new_empty(slots), tokens.new_empty(slots, longest)
-    inputs = (part.contiguous() for part in (tokens, parents, chosen))
+def accept_tree(tree: Tree, chosen: Tensor, longest: int) -> Path:
+    slots, rows = tree.tokens.shape
+    count, path = tree.tokens.new_empty(slots), tree.tokens.new_empty(slots, longest)
+    inputs = (part.contiguous() for part in (tree.tokens, tree.parents, chosen))
     accept_kernel[(slots,)](*inputs, path, count, rows, longest, ROWS=DECODE_ROWS, num_warps=1)
-    return count, path
+    return Path(count, longest, path)

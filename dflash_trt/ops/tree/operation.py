@@ -1,18 +1,18 @@
-"""The record of trees, and their trial."""
+"""The record of trees, and their tuning problem."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dflash_trt.ops.operation import TORCH, Case, Operation, Trial, Work
+from dflash_trt.ops.operation import TORCH, Case, Operation, Problem, Work
 from dflash_trt.ops.tree import trees
 
 ROWS, DEPTH = 16, 7
 
 
 @dataclass(frozen=True)
-class TreeTrial(Trial):
+class TreeProblem(Problem):
     def __str__(self) -> str:
         return "tree"
 
@@ -37,4 +37,4 @@ def _tree_case(parents: int, device: torch.device) -> Work:
     return work
 
 
-TREE = Operation("tree", examples=(TreeTrial(),), in_a_round=lambda _: TreeTrial())
+TREE = Operation("tree", examples=(TreeProblem(),), in_a_round=lambda _: TreeProblem())

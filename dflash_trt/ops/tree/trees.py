@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import is_gpu
 from dflash_trt.ops.launch import kernels_of
 from dflash_trt.ops.tree.layout import Path, Tree, chain_layout
 
@@ -50,24 +51,24 @@ def best_chain(anchor: Tensor, candidates: Candidates) -> Tree:
 
 
 def best_tree(anchor: Tensor, candidates: Candidates, rows: int, fused: bool = False) -> Tree:
-    """The anchor and its rows - 1 likeliest continuations, as a best-first search finds them.
+    """Build the tree of the anchor and its rows - 1 likeliest continuations, as a best-first search finds them.
 
     Among equals the shallower comes first, then the child of the better parent, then the earlier candidate.
     """
     if fused:
-        return Tree(*kernels_of("tree").best_tree(anchor, candidates.tokens, candidates.scores, rows))
-    return (_tree_on_host if anchor.device.type == "cpu" else tree_by_beams)(anchor, candidates, rows)
+        return kernels_of("tree").best_tree(anchor, candidates.tokens, candidates.scores, rows)
+    return (tree_by_beams if is_gpu(anchor.device) else _tree_on_host)(anchor, candidates, rows)
 
 
 def _tree_on_host(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
-    """A CPU is much quicker with a plain search, which reads values."""
+    """Build the best tree by a plain search that reads values, which is much quicker on a CPU."""
     by_slot = zip(anchor.tolist(), candidates.tokens.numpy(), candidates.scores.numpy(), strict=True)
-    found = [_search(*own, rows) for own in by_slot]
+    found = [_search(*slot_inputs, rows) for slot_inputs in by_slot]
     return Tree(*(torch.from_numpy(np.array(part)) for part in zip(*found, strict=True)))
 
 
 def _search(anchor: int, tokens: np.ndarray, scores: np.ndarray, rows: int) -> tuple[Any, ...]:
-    """One slot's tree, as the fields of `Tree`."""
+    """Search for one slot's best tree, and give the fields of `Tree`."""
     chosen, depth, parents, ancestors = [anchor], [0], [0], np.eye(rows, dtype=bool)
     frontier: list[tuple[float, int, int, int]] = []  # (cost, depth, parent's row, candidate)
     cost, pick = 0.0, 0
@@ -85,7 +86,7 @@ def _search(anchor: int, tokens: np.ndarray, scores: np.ndarray, rows: int) -> t
 
 
 def tree_by_beams(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
-    """The same in fixed shapes. A GPU runs it only if the tree kernel has failed its trial.
+    """Build the best tree in fixed shapes. A GPU runs this only if the tree kernel has failed its check.
 
     The likeliest prefixes at one depth extend the likeliest at the depth before, so one beam a depth holds them all.
     """
@@ -100,7 +101,8 @@ def tree_by_beams(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
         if conditional:
             table = table.gather(1, picks[:, :, None].expand(-1, -1, k))
         # A node at this depth brings `level` ancestors with it.
-        best, order = (part[:, : nodes - level] for part in _ranked((beam[:, :, None] + table).flatten(1)))
+        ranked = (beam[:, :, None] + table).flatten(1).sort(descending=True, stable=True)
+        best, order = (part[:, : nodes - level] for part in ranked)
         picks = order % k
         parents.append(order // k + beam_start)
         beam_start, beam = beam_start + beam.shape[1], best
@@ -109,7 +111,7 @@ def tree_by_beams(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
         levels.append(torch.full_like(picks, level + 1))
 
     # A certain child ties with its parent, and only a stable sort keeps the parent ahead.
-    chosen = _ranked(torch.cat(scores, dim=1))[1][:, :rows]
+    chosen = torch.cat(scores, dim=1).sort(descending=True, stable=True).indices[:, :rows]
     token, parent_node, depth = (torch.cat(part, dim=1).gather(1, chosen) for part in (tokens, parents, levels))
     links = (parent_node[:, :, None] == chosen[:, None, :]).float()
     reach = links + torch.eye(rows, device=anchor.device)
@@ -118,13 +120,8 @@ def tree_by_beams(anchor: Tensor, candidates: Candidates, rows: int) -> Tree:
     return Tree(token, depth, reach > 0, links.argmax(-1))
 
 
-def _ranked(scores: Tensor) -> tuple[Tensor, Tensor]:
-    values, indices = scores.sort(dim=1, descending=True, stable=True)
-    return values, indices
-
-
 def accept_chain(chain: Tree, chosen: Tensor, longest: int) -> Path:
-    """The rows before the first draft that differs from the target's tokens chosen [B, S]."""
+    """Accept the rows before the first draft that differs from the target's tokens chosen [B, S]."""
     agreed = chain.tokens[:, 1:longest] == chosen[:, : longest - 1]
     return Path(agreed.cumprod(1).sum(1) + 1, longest)
 
@@ -132,8 +129,7 @@ def accept_chain(chain: Tree, chosen: Tensor, longest: int) -> Path:
 def accept_tree(tree: Tree, chosen: Tensor, longest: int, fused: bool = False) -> Path:
     """Follow the target's tokens chosen [B, S] down from the anchor."""
     if fused:
-        count, accepted = kernels_of("tree").accept_tree(tree.tokens, tree.parents, chosen, longest)
-        return Path(count, longest, accepted)
+        return kernels_of("tree").accept_tree(tree, chosen, longest)
     rows = tree.tokens.shape[1]
     wrong = (tree.tokens != chosen.gather(1, tree.parents)) & (tree.depth > 0)
     passed = ~(tree.ancestors & wrong[:, None, :]).any(-1)

@@ -1,4 +1,4 @@
-"""The sum of what all ranks have computed, each from its share of a layer."""
+"""The sum of what all ranks have computed, each from its shard of a layer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 
-class RankSum(nn.Module):
-    add_up: Callable[[Tensor], Tensor]  # in place. The torch backend gives it
+class AllReduce(nn.Module):
+    all_reduce: Callable[[Tensor], Tensor]  # in place. The torch backend gives it
 
     def __init__(self, ranks: int) -> None:
         super().__init__()
@@ -19,11 +19,13 @@ class RankSum(nn.Module):
             return x
         if torch.onnx.is_in_onnx_export():
             attributes: dict[str, Any] = {"ranks": self.ranks}
-            return torch.onnx.ops.symbolic("dflash::RankSum", [x], attributes, dtype=x.dtype, shape=x.shape, version=1)
-        return self.add_up(x.contiguous())
+            return torch.onnx.ops.symbolic(
+                "dflash::AllReduce", [x], attributes, dtype=x.dtype, shape=x.shape, version=1
+            )
+        return self.all_reduce(x.contiguous())
 
     def both(self, first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
-        """Two sums in one exchange."""
+        """Sum two tensors over the ranks in one exchange."""
         if self.ranks == 1:
             return first, second
         return self(torch.cat([first, second], dim=-1)).split([first.shape[-1]] * 2, dim=-1)

@@ -1,4 +1,4 @@
-"""`RankSum` in ONNX. No bundle has it: only the graphs that a build writes for each rank."""
+"""`AllReduce` in ONNX. No bundle has it: only the graphs that a build writes for each rank."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from dflash_trt.ops.nodes import Lowering, Node
 
 
 def _body(call: ir.Node) -> ir.Graph:
-    """Standard operators know of one rank only."""
+    """Give the identity, since standard operators know of one rank only."""
     g, x = Builder(), ir.val("x")
     return ir.Graph([x], [g.op("Identity", x)], nodes=g.nodes, opset_imports={"": OPSET})
 
@@ -20,4 +20,4 @@ def _as_collective(g: Builder, node: ir.Node, lowering: Lowering) -> list[ir.Val
     return g.node("DistCollective", [node.inputs[0]], 1, **how, nb_rank=node.attributes["ranks"].as_int())
 
 
-NODES = (Node("RankSum", _body, _as_collective),)
+NODES = (Node("AllReduce", _body, _as_collective),)
