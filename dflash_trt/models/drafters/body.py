@@ -10,14 +10,14 @@ from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.layers.context_attention import Attend, ContextAttention, LayerMask
 from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.norm import RMSNorm
-from dflash_trt.models.layers.rope import Rope
+from dflash_trt.models.layers.rope import Rope, Rotation
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import Layout, as_bits, is_unread
 from dflash_trt.ops.tree.layout import take_rows
 
 
 class TapProjection(Linear):
-    """Taps exceed 25,000 in some channels. Their sums overflow float16, and the small weights on them matter."""
+    """The taps' projection. Some exceed 25,000, so sums overflow float16, and the small weights on them matter."""
 
     may_be_quantised = False
 
@@ -34,22 +34,24 @@ class Drafter(nn.Module):
         self.hidden_norm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
         self.layers = nn.ModuleList(settings.layer(index) for index in range(settings.layers))
         self.norm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
+        self.bridge = settings.bridge()
 
     def fuse(self, taps: Tensor) -> Tensor:
-        """taps [B, S, n * H] -> the context [B, S, H] that every layer attends to."""
+        """Fuse taps [B, S, n * H] into the context [B, S, H] that every layer attends to."""
         return self.hidden_norm(self.fc(taps.to(self.fc.weight.dtype))).to(taps.dtype)
 
     def decode(self, block: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Embeddings [B, R, H] at positions [B, R] -> final hidden states [B, R, H]."""
-        scale = self.settings.embedding_scale
+        """Run the layers on embeddings [B, R, H] at positions [B, R], and give the final hidden states [B, R, H]."""
+        scale, rotation = self.settings.embedding_scale, self.rope(positions, block.dtype)
+        if self.bridge:
+            return self.bridge(block, [partial(_run, layer, rotation, attend) for layer in self.layers], self.norm)
         hidden = block if scale == 1 else block * scale
-        rotation = self.rope(positions, block.dtype)
         for layer in self.layers:
             hidden = layer(hidden, rotation, attend)
         return self.norm(hidden)
 
     def inject(self, taps: Tensor, position: Tensor, state: list[Tensor]) -> list[Tensor]:
-        """Only add context: write taps [B, S, n * H] after position [B] tokens, and give the caches."""
+        """Add context without drafting: write taps [B, S, n * H] after position [B] tokens, and give the caches."""
         context, tensors, caches = self.fuse(taps), iter(state), []
         rotation = self.rope(position[:, None] + torch.arange(taps.shape[1], device=taps.device), taps.dtype)
         for attention in self.modules():
@@ -95,15 +97,19 @@ class ContextOnly(Drafter):
 
     def __init__(self, settings: DrafterSettings) -> None:
         super().__init__(settings)
-        del self.norm
+        del self.norm, self.bridge
         for index, layer in enumerate(self.layers):
             attention = layer.get_submodule("self_attn")
             del attention.q_proj, attention.q_norm, attention.o_proj
             self.layers[index] = nn.ModuleDict({"self_attn": attention})
 
 
+def _run(layer: nn.Module, rotation: Rotation, attend: Attend, hidden: Tensor) -> Tensor:
+    return layer(hidden, rotation, attend)
+
+
 def _layout(mask: LayerMask, position: Tensor, count: Tensor, depth: Tensor, offsets: Callable[[], Tensor]) -> Layout:
-    """For a block with depth [1, K] after count [B] rows of taps. `offsets` gives those of the cache's rows."""
+    """Lay out a block with depth [1, K] after count [B] rows of taps. `offsets` gives those of the cache's rows."""
 
     def cache_mask() -> Tensor:
         queries, keys = (count[:, None] + depth)[:, :, None], offsets()[:, None]

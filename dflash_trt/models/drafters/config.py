@@ -13,7 +13,7 @@ Tap = Annotated[int, Field(ge=0, lt=MAX_LAYERS)]
 
 
 def default_taps(count: int, target_layers: int) -> tuple[int, ...]:
-    """The authors' choice: evenly spread from layer 1 to the third from last."""
+    """Choose taps as the authors do: evenly spread from layer 1 to the third from last."""
     if count == 1:
         return (target_layers // 2,)
     return tuple(max(0, round(1 + k * (target_layers - 4) / (count - 1))) for k in range(count))
@@ -21,7 +21,6 @@ def default_taps(count: int, target_layers: int) -> tuple[int, ...]:
 
 class DrafterConfig(QwenConfig):
     head_dim: HeadSize = 128
-    attention_bias: bool = False
     block_size: BlockSize = 16
     mask_token_id: int = Field(ge=0)
     target_layer_ids: list[Tap] | None = Field(None, min_length=1, max_length=MAX_LAYERS)
@@ -32,6 +31,7 @@ class DrafterConfig(QwenConfig):
     is_causal: bool | None = None
     causal: bool | None = None
     trained_with_thinking: bool | None = None
+    trained_length: Positions | None = None
     is_neox_style: bool = True
     projector_type: str = Field("dflash", pattern="^dflash$")  # each kind has its own
     # ModelOpt's names for a window on every layer, which is not causal unless the config says so.
@@ -60,7 +60,7 @@ class DrafterConfig(QwenConfig):
         return tuple(window if slides or not any(sliding) else None for slides in sliding)
 
     def defaults_taken(self) -> dict[str, float]:
-        """The fields that shape the drafts, are not stated, and cannot be seen from the tensors."""
+        """Give the fields that shape the drafts, are not stated, and cannot be seen from the tensors."""
         bases = (self.rope_theta, self.rope_parameters.rope_theta, self.rope_scaling and self.rope_scaling.rope_theta)
         shaping = ["block_size", *["sliding_window"] * (any(self.windows()) and not self.swa_window_size)]
         taken = {name: getattr(self, name) for name in shaping if name not in self.model_fields_set}
@@ -70,7 +70,7 @@ class DrafterConfig(QwenConfig):
         return bool(self.sample_from_anchor or self.shift_label)
 
     def drafter_fields(self) -> dict[str, Any]:
-        """The fields of DrafterSettings, but for the kind's own."""
+        """Give the fields of DrafterSettings that all kinds have."""
         stated = self.is_causal if self.causal is None else self.causal
         masks = [
             {"causal": slides if stated is None else stated, "window": window}
@@ -78,8 +78,6 @@ class DrafterConfig(QwenConfig):
         ]
         return self.stack_fields() | {
             "qk_norm": True,
-            "qkv_bias": self.attention_bias,
-            "output_bias": self.attention_bias,
             "block_size": self.block_size,
             "mask_token_id": self.mask_token_id,
             "taps": self.target_layer_ids or default_taps(self.num_hidden_layers, self.num_target_layers or 0),
@@ -90,5 +88,6 @@ class DrafterConfig(QwenConfig):
             "logit_cap": self.final_logit_softcapping or None,
             "interleaved_rope": not self.is_neox_style,
             "thinking": self.trained_with_thinking,
+            "trained_length": self.trained_length,
             "drafts_from_anchor": self.drafts_from_anchor(),
         }

@@ -48,26 +48,20 @@ class Sizes(Record):
 
 
 class DFlash2(DrafterSettings):
-    architectures = ("DFlash2DraftModel",)
+    architectures = ("DFlash2DraftModel", "Qwen3DFlash2DraftModel")
+    labels = ("dflash2",)
     config_class = DFlash2Config
     rank_key = "selector_rank"
 
     dflash2: Sizes
 
     @classmethod
-    def claims(cls, values: dict[str, Any]) -> bool:
-        return super().claims(values) or "dflash2" in (
-            values.get("projector_type"),
-            values.get("speculators_model_type"),
-        )
-
-    @classmethod
     def new_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """The sizes of the released ones, with a smaller rank for a small target."""
+        """Add the released drafters' sizes to DFlash's config, with a smaller rank for a small target."""
         hidden = config["hidden_size"]
         sizes = {"conv_kernel_size": 2, "conv_group_size": math.gcd(hidden, 16), "selector_top_k": 16}
         sizes["selector_rank"] = min(256, hidden // 8)
-        return config | {"architectures": list(cls.architectures), "dflash_config": config["dflash_config"] | sizes}
+        return config | {"architectures": [cls.architectures[0]], "dflash_config": config["dflash_config"] | sizes}
 
     def layer(self, index: int) -> nn.Module:
         return ConvolvedLayer(self, index)
@@ -86,20 +80,20 @@ class DynamicConvolution(nn.Module):
         self.kernel_projection = Linear(hidden_size, 2 * self.kernel_size * self.groups)
 
     def pass_through(self) -> None:
-        """Where training starts."""
+        """Set the weights so that the convolutions change nothing, which is where training starts."""
         self.kernel_projection.weight.zero_()
         self.base_kernel.zero_()[:, 0] = 1
 
-    def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        """x [B, K, H]. Each row adds its own part to the kernels, one value for each group of channels."""
+    def forward(self, total: Tensor, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """Convolve x [B, K, H] around `sublayer`, and add `total`. Each row shifts the kernels by group of channels."""
         base = self.base_kernel.view(2 * self.kernel_size, self.groups, -1)
         kernels = base + self.kernel_projection(x).unflatten(2, (-1, self.groups, 1))
         before, after = kernels.flatten(3).split([self.kernel_size] * 2, dim=2)
-        return self._convolve(sublayer(self._convolve(x, before)), after)
+        return self._convolve(sublayer(self._convolve(x, before)), after, total)
 
-    def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
-        """x [B, K, H] with kernel [B, K, lags, H]."""
-        total = kernel[:, :, 0] * x
+    def _convolve(self, x: Tensor, kernel: Tensor, added: Tensor | None = None) -> Tensor:
+        """Convolve x [B, K, H] with kernel [B, K, lags, H]."""
+        total = kernel[:, :, 0] * x if added is None else added.addcmul(kernel[:, :, 0], x)
         for lag in range(1, self.kernel_size):
             if torch.compiler.is_exporting():
                 earlier = F.pad(x.float(), (0, 0, lag, 0))[:, :-lag]  # not every backend pads half precision
@@ -116,8 +110,8 @@ class ConvolvedLayer(DecoderLayer):
         self.mlp_conv = DynamicConvolution(settings.hidden_size, settings.dflash2)
 
     def forward(self, hidden: Tensor, *context: Any) -> Tensor:
-        hidden = hidden + self.attention_conv(self.input_layernorm(hidden), lambda x: self.self_attn(x, *context))
-        return hidden + self.mlp_conv(self.post_attention_layernorm(hidden), self.mlp)
+        hidden = self.attention_conv(hidden, self.input_layernorm(hidden), lambda x: self.self_attn(x, *context))
+        return self.mlp_conv(hidden, self.post_attention_layernorm(hidden), self.mlp)
 
 
 class Selector(CandidateHead):

@@ -22,21 +22,18 @@ class DominoConfig(DrafterConfig):
     use_bias_gate: Literal[False] = False
 
     def drafter_fields(self) -> dict[str, Any]:
-        own = {"gru_size": self.gru_hidden_dim, "rank": self.emb_dim, "uncorrected": self.pure_draft_prefix_len}
-        return super().drafter_fields() | own
+        head = {"gru_size": self.gru_hidden_dim, "rank": self.emb_dim, "uncorrected": self.pure_draft_prefix_len}
+        return super().drafter_fields() | head
 
 
 class Domino(DrafterSettings):
     architectures = ("DominoDraftModel",)
+    labels = ("domino", "causal_v5")
     config_class = DominoConfig
 
     gru_size: int
     rank: int
     uncorrected: int  # how many of the first drafts get no bias
-
-    @classmethod
-    def claims(cls, values: dict[str, Any]) -> bool:
-        return super().claims(values) or values.get("projector_type") in ("domino", "causal_v5")
 
     def spellings(self, name: str) -> tuple[str, ...]:
         return name, f"logit_head.{name}"

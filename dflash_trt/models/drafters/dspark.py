@@ -26,7 +26,7 @@ class DSparkConfig(DrafterConfig):
     confidence_head_alpha: float = 0
 
     def drafts_from_anchor(self) -> bool:
-        """In two of its layouts it always does, and no field says so."""
+        """Whether the anchor's row drafts too. In two of DSpark's layouts it always does, and no field says so."""
         return False not in (self.sample_from_anchor, self.shift_label)
 
     def drafter_fields(self) -> dict[str, Any]:
@@ -35,6 +35,7 @@ class DSparkConfig(DrafterConfig):
 
 class DSpark(DrafterSettings):
     architectures = ("DSparkDraftModel", "Qwen3DSparkModel", "DSparkSpeculator")
+    labels = ("dspark",)
     config_class = DSparkConfig
     unused_prefixes = ("confidence_head.", "confidence_proj.", "logit_head.confidence_head.")
     may_copy_the_targets_tables = True
@@ -45,12 +46,11 @@ class DSpark(DrafterSettings):
 
     @classmethod
     def claims(cls, values: dict[str, Any]) -> bool:
-        labels = (values.get("projector_type"), values.get("speculators_model_type"))
-        return super().claims(values) or "dspark" in labels or bool(values.get("markov_rank"))
+        return super().claims(values) or bool(values.get("markov_rank"))
 
     @classmethod
     def new_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """In SpecForge's layout, with the released rank or a smaller one for a small target."""
+        """Add the head to DFlash's config in SpecForge's layout, with the released rank or less for a small target."""
         head = {"projector_type": "dspark", "markov_rank": min(256, config["hidden_size"] // 8)}
         head |= {"markov_head_type": "vanilla", "enable_confidence_head": False}
         return config | {"architectures": [cls.architectures[0]], "dflash_config": config["dflash_config"] | head}
@@ -102,5 +102,5 @@ class MarkovHead(SequentialHead):
         return {"predecessors": codes, "successors": torch.zeros_like(codes)}
 
     def bias(self, tables: Tables, hidden: Tensor, previous: Tensor, vocabulary: Tensor | slice) -> Tensor:
-        """Only the `vanilla` type is trained, as in every release."""
+        """Give the bias of the `vanilla` type, which is the only one that is trained, as in every release."""
         return tables["predecessors"][previous] @ tables["successors"][vocabulary].T

@@ -23,7 +23,7 @@ class SequentialHead(CandidateHead):
     def step(
         self, tables: Tables, level: int, hidden: Tensor, previous: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """u [..., P, r] and the next state after each of previous [..., P], for hidden [..., 1, H] and one state."""
+        """Give u [..., P, r] and the next state after each of previous [..., P], for hidden [..., 1, H] and a state."""
 
     def exact_chain(self, tables: Tables, hidden: Tensor, logits: Tensor, anchor: Tensor) -> Tensor:
         vocabulary = tables.get("draft_vocabulary")
@@ -36,7 +36,7 @@ class SequentialHead(CandidateHead):
         return torch.cat(drafts[1:], dim=1)
 
     def scores(self, tables: Tables, hidden: Tensor, logits: Tensor, tokens: Tensor, anchor: Tensor) -> Tensor:
-        """Only the pool's rows of the successors are read, and not the whole vocabulary's at every depth."""
+        """Score the candidates. Each depth reads only the pool's rows of the successors, not the whole vocabulary's."""
         parents, successors = parents_of(tokens, anchor), tables["successors"][tokens].mT
         state = hidden.new_zeros(len(anchor), 1, self.state_size)
         if not self.state_size:
