@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, model_validator
@@ -86,9 +87,10 @@ class RopeConfig(Foreign):
 
 
 class StackConfig(Foreign):
-    """A family's config adds its own fields, and restates those whose defaults differ."""
+    """The config of a stack of layers. Each family adds its own fields, and restates those whose defaults differ."""
 
     ignored: ClassVar[tuple[str, ...]] = ()  # fields that Transformers' class of the family never reads
+    refuses_unknown_fields: ClassVar[bool] = True  # if their names sound as if they changed the computation
 
     vocab_size: settings.VocabSize
     hidden_size: settings.Width
@@ -97,6 +99,8 @@ class StackConfig(Foreign):
     num_attention_heads: settings.HeadCount
     num_key_value_heads: settings.HeadCount | None = None
     head_dim: settings.HeadSize | None = None
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
     hidden_act: Literal["silu", "swish"] = "silu"
     rms_norm_eps: float = Field(1e-6, ge=1e-20, le=1)
     max_position_embeddings: int = Field(32768, ge=2, le=MAX_POSITIONS)
@@ -107,14 +111,15 @@ class StackConfig(Foreign):
 
     @model_validator(mode="after")
     def _is_understood(self) -> "StackConfig":
-        if unknown := set(may_change_the_maths(self.model_extra or {})) - set(self.ignored):
+        unknown = set(may_change_the_maths(self.model_extra or {})) - set(self.ignored)
+        if unknown and self.refuses_unknown_fields:
             raise ValueError(not_understood(min(unknown)))
         if self.num_attention_heads % (self.num_key_value_heads or 1):
             raise ValueError(f"`num_key_value_heads` should divide the {self.num_attention_heads} attention heads")
         return self
 
     def stack_fields(self) -> dict[str, Any]:
-        """The fields of StackSettings that are read the same way in every family."""
+        """Give the fields of StackSettings that are read the same way in every family."""
         rope, positions = self._rope(), self.max_position_embeddings
         if rope["rope_type"] == "yarn":  # model cards add YaRN without raising the number of positions
             stretched = int(rope["original_max_position_embeddings"] * rope["factor"])
@@ -130,10 +135,12 @@ class StackConfig(Foreign):
             "norm_epsilon": self.rms_norm_eps,
             "max_positions": positions,
             "rope": rope,
+            "qkv_bias": self.attention_bias,
+            "output_bias": self.attention_bias,
         }
 
     def rotary_share(self) -> float:
-        """The part of each head that RoPE turns, which a config can state in three places."""
+        """Give the part of each head that RoPE turns, which a config can state in three places."""
         stated = [
             rope
             for rope in (self.rope_scaling, self.rope_parameters)
@@ -154,55 +161,58 @@ class StackConfig(Foreign):
         return dict(sorted((rope | given.numbers()).items()))
 
 
-class SlidingConfig(StackConfig):
-    """A family in which most layers, or every second one, see only a window."""
+class MixedConfig(StackConfig):
+    """The config of a family with several types of layer. Each subclass says which types it knows."""
+
+    layer_types: Sequence[str] | None = None
+
+    @model_validator(mode="after")
+    def _describes_every_layer(self) -> "MixedConfig":
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
+        return self
+
+
+class SlidingConfig(MixedConfig):
+    """The config of a family in which some layers may see only a window."""
 
     sliding_window: Positions
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
-    @model_validator(mode="after")
-    def _describes_every_layer(self) -> "SlidingConfig":
-        if len(self.windows()) != self.num_hidden_layers:
-            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
-        return self
-
     @abstractmethod
     def slides_by_default(self, layer: int) -> bool: ...
 
+    def sliding_layers(self) -> list[bool]:
+        if self.layer_types is not None:
+            return [kind == SLIDING for kind in self.layer_types]
+        return [self.slides_by_default(layer) for layer in range(self.num_hidden_layers)]
+
     def windows(self) -> tuple[int | None, ...]:
-        by_default = [self.slides_by_default(layer) for layer in range(self.num_hidden_layers)]
-        sliding = by_default if self.layer_types is None else [kind == SLIDING for kind in self.layer_types]
-        return tuple(self.sliding_window if slides else None for slides in sliding)
+        """Give how many positions each layer sees, its own included. None is all of them."""
+        return tuple(self.sliding_window if slides else None for slides in self.sliding_layers())
 
 
-class QwenConfig(StackConfig):
+class QwenConfig(SlidingConfig):
     """What Qwen2, Qwen3 and the drafters, which are made of Qwen3's layers, have in common."""
 
     num_key_value_heads: settings.HeadCount = 32
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     use_sliding_window: bool = False
     sliding_window: int = Field(4096, ge=0, le=MAX_POSITIONS)
     max_window_layers: int = Field(28, ge=0)
 
     @model_validator(mode="after")
-    def _describes_every_layer(self) -> "QwenConfig":
-        if len(self.sliding_layers()) != self.num_hidden_layers:
-            raise ValueError(f"`layer_types` should have an entry for each of the {self.num_hidden_layers} layers")
+    def _has_no_empty_window(self) -> "QwenConfig":
         if 0 in self.windows():
             raise ValueError("`sliding_window` should be at least 1")
         return self
 
-    def sliding_layers(self) -> list[bool]:
-        if self.layer_types is not None:
-            return [kind == SLIDING for kind in self.layer_types]
-        return [self.use_sliding_window and i >= self.max_window_layers for i in range(self.num_hidden_layers)]
+    def slides_by_default(self, layer: int) -> bool:
+        return self.use_sliding_window and layer >= self.max_window_layers
 
     def windows(self) -> tuple[int | None, ...]:
-        """How many positions each layer sees, its own included. None is all of them."""
         # A window that is stated for a layer that is said to slide is more specific than the switch.
         is_stated = "sliding_window" in self.model_fields_set or "use_sliding_window" not in self.model_fields_set
-        window = self.sliding_window if self.use_sliding_window or is_stated else None
-        return tuple(window if slides else None for slides in self.sliding_layers())
+        return super().windows() if self.use_sliding_window or is_stated else (None,) * self.num_hidden_layers
 
     def target_windows(self) -> tuple[int | None, ...]:
         return self.windows() if any(self.windows()) else ()

@@ -42,13 +42,23 @@ class StackSettings(Record):
     embedding_scale: float = 1.0
     logit_multiplier: float = 1.0
     logit_cap: float | None = None
-    ranks: int = Field(1, exclude=True)  # with more, the sizes above are those of one rank's share
+    ranks: int = Field(1, exclude=True)  # with more, the sizes above are those of one rank's shard
 
     def finished_logits(self, logits: Tensor) -> Tensor:
-        """From what the head gives. A target and its drafter share the head, and each finishes it in its own way."""
+        """Scale and cap the head's logits. A target and its drafter share the head, and each does this its own way."""
         if self.logit_multiplier != 1:
             logits = logits * self.logit_multiplier
         return (logits / self.logit_cap).tanh() * self.logit_cap if self.logit_cap else logits
+
+    @property
+    def rope_axes(self) -> list[int]:
+        """The axis that turns each pair of values, if a position has three."""
+        return []
+
+    @property
+    def rows_read_together(self) -> int:
+        """The most rows of a prompt that must be prefilled in one step."""
+        return 0
 
     @property
     def rotary_size(self) -> int:

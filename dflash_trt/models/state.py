@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import nn
 
 from dflash_trt.base.validation import Record
-from dflash_trt.models.settings import HeadCount, HeadSize, Positions, StackSettings
+from dflash_trt.models.settings import HeadCount, HeadSize, Positions, Width
 from dflash_trt.ops.attention.pages import row_words
 from dflash_trt.ops.delta.spec import DeltaSpec
 
@@ -29,7 +29,7 @@ class _KeysAndValues(Record):
         """The name of the number of rows, which stays open until the limits are known."""
 
     def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
-        """A layer's tensors by name, in a model that computes in `dtype`. B is the number of slots."""
+        """Describe a layer's tensors by name, in a model that computes in `dtype`. B is the number of slots."""
         shape = ("B", self.kv_heads, self.rows_symbol, self.head_size)
         return {"key_cache": (dtype, shape), "value_cache": (dtype, shape)}
 
@@ -78,7 +78,7 @@ class Ring(_KeysAndValues):
 
 
 class Recurrent(Record):
-    """A matrix for each value head, and the convolution's last inputs. Neither can be taken back.
+    """The SSM state (a matrix for each value head) and the conv state (the last inputs). Neither can be taken back.
 
     So a round only reads them. It gives an update for each row, and the commit applies those of the accepted rows.
     """
@@ -101,22 +101,58 @@ class Recurrent(Record):
         }
 
 
-LayerState = Annotated[Cache | Ring | Recurrent, Field(discriminator="kind")]
+class History(Record):
+    """The values of the last few positions, the oldest first. Before the text's start they are zeros.
+
+    A step only reads them. It gives each row's values, and the commit keeps those of the accepted rows.
+    """
+
+    kind: Literal["history"] = "history"
+    length: int = Field(ge=1, le=256)
+    width: Width
+
+    def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
+        return {"history": (dtype, ("B", self.length, self.width))}
 
 
-def caches_among(states: Iterable[LayerState]) -> list[Cache | Ring]:
-    return [state for state in states if not isinstance(state, Recurrent)]
+class GroupKeys(Record):
+    """A key for each whole group of `ratio` positions, by which sparse attention chooses.
+
+    A step only reads them. It gives a key for each row, and the commit keeps those of accepted rows that end a group.
+    """
+
+    kind: Literal["groups"] = "groups"
+    ratio: int = Field(ge=2, le=64)
+    width: HeadSize
+    chosen: int = Field(ge=1, le=1 << 16)  # groups, by each row
+
+    @property
+    def rows_symbol(self) -> str:
+        return "G"
+
+    def rows(self, cache_rows: int, step_rows: int) -> int:
+        """Give enough rows to choose from, and at least one more, which takes the keys that are not kept."""
+        return max(cache_rows // self.ratio, self.chosen) // 64 * 64 + 64
+
+    def tensors(self, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, Shape]]:
+        return {"groups": (dtype, ("B", self.rows_symbol, self.width))}
+
+
+LayerState = Annotated[Cache | Ring | Recurrent | History | GroupKeys, Field(discriminator="kind")]
+
+
+def sized_by_limits(states: Iterable[LayerState]) -> list[Cache | Ring | GroupKeys]:
+    return [state for state in states if isinstance(state, Cache | Ring | GroupKeys)]
+
+
+def noted_width(states: Iterable[LayerState]) -> int:
+    """Count the values that a step gives for each row, over all histories and groups' keys."""
+    return sum(state.width for state in states if isinstance(state, History | GroupKeys))
 
 
 def update_width(states: Iterable[LayerState]) -> int:
-    """The values that a step gives for each row, over all recurrent layers."""
+    """Count the values that a step gives for each row, over all recurrent layers."""
     return sum(sum(state.spec.update_parts) for state in states if isinstance(state, Recurrent))
-
-
-def attention_state(settings: StackSettings, window: int | None) -> Cache | Ring:
-    if window is None:
-        return Cache(kv_heads=settings.kv_heads, head_size=settings.head_size)
-    return Ring(kv_heads=settings.kv_heads, head_size=settings.head_size, window=window)
 
 
 class Stateful(nn.Module):

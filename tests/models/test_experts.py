@@ -10,12 +10,10 @@ from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.backends.torch import backend as pytorch
 from dflash_trt.bundle.graphs import read_graph
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.ops.experts.operation import ExpertsTrial
+from dflash_trt.ops.experts.operation import ExpertsProblem
 from dflash_trt.ops.operation import TRITON
-from dflash_trt.runtime.loading import Models
-from dflash_trt.verify import reference
 from tests.support.driving import Driver, assert_is_the_targets, target_results
-from tests.support.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, rehash, torch_models
+from tests.support.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, models_of, recorded, rehash, torch_models
 from tests.support.serving import serving
 from tests.support.stand_ins import cuda
 
@@ -27,15 +25,15 @@ PROMPT = recorded(NAME)[-1]["prompt_ids"]
 def test_quantised_experts_agree_on_every_path(exported, monkeypatch, kind):
     """Export itself holds the expanded weights against Transformers."""
     bundle = Bundle.open(exported(NAME, quantize=kind))
-    expected = target_results(Models.open(bundle, "torch"), PROMPT)
+    expected = target_results(models_of(bundle, "torch"), PROMPT)
     monkeypatch.setattr(pytorch, "MOST_EXPANDED_BYTES", 0)
     for backend in ("onnxruntime", "torch"):
-        torch.testing.assert_close(target_results(Models.open(bundle, backend), PROMPT), expected, atol=2e-3, rtol=1e-3)
+        torch.testing.assert_close(target_results(models_of(bundle, backend), PROMPT), expected, atol=2e-3, rtol=1e-3)
 
 
 def test_the_kernel_gives_the_recorded_rounds(monkeypatch):
     pytest.importorskip("triton")
-    cuda.enable_kernels(monkeypatch, only=ExpertsTrial)  # the other kernels have tests of their own
+    cuda.enable_kernels(monkeypatch, only=ExpertsProblem)  # the other kernels have tests of their own
     models, row = torch_models(REFERENCE / NAME), recorded(NAME)[0]
     experts = models.backend.modules["target"].layers[0].mlp.experts
     assert experts.gate_up_proj.candidate == experts.down_proj.candidate == TRITON
@@ -44,7 +42,7 @@ def test_the_kernel_gives_the_recorded_rounds(monkeypatch):
 
 
 def test_export_streams_large_stacks_of_experts(tmp_path, monkeypatch, run):
-    monkeypatch.setattr(reference, "LARGE_WEIGHT", 1000)
+    monkeypatch.setattr("dflash_trt.models.layers.weighted.LARGE_WEIGHT", 1000)
     folder = export_bundle(REFERENCE / NAME / "target", REFERENCE / NAME / "drafter", tmp_path / "b", dtype="float32")
     assert "stored results are from Transformers" in run("verify", folder).output
 
@@ -134,5 +132,5 @@ def test_shares_that_do_not_add_up_and_a_dense_layer(tmp_path):
     oracle = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(pair / "target", initializer_range=0.2)).eval()
     oracle.save_pretrained(pair / "target")
     assert oracle.config.norm_topk_prob is False
-    models = Models.open(Bundle.open(export_bundle(pair / "target", None, pair / "b", dtype="float32")))
+    models = models_of(export_bundle(pair / "target", None, pair / "b", dtype="float32"))
     assert_is_the_targets(oracle, Driver(models).answer(PROMPT, logprobs=0))

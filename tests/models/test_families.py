@@ -9,9 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from dflash_trt import DFlashError, build_engines, export_bundle
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.checkpoints.config import Config, target_settings
-from dflash_trt.runtime.loading import Models
 from tests.support.driving import Driver, assert_is_the_targets, assert_the_next_turn_continues
-from tests.support.pairs import REFERENCE, WITH_WINDOWS, copy_pair, edit_json, recorded, torch_models
+from tests.support.pairs import REFERENCE, SPARSE, WITH_WINDOWS, copy_pair, edit_json, models_of, recorded, torch_models
 
 PROMPT = recorded("gemma4")[-1]["prompt_ids"]
 SIZES = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "eos_token_id": 258}
@@ -44,7 +43,7 @@ def test_a_random_target_equals_transformers(tmp_path, family, fields):
 
     bundle = Bundle.open(export_bundle(target, None, tmp_path / "b", dtype="float32"))
     for backend in ("onnxruntime", "torch"):
-        assert_is_the_targets(oracle, Driver(Models.open(bundle, backend)).answer(PROMPT, limit=12, logprobs=0))
+        assert_is_the_targets(oracle, Driver(models_of(bundle, backend)).answer(PROMPT, limit=12, logprobs=0))
 
 
 def test_gemmas_drafter_takes_the_targets_embedding_scale(tmp_path):
@@ -58,7 +57,7 @@ def test_the_next_turn_continues_from_rings_beside_sinks():
     assert_the_next_turn_continues(torch_models(REFERENCE / "gpt_oss"), oracle, PROMPT, [7, 8, 9], "limit")
 
 
-@pytest.mark.parametrize("name", WITH_WINDOWS)
+@pytest.mark.parametrize("name", [*WITH_WINDOWS, SPARSE])
 def test_verify_bench_and_train(exported, run, tmp_path, name):
     folder, prompts = exported(name), REFERENCE / name / "expected.jsonl"
     assert "stored results are from Transformers" in run("verify", folder).stdout

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from dflash_trt import DFlashError, Options, build_engines, export_bundle, load
-from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.cache.holdings import whole_blocks
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export.pair import Pair
 from dflash_trt.ops.delta import commit
-from dflash_trt.runtime.loading import Models
 from dflash_trt.train.teacher import Teacher
 from tests.support.driving import (
     Cycling,
@@ -26,7 +25,7 @@ from tests.support.driving import (
     state_of,
 )
 from tests.support.effort import examples
-from tests.support.pairs import HYBRID, REFERENCE, copy_pair, edit_json, edit_tensors, recorded, torch_models
+from tests.support.pairs import HYBRID, REFERENCE, copy_pair, edit_json, edit_tensors, models_of, recorded, torch_models
 from tests.support.stand_ins import tensorrt, trtllm
 
 PAIR = REFERENCE / HYBRID
@@ -43,7 +42,7 @@ def oracle():
 def models(request, exported):
     if request.param.endswith("limits"):
         return torch_models(PAIR, slots=3, gpu_limits=True)
-    return Models.open(Bundle.open(exported(HYBRID)), request.param, max_num_seqs=3)
+    return models_of(exported(HYBRID), request.param, max_num_seqs=3)
 
 
 @settings(max_examples=examples(8))
@@ -68,7 +67,7 @@ def test_a_turn_that_rewrites_the_last_answer_starts_from_a_saved_point(models, 
     driver = Driver(models)
     driver.answer(TEXT)
     result = driver.answer(TEXT[:-5] + TEXT[:40], logprobs=0)
-    assert result.cached_tokens == len(TEXT) - 32
+    assert result.cached_tokens == whole_blocks(len(TEXT) - 32)
     assert_is_the_targets(oracle, result)
 
 
@@ -95,7 +94,7 @@ def test_verify_finds_no_fault(exported, run, dtype, quantize):
 
 def test_verify_in_half_precision_finds_a_commit_that_loses_the_memory(exported, run, monkeypatch):
     folder = exported(HYBRID, "float16", quantize=None)
-    monkeypatch.setattr(commit, "_write_memory", lambda *_: None)
+    monkeypatch.setattr(commit, "_write_ssm_state", lambda *_: None)
     assert "taps off by" in run("verify", folder, status=1).output
 
 
@@ -169,8 +168,7 @@ def test_tensorrt_llm_refuses_it(own_bundle, monkeypatch):
         build_engines(own_bundle(HYBRID, dtype="float16", quantize=None), target_backend="trtllm")
 
 
-@pytest.mark.exhaustive
 def test_it_builds_with_tensorrt_rtx(exported, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    folder = shutil.copytree(exported(HYBRID, "float16", quantize=None), tmp_path / "bundle")
+    folder = shutil.copytree(exported(HYBRID, "bfloat16", quantize="int4"), tmp_path / "bundle")
     assert (build_engines(folder, sm=89, max_num_seqs=2) / "target.engine").exists()

@@ -56,7 +56,7 @@ def test_pooled_chains_give_the_recorded_rounds_and_sampled_trees_the_same_text(
     driver.decoder.drafter.exact_chains = False
     assert driver.answer(row["prompt_ids"], limit=48).rounds[: len(row["rounds"])] == row["rounds"]
     assert Driver(models, Plan(12, True, True)).answer(row["prompt_ids"], **sampled).token_ids == expected
-    assert not models.backend.runner.failed
+    assert not models.backend.runner.failed_stages
 
 
 @pytest.mark.parametrize("kind", ["gated", "rnn"])

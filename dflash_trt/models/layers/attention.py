@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -12,26 +11,30 @@ from dflash_trt.models.layers.linear import FusedLinear, Linear
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.layers.rope import Rotation
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.models.state import Cache, PagedCache, Ring, Stateful, attention_state
+from dflash_trt.models.state import Cache, GroupKeys, History, PagedCache, Ring, Stateful
 from dflash_trt.ops.attention import attention, launches
 from dflash_trt.ops.attention.attention import Rows
 from dflash_trt.ops.attention.layout import AttentionSpec, Layout, tree_layout
-from dflash_trt.ops.attention.operation import AttentionTrial
-from dflash_trt.ops.operation import TORCH, Operating
+from dflash_trt.ops.attention.operation import AttentionProblem, kv_inject_by
+from dflash_trt.ops.operation import TORCH, TunedLayer
+from dflash_trt.ops.tree.layout import Lineage
 
 Shared = TypeVar("Shared")
 
 
-class Attention(Stateful, Operating):
-    """All but the query, key and value projections, which targets and drafters fuse differently."""
+class Attention(Stateful, TunedLayer):
+    """Attention without the query, key and value projections, which targets and drafters fuse differently."""
 
     state: Cache | Ring
     has_sinks = False
+    chosen_rows = 0  # that each query attends to, if attention is sparse
+    looks_ahead = False  # whether a picture's rows see each other
 
     def __init__(self, settings: StackSettings, window: int | None) -> None:
         super().__init__()
-        self.state, self.window = attention_state(settings, window), window
-        self.head_size, self.rotary_size = settings.head_size, settings.rotary_size
+        heads: dict[str, Any] = {"kv_heads": settings.kv_heads, "head_size": settings.head_size}
+        self.state = Cache(**heads) if window is None else Ring(**heads, window=window)
+        self.window, self.head_size, self.rotary_size = window, settings.head_size, settings.rotary_size
         self.scale = settings.attention_scale or settings.head_size**-0.5
         self.query_size, self.key_size = settings.heads * self.head_size, settings.kv_heads * self.head_size
         self.q_norm = RMSNorm(self.head_size, settings.norm_epsilon, settings.norm_offset) if settings.qk_norm else None
@@ -42,15 +45,16 @@ class Attention(Stateful, Operating):
     def spec(self) -> AttentionSpec:
         epsilon = self.k_norm.epsilon if self.k_norm else 0.0
         spec = AttentionSpec(epsilon, self.scale, self.window or 0, isinstance(self.state, Ring), self.has_sinks)
+        spec = replace(spec, chosen=self.chosen_rows, looks_ahead=self.looks_ahead)
         return replace(spec, paged=True, rounded=self.state.rounded) if isinstance(self.state, PagedCache) else spec
 
     @property
-    def trial(self) -> AttentionTrial:
+    def problem(self) -> AttentionProblem:
         heads = self.query_size // self.head_size
-        return AttentionTrial(self.spec, heads, self.state.kv_heads, self.head_size, self.rotary_size)
+        return AttentionProblem(self.spec, heads, self.state.kv_heads, self.head_size, self.rotary_size)
 
     def by_head(self, projected: Tensor) -> Tensor:
-        """[B, S, heads * d] -> [B, S, heads, d]."""
+        """Split [B, S, heads * d] into [B, S, heads, d]."""
         return projected.unflatten(2, (projected.shape[2] // self.head_size, self.head_size))
 
     def queries(self, projected: Tensor, rotation: Rotation) -> Rows:
@@ -67,8 +71,8 @@ class Attention(Stateful, Operating):
     def write_and_attend(
         self, queries: Rows, keys: Rows, value: Tensor, layout: Layout, state: Iterator[Tensor]
     ) -> Tensor:
-        """Gives [B, Q, heads * d]."""
-        inject = (attention if self.candidate == TORCH else launches).kv_inject
+        """Write a step's keys and value into the caches, and attend with the queries. Gives [B, Q, heads * d]."""
+        inject = kv_inject_by(self.candidate)
         caches, first_row = self._caches(state), self.spec.first_row(layout.position)
         return inject(self.spec, caches, keys, self.by_head(value), first_row, queries, layout).flatten(2)
 
@@ -87,26 +91,37 @@ class Step:
     rotation: Rotation
     full_rotation: Rotation | None = None  # for the layers without a window, if they have their own
     updates: list[Tensor] = field(default_factory=list)  # each [B, S, n], added by the recurrent layers in turn
+    placement: Tensor | None = None
     room_for_updates: Tensor | None = None  # [B, S, U], if they are to be written side by side
+    committed: int | None = None  # as in `Layout`
+    noted: dict[History | GroupKeys, list[Tensor]] = field(default_factory=dict)  # each [B, S, width], by its state
+    group_rotation: Rotation | None = None  # at the start of the group that each row would end
     _shared: dict[object, Any] = field(default_factory=dict)
 
     def shared(self, key: object, make: Callable[[], Shared]) -> Shared:
-        """What the first layer to ask for it makes, and the others reuse."""
+        """Give the step's value for `key`. The first layer to ask for it makes it, and the others reuse it."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
 
+    @property
+    def lineage(self) -> Lineage:
+        return self.shared(Lineage, lambda: Lineage(self.depth, self.ancestors))
+
+    def note(self, state: History | GroupKeys, rows: Tensor) -> None:
+        self.noted.setdefault(state, []).append(rows)
+
     def next_update(self, width: int) -> Tensor | None:
-        """Its place in that room."""
+        """Give the next recurrent layer's place in `room_for_updates`, or None if there is no such room."""
         room = self.room_for_updates
         return None if room is None else room.narrow(2, len(self.updates) * width, width)
 
-    def rotation_for(self, window: int | None) -> Rotation:
-        return self.full_rotation if self.full_rotation and window is None else self.rotation
-
     def layout(self, spec: AttentionSpec) -> Layout:
-        make = partial(tree_layout, spec, self.position, self.depth, self.ancestors, self.span)
-        return self.shared((spec.ring, spec.window), make)
+        def make() -> Layout:
+            layout = tree_layout(spec, self.position, self.depth, self.ancestors, self.span, self.placement)
+            return replace(layout, committed=self.committed)
+
+        return self.shared((spec.ring, spec.window, spec.looks_ahead), make)
 
 
 class SelfAttention(Attention):
@@ -123,7 +138,16 @@ class SelfAttention(Attention):
         query, key, value = self.qkv_proj.parts(x)
         return self.o_proj(self.attend(query, key, value, step, state))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
-        """Each is [B, S, its heads * d], and so is the result."""
-        rotation, layout = step.rotation_for(self.window), step.layout(self.spec)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        step: Step,
+        state: Iterator[Tensor],
+        layout: Layout | None = None,
+    ) -> Tensor:
+        """Attend with the projected query, key and value. Each is [B, S, its heads * d], and so is the result."""
+        rotation = step.full_rotation if step.full_rotation and self.window is None else step.rotation
+        layout = layout or step.layout(self.spec)
         return self.write_and_attend(self.queries(query, rotation), self.keys(key, rotation), value, layout, state)

@@ -23,7 +23,7 @@ class LayerMask(Record):
     window: Positions | None
 
     def narrow(self, visible: Tensor, distance: Tensor) -> Tensor:
-        """What the layer sees of `visible`, given each query's position less each key's."""
+        """Narrow `visible` to what the layer sees, given each query's position less each key's."""
         if self.causal:
             visible = visible & (distance >= 0)
         if self.window is not None:

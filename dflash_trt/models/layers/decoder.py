@@ -4,34 +4,39 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dflash_trt.models.layers.experts import RoutedMlp
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import RMSNorm
 from dflash_trt.models.settings import StackSettings
-from dflash_trt.ops.rank_sum.rank_sum import RankSum
+from dflash_trt.ops.all_reduce.all_reduce import AllReduce
 
 
-class DecoderLayer(nn.Module):
+class RepeatedLayer(nn.Module):
+    """A layer that takes hidden states first and gives new ones. Export traces only one of those that are alike."""
+
+
+class DecoderLayer(RepeatedLayer):
     def __init__(self, settings: StackSettings, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
         self.self_attn = attention
         self.post_attention_layernorm = RMSNorm(settings.hidden_size, settings.norm_epsilon, settings.norm_offset)
         self.mlp = mlp
-        self.summed = RankSum(settings.ranks)
+        self.summed = AllReduce(settings.ranks)
 
     def forward(self, hidden: Tensor, *context: Any) -> Tensor:
-        """hidden [B, S, H]. The `context` is for the attention."""
+        """Run the layer on hidden [B, S, H]. The `context` is for the attention."""
         return self.finish(hidden, self.summed(self.self_attn(self.input_layernorm(hidden), *context)))
 
     def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
         normed, hidden = self.post_attention_layernorm.of_sum(hidden, attended)
-        if isinstance(self.mlp, Mlp) and self.summed.ranks == 1:
+        if isinstance(self.mlp, Mlp | RoutedMlp) and self.summed.ranks == 1:
             return self.mlp.added_to(hidden, normed)
         return hidden + self.summed(self.mlp(normed))
 
 
 class SandwichLayer(DecoderLayer):
-    """Attention and the feed-forward block each have a norm after them too, as in Gemma."""
+    """A decoder layer with a norm after attention and after the feed-forward block too, as in Gemma."""
 
     def __init__(self, settings: StackSettings, attention: nn.Module, mlp: nn.Module, later_epsilon: float) -> None:
         super().__init__(settings, attention, mlp)

@@ -7,19 +7,22 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dflash_trt.models.layers.weighted import Source, Weighted
-from dflash_trt.ops.operation import TRITON, Operating, Trial
-from dflash_trt.ops.product import launches
-from dflash_trt.ops.product.library import Reordered
-from dflash_trt.ops.product.operation import ProductTrial
-from dflash_trt.ops.product.product import held_for, packed_product
+from dflash_trt.models.layers.weighted import InFloat32, Source, Weighted
+from dflash_trt.ops.gemm import launches
+from dflash_trt.ops.gemm.gemm import held_for, quantized_gemm
+from dflash_trt.ops.gemm.library import Reordered
+from dflash_trt.ops.gemm.operation import GemmProblem
+from dflash_trt.ops.operation import TRITON, Problem, TunedLayer
 from dflash_trt.quant import rounding
+from dflash_trt.quant.kinds import INT4, INT8
 from dflash_trt.quant.packed import MatrixFormat, Packed
 
 
-class Linear(nn.Linear, Weighted, Operating):
+class Linear(nn.Linear, Weighted, TunedLayer):
     may_be_quantised = True
     came_as: MatrixFormat | None = None  # how the checkpoint holds it, if that is quantised
+    input_scale: float | None = None  # that the checkpoint states for rounding the inputs
+    rounded_to: str | None = None  # without `--quantize`, unless it came quantised
     held_as: MatrixFormat | None = None  # how a backend is to keep it, if that is packed
     packed: Packed | Reordered | None = None
     experts: int | None = None  # if it is a stack of their matrices
@@ -28,45 +31,60 @@ class Linear(nn.Linear, Weighted, Operating):
         super().__init__(inputs, outputs, bias)
 
     @property
-    def trial(self) -> Trial | None:
-        return ProductTrial(self.held_as, self.out_features, self.in_features) if self.held_as else None
+    def problem(self) -> Problem | None:
+        if self.held_as is None:
+            return None
+        return GemmProblem(self.held_as, self.out_features, self.in_features, bool(self.input_scale))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.packed is None:
             return super().forward(x)
-        product = packed_product(x, self.packed, self.candidate)
+        product = quantized_gemm(x, self.packed, self.candidate)
         return product if self.bias is None else product + self.bias
 
     def added_to(self, total: Tensor, x: Tensor) -> Tensor:
-        """`total + self(x)`, in one launch if our kernel does the product."""
+        """Give `total + self(x)`, in one launch if our kernel does the GEMM."""
         if isinstance(self.packed, Packed) and self.candidate == TRITON and self.bias is None:
-            return launches.product(x, self.packed, total)
+            return launches.gemm(x, self.packed, total)
         return total + self(x)
 
     def keeps_its_codes(self, quantize: str | None) -> bool:
         """Whether the checkpoint's codes go into a bundle that is exported with that `--quantize`."""
         if self.came_as is None or not self.may_be_quantised:
             return False
-        return rounding.keeps_its_codes(self.came_as, quantize, self.in_features)
+        if quantize is None or self.came_as.kind == INT4.name:  # every device runs int4, so that is never recoded
+            return True
+        return self.came_as == rounding.rounded_format(quantize, self.in_features)
 
     def format(self, quantize: str | None) -> MatrixFormat | None:
-        """In such a bundle."""
+        """Give the matrix's quantised format, if any, in a bundle that is exported with that `--quantize`."""
         if self.keeps_its_codes(quantize):
             return self.came_as
-        return rounding.rounded_format(quantize, self.in_features) if quantize and self.may_be_quantised else None
+        kind = quantize or self.rounded_to
+        return rounding.rounded_format(kind, self.in_features) if kind and self.may_be_quantised else None
 
     def pack(self, matrix: Packed) -> None:
         """Hold a quantised matrix in place of the weight."""
         del self.weight
-        self.packed = held_for(self.candidate, matrix, self.experts)
+        self.packed = held_for(self.candidate, matrix, self.experts, self.input_scale)
 
     def reset_parameters(self) -> None:
-        """The weight is left empty, since a checkpoint or the trainer always fills it."""
+        """Zero the bias. The weight is left empty, since a checkpoint or the trainer always fills it."""
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
 
-class ExactLinear(Linear):
+class FineLinear(Linear):
+    """A matrix that is too large to stay exact and matters too much for 4 bits. Any rounding makes it int8."""
+
+    def keeps_its_codes(self, quantize: str | None) -> bool:
+        return self.came_as == rounding.rounded_format(INT8.name, self.in_features)
+
+    def format(self, quantize: str | None) -> MatrixFormat | None:
+        return super().format(INT8.name if quantize or self.rounded_to else None)
+
+
+class ExactLinear(Linear, InFloat32):
     """A small matrix whose errors would matter most, such as a router's. It is never rounded, and gives float32."""
 
     may_be_quantised = False
@@ -82,9 +100,6 @@ class ExactLinear(Linear):
         if torch.equal((narrowed := self.weight.to(dtype)).float(), self.weight):
             self.weight.data = narrowed
 
-    def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32
-
 
 @dataclass(frozen=True)
 class ByHead:
@@ -95,7 +110,7 @@ class ByHead:
     order: tuple[int, ...]  # of the sections within a head
 
     def arranged(self, sections: list[int], stored: Tensor) -> Tensor:
-        parts = stored.unflatten(0, (self.heads, -1)).split([sections[own] // self.heads for own in self.order], dim=1)
+        parts = stored.unflatten(0, (self.heads, -1)).split([sections[i] // self.heads for i in self.order], dim=1)
         return torch.cat([parts[self.order.index(section)].flatten(0, 1) for section in range(len(sections))])
 
 
@@ -105,7 +120,7 @@ class FusedLinear(Linear):
     stored_as: ByHead | None = None
 
     def __init__(self, inputs: int, outputs: dict[str, int], bias: bool = False, sections: Sequence[int] = ()) -> None:
-        """`sections` are the runs of outputs that each have all the heads, if a projection holds several."""
+        """Fuse `outputs`. `sections` are the runs of them that each have all heads, if a projection holds several."""
         super().__init__(inputs, sum(outputs.values()), bias)
         self.outputs, self._sections = outputs, list(sections or outputs.values())
 
@@ -128,12 +143,12 @@ class Head(nn.Module):
         self.lm_head = Linear(hidden_size, vocab_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """hidden [N, H] -> float32 logits [N, V]."""
+        """Turn hidden [N, H] into float32 logits [N, V]."""
         return self.lm_head(hidden).float()
 
 
 def matrices(model: nn.Module) -> dict[str, Linear]:
-    """Those that may be quantised, by their paths."""
+    """Give the model's matrices that may be quantised, by their paths."""
     return {
         name: module for name, module in model.named_modules() if isinstance(module, Linear) and module.may_be_quantised
     }

@@ -5,18 +5,18 @@ from torch import Tensor, nn
 from dflash_trt.models.layers.linear import FusedLinear, Linear
 from dflash_trt.models.settings import StackSettings
 from dflash_trt.ops.gate.gate import GateSpec, gated
-from dflash_trt.ops.gate.operation import GateTrial
-from dflash_trt.ops.operation import TORCH, Operating
+from dflash_trt.ops.gate.operation import GateProblem
+from dflash_trt.ops.operation import TORCH, TunedLayer
 
 
-class Gate(Operating):
+class Gate(TunedLayer):
     def __init__(self, spec: GateSpec) -> None:
         super().__init__()
         self.spec = spec
 
     @property
-    def trial(self) -> GateTrial:
-        return GateTrial(self.spec)
+    def problem(self) -> GateProblem:
+        return GateProblem(self.spec)
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
         return gated(self.spec, gate, value, self.candidate != TORCH)

@@ -15,15 +15,18 @@ from dflash_trt.models.layers.experts import Experts
 from dflash_trt.models.layers.linear import ExactLinear
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.layers.norm import FixedNorm, RMSNorm
-from dflash_trt.models.layers.weighted import Weighted
+from dflash_trt.models.layers.weighted import InFloat32
 from dflash_trt.models.settings import Factor, HeadCount, HeadSize, Positions, StackSettings, Width
-from dflash_trt.models.shares import Divider
+from dflash_trt.models.shards import Divider
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.models.targets.gemma4_tower import GemmaTower, UnifiedTower
+from dflash_trt.models.tower import TowerSettings
+from dflash_trt.ops.experts.mixing import Addends
 from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
 class ProportionalRope(Foreign):
-    """Every pair of values keeps the frequency that it has in a whole head, but only the first pairs turn."""
+    """RoPE in which every pair of values keeps the frequency that it has in a whole head, but only the first turn."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -47,7 +50,6 @@ class Gemma4Config(SlidingConfig):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     max_position_embeddings: Positions = 131072
     sliding_window: Positions = 512
-    attention_bias: bool = False
     attention_k_eq_v: bool = False
     use_bidirectional_attention: Literal["vision"] | None = None
     tie_word_embeddings: bool = True
@@ -93,14 +95,14 @@ class Gemma4Config(SlidingConfig):
         return (layer + 1) % 6 != 0 and layer + 1 < self.num_hidden_layers
 
     def _heads_of(self, layer: int) -> tuple[int, int]:
-        """The head size and the number of KV heads."""
-        own = HeadsOfALayer()
+        """Give a layer's head size and its number of KV heads."""
+        given = HeadsOfALayer()
         if self.per_layer_config is not None:
-            own = {key.lstrip("0") or "0": heads for key, heads in self.per_layer_config.items()}.get(str(layer), own)
+            given = {k.lstrip("0") or "0": heads for k, heads in self.per_layer_config.items()}.get(str(layer), given)
         elif not self.windows()[layer]:
             kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
-            own = HeadsOfALayer(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
-        return own.head_dim or self.head_dim, own.num_key_value_heads or self.num_key_value_heads
+            given = HeadsOfALayer(head_dim=self.global_head_dim, num_key_value_heads=kv_heads)
+        return given.head_dim or self.head_dim, given.num_key_value_heads or self.num_key_value_heads
 
     def full_attention(self) -> "FullAttention":
         head_size, kv_heads = self._heads_of(self.num_hidden_layers - 1)
@@ -131,14 +133,14 @@ class NormedValueAttention(SelfAttention):
         self.v_norm = FixedNorm(self.head_size, settings.norm_epsilon)
 
     def forward(self, x: Tensor, step: Step, state: Iterator[Tensor]) -> Tensor:
-        query, key, *own_value = self.qkv_proj.parts(x)
-        value = self.v_norm(self.by_head(own_value[0] if own_value else key)).flatten(2)
+        query, key, *projected = self.qkv_proj.parts(x)
+        value = self.v_norm(self.by_head(projected[0] if projected else key)).flatten(2)
         # The kernel takes keys that are laid out like the values.
         return self.o_proj(self.attend(query, key.contiguous(), value, step, state))
 
 
 class KeysAsValuesAttention(NormedValueAttention):
-    """One projection serves for both. They are normed apart and only keys are turned, so both are still cached."""
+    """Attention that projects keys and values as one. Both are cached, since their norms differ and only keys turn."""
 
     def projections(self) -> dict[str, int]:
         return {"q_proj": self.query_size, "k_proj": self.key_size}
@@ -153,7 +155,7 @@ class Gemma4Layer(SandwichLayer):
         return super().finish(hidden, attended) * self.layer_scalar
 
 
-class Router(Weighted):
+class Router(InFloat32):
     def __init__(self, settings: StackSettings, experts: int) -> None:
         super().__init__()
         size = settings.hidden_size
@@ -163,12 +165,9 @@ class Router(Weighted):
     def forward(self, rows: Tensor) -> Tensor:
         return self.proj(self.norm(rows.float()) * self.scale)
 
-    def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32
-
 
 class LayerWithExperts(Gemma4Layer):
-    """The experts work beside the dense block, and not in its place."""
+    """A layer whose experts work beside the dense block, and not in its place."""
 
     def __init__(self, settings: "Gemma4", attention: nn.Module, sizes: ExpertSizes) -> None:
         super().__init__(settings, attention)
@@ -180,20 +179,25 @@ class LayerWithExperts(Gemma4Layer):
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, 1)
-        best, chosen = self.router(rows).topk(self.experts.sizes.chosen)
-        shares = best.softmax(-1) * self.router.per_expert_scale[chosen]
-        routed = self.experts(self.pre_feedforward_layernorm_2(rows), chosen, shares)
+        choices, best = self.experts.choose(self.router(rows))
+        shares = best.softmax(-1) * self.router.per_expert_scale[choices.chosen]
+        routed = self.experts(self.pre_feedforward_layernorm_2(rows), choices, shares, False, Addends())
         dense, routed = self.summed.both(self.mlp(self.pre_feedforward_layernorm(hidden)), routed.view_as(hidden))
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
 
 
 class Gemma4(TargetSettings):
-    architecture = "Gemma4ForConditionalGeneration"
+    architectures: ClassVar[dict[str, str]] = {
+        "gemma4": "Gemma4ForConditionalGeneration",
+        "gemma4_text": "Gemma4ForCausalLM",
+    }
     config_class: ClassVar[type[StackConfig]] = Gemma4Config
     activation = "gelu"
     unused_prefixes = ("model.vision_", "model.embed_vision.", "model.audio_", "model.embed_audio.")
     renamed: ClassVar[dict[str, str]] = {".moe.experts.": ".experts."}  # as some quantisers have them
+    tower_class: ClassVar[type[TowerSettings]] = GemmaTower
 
+    tower: GemmaTower | None = None
     full_attention: FullAttention
     keys_are_values: bool  # in the layers of full attention
 
@@ -201,9 +205,6 @@ class Gemma4(TargetSettings):
     def fields_from(cls, config: Gemma4Config) -> dict[str, Any]:
         return {
             "qk_norm": True,
-            "qkv_bias": config.attention_bias,
-            "output_bias": config.attention_bias,
-            "tied": config.tie_word_embeddings,
             "windows": config.windows(),
             "experts": config.expert_sizes(),
             "attention_scale": 1.0,
@@ -220,6 +221,9 @@ class Gemma4(TargetSettings):
             attention = (KeysAsValuesAttention if self.keys_are_values else NormedValueAttention)(
                 self.full_layers(), None
             )
+        attention.looks_ahead = bool(
+            self.tower and self.tower.is_bidirectional and (window or self.tower.is_seen_whole)
+        )
         return LayerWithExperts(self, attention, self.experts) if self.experts else Gemma4Layer(self, attention)
 
     def full_layers(self) -> StackSettings:
@@ -233,18 +237,18 @@ class Gemma4(TargetSettings):
         return {"input_embedding_scale": self.embedding_scale}
 
 
-class Gemma4Text(Gemma4):
-    """The text model saved by itself."""
-
-    architecture = "Gemma4ForCausalLM"
-
-
 class Gemma4Unified(Gemma4):
     """The 12B, whose text model is the same."""
 
-    architecture = "Gemma4UnifiedForConditionalGeneration"
+    architectures: ClassVar[dict[str, str]] = {
+        "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+        "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
+    }
     config_class = Gemma4UnifiedConfig
+    tower_class = UnifiedTower
+    renamed: ClassVar[dict[str, str]] = {
+        "model.vision_embedder.": "model.embed_vision.",
+        "embed_vision.embedding_projection": "embed_vision.multimodal_embedder.embedding_projection",
+    }
 
-
-class Gemma4UnifiedText(Gemma4Unified):
-    architecture = "Gemma4UnifiedForCausalLM"
+    tower: UnifiedTower | None = None

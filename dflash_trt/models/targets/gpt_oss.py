@@ -1,7 +1,7 @@
 """gpt-oss: experts with biases and a clamped gate, and attention with sinks, over a window in every second layer."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, model_validator
@@ -12,7 +12,7 @@ from dflash_trt.models.layers.attention import SelfAttention
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.experts import RoutedMlp
 from dflash_trt.models.layers.rope import Rotation
-from dflash_trt.models.layers.weighted import Weighted
+from dflash_trt.models.layers.weighted import InFloat32
 from dflash_trt.models.settings import Factor, HeadCount, HeadSize, Positions, StackSettings, Width
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.ops.attention.attention import Rows
@@ -30,7 +30,6 @@ class GptOssConfig(ExpertsConfig, SlidingConfig):
     rms_norm_eps: float = Field(1e-5, ge=1e-20, le=1)
     sliding_window: Positions = 128
     attention_bias: bool = True
-    tie_word_embeddings: bool = False
     num_experts_per_tok: int = Field(4, ge=1)
     moe_intermediate_size: Width = Field(validation_alias="intermediate_size")
     swiglu_alpha: Factor = 1.702
@@ -46,8 +45,8 @@ class GptOssConfig(ExpertsConfig, SlidingConfig):
         return layer % 2 == 0
 
 
-class SinkAttention(SelfAttention, Weighted):
-    """Each head has a score that stands for no key. It takes its share of the softmax, and adds nothing."""
+class SinkAttention(SelfAttention, InFloat32):
+    """Attention in which each head has a score for no key, which takes its share of the softmax and adds nothing."""
 
     has_sinks = True
 
@@ -58,12 +57,9 @@ class SinkAttention(SelfAttention, Weighted):
     def queries(self, projected: Tensor, rotation: Rotation) -> Rows:
         return replace(super().queries(projected, rotation), sinks=self.sinks)
 
-    def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32
-
 
 class GptOss(TargetSettings):
-    architecture = "GptOssForCausalLM"
+    architectures: ClassVar[dict[str, str]] = {"gpt_oss": "GptOssForCausalLM"}
     config_class = GptOssConfig
     stores_experts_transposed = True
 
@@ -73,9 +69,6 @@ class GptOss(TargetSettings):
     def fields_from(cls, config: GptOssConfig) -> dict[str, Any]:
         gate = {"activation": "clamped", "alpha": config.swiglu_alpha, "limit": config.swiglu_limit}
         return {
-            "qkv_bias": config.attention_bias,
-            "output_bias": config.attention_bias,
-            "tied": config.tie_word_embeddings,
             "windows": config.windows(),
             "experts": config.expert_sizes().model_copy(update=gate),
             "intermediate_size": config.num_experts_per_tok * config.intermediate_size,  # what one token goes through

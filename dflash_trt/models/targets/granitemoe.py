@@ -18,8 +18,6 @@ class GraniteMoeConfig(ExpertsConfig, StackConfig):
     max_position_embeddings: Positions = 2048
     num_experts_per_tok: int = Field(2, ge=1)
     moe_intermediate_size: Width = Field(validation_alias="intermediate_size")
-    attention_bias: bool = False
-    tie_word_embeddings: bool = False
     embedding_multiplier: Factor = 1.0
     attention_multiplier: Factor = 1.0
     residual_multiplier: Factor = 1.0
@@ -37,7 +35,7 @@ class DampedLayer(DecoderLayer):
 
 
 class GraniteMoe(TargetSettings):
-    architecture = "GraniteMoeForCausalLM"
+    architectures: ClassVar[dict[str, str]] = {"granitemoe": "GraniteMoeForCausalLM"}
     config_class = GraniteMoeConfig
     renamed: ClassVar[dict[str, str]] = {
         "input_linear.weight": "experts.gate_up_proj",
@@ -51,9 +49,6 @@ class GraniteMoe(TargetSettings):
     @classmethod
     def fields_from(cls, config: GraniteMoeConfig) -> dict[str, Any]:
         return {
-            "qkv_bias": config.attention_bias,
-            "output_bias": config.attention_bias,
-            "tied": config.tie_word_embeddings,
             "experts": config.expert_sizes(),
             "intermediate_size": config.num_experts_per_tok * config.intermediate_size,  # what one token goes through
             "embedding_scale": config.embedding_multiplier,

@@ -1,7 +1,7 @@
 """Muse Glimmer: gated attention over windows, and every fourth layer over everything with no RoPE."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from torch import Tensor, nn
@@ -24,7 +24,6 @@ class MuseGlimmerConfig(SlidingConfig):
     post_norm_eps: float = Field(1e-8, ge=1e-20, le=1)
     sliding_window: Positions = 2048
     attention_bias: Literal[False] = False
-    tie_word_embeddings: bool = False
     qk_scale_factor: Factor = 3.87
     output_multiplier: Factor = 26**-0.5
     final_logit_softcapping: Factor = 20.0
@@ -56,7 +55,7 @@ class GatedAttention(SelfAttention):
 
 
 class MuseGlimmer(TargetSettings):
-    architecture = "MuseGlimmerForConditionalGeneration"
+    architectures: ClassVar[dict[str, str]] = {"muse_glimmer": "MuseGlimmerForConditionalGeneration"}
     config_class = MuseGlimmerConfig
     norm_offset = 1.0
     unused_prefixes = ("model.vision_",)
@@ -67,7 +66,6 @@ class MuseGlimmer(TargetSettings):
     @classmethod
     def fields_from(cls, config: MuseGlimmerConfig) -> dict[str, Any]:
         return {
-            "tied": config.tie_word_embeddings,
             "windows": config.windows(),
             "query_gain": config.qk_scale_factor,
             "later_norm_epsilon": config.post_norm_eps,

@@ -9,8 +9,9 @@ from dflash_trt.models.layers.experts import RoutedMlp
 from dflash_trt.models.layers.linear import ExactLinear
 from dflash_trt.models.layers.mlp import Mlp
 from dflash_trt.models.settings import HeadCount, Width
-from dflash_trt.models.shares import Divider
+from dflash_trt.models.shards import Divider
 from dflash_trt.models.targets.qwen3_5 import Qwen35, Qwen35Config
+from dflash_trt.ops.experts.mixing import Addends
 from dflash_trt.ops.experts.sizes import ExpertSizes
 
 
@@ -28,12 +29,15 @@ class WithSharedExpert(RoutedMlp):
         self.shared_expert = Mlp(settings, settings.shared_width)
         self.shared_expert_gate = ExactLinear(settings.hidden_size, 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) + self.shared_expert_gate(x).sigmoid().to(x.dtype) * self.shared_expert(x)
+    def shared(self, x: Tensor) -> Addends:
+        return Addends(self.shared_expert(x).flatten(0, 1), x.flatten(0, 1), self.shared_expert_gate.weight)
 
 
 class Qwen35Moe(Qwen35):
-    architecture = "Qwen3_5MoeForConditionalGeneration"
+    architectures: ClassVar[dict[str, str]] = {
+        "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+        "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    }
     config_class: ClassVar[type[StackConfig]] = Qwen35MoeConfig
 
     experts: ExpertSizes
@@ -54,9 +58,3 @@ class Qwen35Moe(Qwen35):
 
     def divided(self, by: Divider) -> dict[str, Any]:
         return {"shared_width": by.evenly(self.shared_width, "channels of the shared expert")} | super().divided(by)
-
-
-class Qwen35MoeText(Qwen35Moe):
-    """The text model saved by itself."""
-
-    architecture = "Qwen3_5MoeForCausalLM"

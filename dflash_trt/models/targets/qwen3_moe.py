@@ -1,9 +1,9 @@
 """Qwen3 with a mixture of experts in place of its feed-forward blocks, as in Qwen3-Coder-30B-A3B."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from dflash_trt.models.config import ExpertsConfig, StackConfig
 from dflash_trt.models.layers.attention import SelfAttention
@@ -18,8 +18,6 @@ class Qwen3MoeConfig(ExpertsConfig, StackConfig):
     ignored = ("max_window_layers", "sliding_window", "shared_expert_intermediate_size", "use_qk_norm")
 
     num_key_value_heads: HeadCount = 4
-    attention_bias: bool = False
-    tie_word_embeddings: bool = False
     use_sliding_window: Literal[False] = False
     norm_topk_prob: bool = False
     decoder_sparse_step: int = Field(1, ge=1)
@@ -30,16 +28,8 @@ class Qwen3MoeConfig(ExpertsConfig, StackConfig):
         return tuple(i for i in layers if i in self.mlp_only_layers or (i + 1) % self.decoder_sparse_step)
 
 
-class SharedAmongAll(RoutedMlp):
-    """The softmax is over all experts, so the shares of those that were not chosen are lost."""
-
-    def route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        shares, chosen = scores.softmax(-1).topk(self.experts.sizes.chosen)
-        return chosen, shares
-
-
 class Qwen3Moe(TargetSettings):
-    architecture = "Qwen3MoeForCausalLM"
+    architectures: ClassVar[dict[str, str]] = {"qwen3_moe": "Qwen3MoeForCausalLM"}
     config_class = Qwen3MoeConfig
 
     experts: ExpertSizes
@@ -50,9 +40,6 @@ class Qwen3Moe(TargetSettings):
     def fields_from(cls, config: Qwen3MoeConfig) -> dict[str, Any]:
         return {
             "qk_norm": True,
-            "qkv_bias": config.attention_bias,
-            "output_bias": config.attention_bias,
-            "tied": config.tie_word_embeddings,
             "experts": config.expert_sizes(),
             "dense_layers": config.dense_layers(),
             "shares_add_up": config.norm_topk_prob,
@@ -61,5 +48,6 @@ class Qwen3Moe(TargetSettings):
     def layer(self, index: int) -> nn.Module:
         if index in self.dense_layers:
             return super().layer(index)
-        mlp = RoutedMlp if self.shares_add_up else SharedAmongAll
-        return DecoderLayer(self, SelfAttention(self, None), mlp(self.hidden_size, self.experts))
+        mlp = RoutedMlp(self.hidden_size, self.experts)
+        mlp.shares_add_up = self.shares_add_up
+        return DecoderLayer(self, SelfAttention(self, None), mlp)

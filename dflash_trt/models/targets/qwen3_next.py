@@ -1,20 +1,19 @@
 """Qwen3-Next and Qwen3-Coder-Next: the layers of Qwen3.5 with experts, with two projections stored by key head."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 from torch import nn
 
 from dflash_trt.models.layers.delta_net import DeltaNet
 from dflash_trt.models.layers.linear import ByHead
-from dflash_trt.models.settings import HeadCount, Width
+from dflash_trt.models.settings import Width
 from dflash_trt.models.targets.qwen3_5_moe import Qwen35Moe, Qwen35MoeConfig
 
 
 class Qwen3NextConfig(Qwen35MoeConfig):
     ignored = ()
 
-    num_key_value_heads: HeadCount = 2
     num_experts_per_tok: int = Field(10, ge=1)
     moe_intermediate_size: Width = 512
     # No released model has other values.
@@ -25,8 +24,9 @@ class Qwen3NextConfig(Qwen35MoeConfig):
 
 
 class Qwen3Next(Qwen35Moe):
-    architecture = "Qwen3NextForCausalLM"
+    architectures: ClassVar[dict[str, str]] = {"qwen3_next": "Qwen3NextForCausalLM"}
     config_class = Qwen3NextConfig
+    tower_class = None
 
     def layer(self, index: int) -> nn.Module:
         layer = super().layer(index)

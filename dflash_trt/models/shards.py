@@ -1,4 +1,4 @@
-"""Dividing a target among ranks. A rank's share is a narrower model of the same family, whose results add up."""
+"""Dividing a target among ranks. A rank's shard is a narrower model of the same family, whose results add up."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Divider:
         return size // self.ranks
 
     def or_copied(self, heads: int, what: str) -> int:
-        """With more ranks than heads, neighbours each hold a copy of one."""
+        """Give the number of heads on each rank. With more ranks than heads, neighbours each hold a copy of one."""
         return 1 if self.ranks % heads == 0 else self.evenly(heads, what)
 
 
@@ -37,15 +37,15 @@ class Cut:
         )
 
 
-def cuts(whole: nn.Module, share: nn.Module, rank: int, ranks: int) -> dict[str, Cut]:
-    """For each weight that a rank does not hold as it is. The axis to cut is the one along which the shapes differ."""
+def cuts(whole: nn.Module, shard: nn.Module, rank: int, ranks: int) -> dict[str, Cut]:
+    """Give the cut of each weight that a rank does not hold as it is, along the axis on which the shapes differ."""
     found: dict[str, Cut] = {}
-    for (name, full, owner), (_, own, own_owner) in zip(owned_weights(whole), owned_weights(share), strict=True):
-        if (axis := next((axis for axis in range(full.dim()) if full.shape[axis] != own.shape[axis]), None)) is None:
+    for (name, full, owner), (_, cut, cut_owner) in zip(owned_weights(whole), owned_weights(shard), strict=True):
+        if (axis := next((axis for axis in range(full.dim()) if full.shape[axis] != cut.shape[axis]), None)) is None:
             matrix = found.get(name.removesuffix("bias") + "weight")
             found |= {name: Cut(0, slice(None), is_zero=True)} if matrix and matrix.axis == 1 and rank else {}
             continue
-        sections, parts, start = (owner.sections(full.shape[axis]), own_owner.sections(own.shape[axis])), [], 0
+        sections, parts, start = (owner.sections(full.shape[axis]), cut_owner.sections(cut.shape[axis])), [], 0
         for size, part in zip(*sections, strict=True):
             first = start + rank * size // ranks // part * part
             parts.append(torch.arange(first, first + part))
