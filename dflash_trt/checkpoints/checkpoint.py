@@ -5,31 +5,36 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeInt
-from safetensors import SafetensorError, safe_open
 
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.files import inside, read_json_object, read_text, refuse_lfs_pointer
+from dflash_trt.base.files import inside, read_json_object, read_text
+from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Foreign, checked, expecting
-from dflash_trt.checkpoints.config import Config
+from dflash_trt.checkpoints.config import Config, target_settings
+from dflash_trt.checkpoints.tensor_file import StoredTensor, stored_tensors
+from dflash_trt.models.drafters.mtp import MTP
 from dflash_trt.quant.stated import stated_quantization
 from dflash_trt.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
 SHORTLIST, MASK_EMBEDDING = "shortlist.json", "mask_embedding.pt"
 MODELOPT_CONFIG = "hf_quant_config.json"
+PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+PROCESSORS_TEMPLATE = "chat_template.json"
 MAX_TOKENIZER_BYTES = 256 << 20
-REOPEN_AFTER_BYTES = 64 << 20
 _TOKENIZER_FILES = [
     *("tokenizer.json", "vocab.json", "tokenizer.model", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("tokenizer_config.json", "chat_template.jinja", "config.json"),
 ]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+COMPAT_TOKENIZER = "tokenizer-compat"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -43,14 +48,12 @@ class _Stops(Foreign):
     )
 
 
+class _Template(Foreign):
+    chat_template: str
+
+
 class _Shortlist(Foreign):
     token_ids: list[NonNegativeInt] = Field(min_length=1)
-
-
-class _Entry(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    type: str
 
 
 def is_hub_id(source: str | Path) -> bool:
@@ -58,7 +61,7 @@ def is_hub_id(source: str | Path) -> bool:
 
 
 class Checkpoint:
-    """Opening one reads only its config, so that a refusal comes before any large download."""
+    """A model's files. Opening reads only the config, so that a refusal comes before any large download."""
 
     def __init__(self, source: str | Path, revision: str | None = None) -> None:
         self.source = str(source)
@@ -84,22 +87,35 @@ class Checkpoint:
                 f"{source} holds a LoRA adapter, which would be left out. Merge it into the weights with PEFT's "
                 "merge_and_unload, and save the result in a folder of its own."
             )
+        self._stamps: dict[Path, tuple[int, ...] | None] = {}
         self.config = Config(self._config_values(), self.source)
-        self._open_file: Any = None
-        self._open_path: Path | None = None
-        self._bytes_read = 0
 
     def _config_values(self) -> dict[str, Any]:
-        """ModelOpt's older checkpoints say how they are quantised only in a file of its own."""
-        values, beside = read_json_object(self.config_path), self.folder / MODELOPT_CONFIG
-        if stated_quantization(values):
-            return values
-        self._download([MODELOPT_CONFIG])
-        return (
-            values | {"quantization_config": stated_quantization(read_json_object(beside))}
-            if beside.is_file()
-            else values
-        )
+        """Read the config, adding the quantisation that ModelOpt's older checkpoints state only in a separate file."""
+        values = read_json_object(self._watched(self.config_path))
+        if not stated_quantization(values) and (beside := self._optional_file(MODELOPT_CONFIG)):
+            values["quantization_config"] = stated_quantization(read_json_object(beside))
+        return values
+
+    def config_of_a_target(self, language_model_only: bool) -> Config:
+        """Give the config with the image processor's, if the model has a vision tower that can be run."""
+        if language_model_only or "vision_config" not in self.config.values:
+            return self.config
+        target_settings(self.config)  # whose faults are no reason to go on
+        config = replace(self.config, image_processor=self._image_processor())
+        try:
+            target_settings(config)
+        except DFlashError as error:
+            log.warning("Going on without pictures. %s", error)
+            return self.config
+        return config
+
+    def _image_processor(self) -> dict[str, Any] | None:
+        if (path := self._optional_file(PROCESSOR)) and isinstance(
+            nested := read_json_object(path).get("image_processor"), dict
+        ):
+            return nested
+        return read_json_object(path) if (path := self._optional_file(IMAGE_PROCESSOR)) else None
 
     @property
     def name(self) -> str:
@@ -107,26 +123,52 @@ class Checkpoint:
         return self.source if self.on_hub else self.folder.resolve().name
 
     def tokenizer(self, vocab_size: int) -> Tokenizer:
-        self._download([*_TOKENIZER_FILES, _NAMED_TEMPLATES, "generation_config.json"], nested=True)
-        if not any((self.folder / name).is_file() for name in _TOKENIZER_FILES[:3]):
+        """Load the tokenizer and its template. Qwen4's main one needs remote code, so its plain copy comes first."""
+        names = [*_TOKENIZER_FILES, _NAMED_TEMPLATES]
+        wanted = [*names, *(f"{COMPAT_TOKENIZER}/{name}" for name in names), "generation_config.json"]
+        self._download(wanted, nested=True)
+        for folder in (self.folder / COMPAT_TOKENIZER, self.folder):
+            if any((folder / name).is_file() for name in _TOKENIZER_FILES[:3]):
+                break
+        else:
             raise self._missing("has no tokenizer. Copy the model's tokenizer.json into it.")
         # Transformers reads only plain UTF-8, so it is given clean copies.
         with tempfile.TemporaryDirectory() as clean:
-            for path in filter(
-                Path.is_file, [*map(self.folder.joinpath, _TOKENIZER_FILES), *self.folder.glob(_NAMED_TEMPLATES)]
-            ):
+            for path in filter(Path.is_file, [*map(folder.joinpath, _TOKENIZER_FILES), *folder.glob(_NAMED_TEMPLATES)]):
+                self._watched(path)
                 data = path.read_bytes() if path.suffix == ".model" else read_text(path, MAX_TOKENIZER_BYTES).encode()
-                (copy := Path(clean, path.relative_to(self.folder))).parent.mkdir(exist_ok=True)
+                (copy := Path(clean, path.relative_to(folder))).parent.mkdir(exist_ok=True)
                 copy.write_bytes(data)
+            # It knows pictures, and the tokenizer's own may not.
+            if not (template := Path(clean, "chat_template.jinja")).exists() and (
+                stated := self._processors_template()
+            ):
+                template.write_text(stated, encoding="utf-8")
             return Tokenizer(Path(clean), vocab_size, checkpoint=self.source)
 
+    def _processors_template(self) -> str | None:
+        path = self._optional_file(PROCESSORS_TEMPLATE) if "vision_config" in self.config.values else None
+        return checked(_Template, read_json_object(path), path).chat_template if path else None
+
     def text_name(self, name: str) -> str:
-        """Where a text model's tensor is stored. A multimodal checkpoint has it one level down."""
-        is_nested = "model.language_model.embed_tokens.weight" in self.shapes
-        return re.sub(r"^model\.(language_model\.)?", "model.language_model.", name) if is_nested else name
+        """Give the name that a text model's tensor is stored under. A multimodal checkpoint has it one level down."""
+        return re.sub(r"^model\.((language|text)_model\.)?", self._text_prefix, name)
+
+    @cached_property
+    def _text_prefix(self) -> str:
+        nested = ("model.language_model.", "model.text_model.")
+        return next(
+            (prefix for prefix in nested for name in self.shapes if name.startswith(f"{prefix}layers.")), r"\g<0>"
+        )
+
+    def has_an_mtp_head(self) -> bool:
+        """Judge by the names of its tensors, since a config states one even where a fine-tune has dropped it."""
+        index = self._optional_file(INDEX)
+        names = checked(_Index, read_json_object(index), index).weight_map if index else self.shapes
+        return any(name.removeprefix("model.").startswith(f"{MTP}.layers.0.") for name in names)
 
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
-        path = self.folder / "generation_config.json"
+        path = self._watched(self.folder / "generation_config.json")
         values, source = (read_json_object(path), path) if path.is_file() else (self.config.values, self.config_path)
         given = checked(_Stops, values, source).eos_token_id
         ids = [given] if isinstance(given, int) else given or []
@@ -135,13 +177,12 @@ class Checkpoint:
                 f"{source}: `eos_token_id` should be below the vocabulary's size, {tokenizer.vocab_size}."
             )
         # A fine-tune often keeps its base model's list, which lacks the end of a turn.
-        own = tokenizer.backend.eos_token_id
-        return tuple(dict.fromkeys([*ids, *([own] if own is not None and own < tokenizer.vocab_size else [])]))
+        eos = tokenizer.backend.eos_token_id
+        return tuple(dict.fromkeys([*ids, *([eos] if eos is not None and eos < tokenizer.vocab_size else [])]))
 
     def shortlist(self, vocab_size: int) -> list[int] | None:
-        """The tokens that training found worth drafting, commonest first, if it recorded them."""
-        self._download([SHORTLIST])
-        if not (path := self.folder / SHORTLIST).is_file():
+        """Read the tokens that training found worth drafting, commonest first, if it recorded them."""
+        if not (path := self._optional_file(SHORTLIST)):
             return None
         ids = checked(_Shortlist, read_json_object(path), path).token_ids
         if max(ids) >= vocab_size:
@@ -149,9 +190,8 @@ class Checkpoint:
         return list(dict.fromkeys(ids))
 
     def mask_embedding(self, mask_token_id: int, hidden_size: int) -> torch.Tensor | None:
-        """What a drafter learnt for its mask token, if it did not use the target's row."""
-        self._download([MASK_EMBEDDING])
-        if not (path := self.folder / MASK_EMBEDDING).is_file():
+        """Read the embedding that a drafter learnt for its mask token, if it did not use the target's row."""
+        if not (path := self._optional_file(MASK_EMBEDDING)):
             return None
         try:
             stored = torch.load(path, map_location="cpu", weights_only=True)
@@ -173,20 +213,18 @@ class Checkpoint:
 
     @cached_property
     def types(self) -> dict[str, str]:
-        """As safetensors names them, such as BF16."""
+        """Each tensor's type as safetensors names it, such as BF16."""
         return {name: entry.type for name, entry in self._entries.items()}
 
     def tensor(self, name: str) -> torch.Tensor:
-        # A file's pages count as our memory for as long as it is mapped. But experts come as tens of thousands
-        # of small tensors, and opening the file for each would take minutes.
-        path = self._entries[name].path
-        if path != self._open_path:
-            self._open_file, self._open_path, self._bytes_read = safe_open(path, "pt"), path, 0
-        tensor: torch.Tensor = self._open_file.get_tensor(name)
-        self._bytes_read += tensor.nbytes
-        if self._bytes_read > REOPEN_AFTER_BYTES:
-            self._open_file = self._open_path = None
-        return tensor
+        entry = self._entries[name]
+        with self._reading(entry.path):
+            return entry.read()
+
+    def require_unchanged(self) -> None:
+        """Raise an error if any file is no longer as it was when it was first read."""
+        for path in self._stamps:
+            self._require_unchanged(path)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -199,7 +237,7 @@ class Checkpoint:
             inside(self.folder, named, self.config_path, stores=stores)
         first = next((self.folder / name for name in chosen if named or (self.folder / name).exists()), None)
         if first and first.suffix == ".json":
-            names = checked(_Index, read_json_object(first), first).weight_map.values()
+            names = checked(_Index, read_json_object(self._watched(first)), first).weight_map.values()
             paths = sorted({inside(self.folder, name, first, stores=stores) for name in names})
         elif first:
             paths = [first]
@@ -215,26 +253,48 @@ class Checkpoint:
         return paths
 
     @cached_property
-    def _entries(self) -> dict[str, _Entry]:
-        entries: dict[str, _Entry] = {}
+    def _entries(self) -> dict[str, StoredTensor]:
+        entries: dict[str, StoredTensor] = {}
         for path in self.weight_files:
-            try:
-                with safe_open(path, "pt") as file:
-                    slices = {name: file.get_slice(name) for name in file.keys()}
-                    own = {name: _Entry(path, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-            except (SafetensorError, OSError) as error:
-                with path.open("rb") as damaged:
-                    refuse_lfs_pointer(damaged.read(64), path)
-                raise DFlashError(f"{path} is cut off or damaged ({error}). Download it again.") from None
-            if twice := entries.keys() & own.keys():
+            with self._reading(path):
+                in_file = stored_tensors(path)
+            if twice := entries.keys() & in_file.keys():
                 raise DFlashError(f"{self.source} holds `{min(twice)}` in two files. Remove the stale one.")
-            entries |= own
+            entries |= in_file
         return entries
 
+    def _watched(self, path: Path) -> Path:
+        """Note the state of a file that is about to be read, unless it has been read before."""
+        if path not in self._stamps:
+            self._stamps[path] = _stamp(path)
+        return path
+
+    def _require_unchanged(self, path: Path) -> None:
+        if _stamp(path) != self._stamps[path]:
+            raise DFlashError(
+                f"{path} was changed, replaced or removed while the checkpoint was being read. "
+                "Run the command again once nothing writes to it."
+            ) from None
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        """Check the file after the block has read it. A change is reported in place of any fault that it caused."""
+        self._watched(path)
+        try:
+            yield
+        except OSError as error:
+            raise DFlashError(f"Cannot read {path}: {error.strerror}. Check the file and its disk.") from None
+        finally:
+            self._require_unchanged(path)
+
     def _missing(self, problem: str) -> DFlashError:
-        """Without a network, the hub's client gives whatever part of a model it has cached, with no error."""
+        """Make the error for missing files. Offline, the hub's client silently gives whatever part it has cached."""
         hint = " If the model does have these files, they are not cached and the hub may be unreachable."
         return DFlashError(f"{self.source} {problem}{hint if self.on_hub else ''}")
+
+    def _optional_file(self, name: str) -> Path | None:
+        self._download([name])
+        return self._watched(path) if (path := self.folder / name).is_file() else None
 
     def _download(self, patterns: list[str], nested: bool = False) -> None:
         if self.on_hub:
@@ -268,8 +328,17 @@ class Checkpoint:
             ) from None
 
 
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Give a file's identity, size and time of writing, or None if it is not there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def _blob_stores(folder: Path) -> list[Path]:
-    """Where the files of a snapshot in the hub's cache link to: its repository's blobs, and the whole cache's."""
+    """Give the folders that a snapshot in the hub's cache links to: its repository's blobs, and the whole cache's."""
     snapshots = folder.resolve().parent
     if snapshots.name != "snapshots":
         return []

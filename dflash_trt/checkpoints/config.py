@@ -9,13 +9,16 @@ from pydantic import Field
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Foreign, checked, without_nulls
-from dflash_trt.checkpoints.known import DRAFTERS, TRAINED_WITHOUT_THINKING
+from dflash_trt.checkpoints.known import DRAFTERS, TRAINED_WITHOUT_THINKING, taps_the_streams_mean
 from dflash_trt.models.config import TRAINING_NOTES, not_understood
 from dflash_trt.models.drafters import KINDS
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.config import DrafterConfig
+from dflash_trt.models.drafters.mtp import Mtp
 from dflash_trt.models.targets import FAMILIES
 from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.models.targets.qwen4 import Qwen4
+from dflash_trt.models.tower import TowerSettings
 from dflash_trt.quant.stated import Stated, read_quantization
 
 # These share DFlash's layers and would load, but compute more. Exporters rename architectures, so fields count too.
@@ -65,6 +68,7 @@ class Config:
 
     values: dict[str, Any]
     source: str
+    image_processor: dict[str, Any] | None = None  # its settings, if the model is to take pictures
 
     @property
     def labels(self) -> _Labels:
@@ -116,8 +120,7 @@ def target_settings(config: Config) -> TargetSettings:
             f"Use a model of one of these types: {', '.join(FAMILIES)}."
         )
     # A copy without the vision parts often keeps the other form's architecture.
-    stem = str(name).removesuffix("_text")
-    known = [FAMILIES[own].architecture for own in (stem, f"{stem}_text") if own in FAMILIES]
+    known = family.architectures.values()
     if not set(architectures) <= set(known):
         raise DFlashError(
             f"{config.source}: {', '.join(architectures):.80} is not supported. "
@@ -125,8 +128,15 @@ def target_settings(config: Config) -> TargetSettings:
         )
     config.quantization  # noqa: B018, which refuses a format that is not read
     parsed = checked(family.config_class, config.text_values, config.source)
-    fields = {"family": name, **parsed.stack_fields(), **family.fields_from(parsed)}
+    fields = {"family": name, "tied": parsed.tie_word_embeddings, **parsed.stack_fields(), **family.fields_from(parsed)}
+    if family.tower_class and config.image_processor is not None:
+        fields["tower"] = _tower_settings(family.tower_class, config, config.image_processor, parsed.hidden_size)
     return checked(family, fields, config.source)
+
+
+def _tower_settings(kind: type[TowerSettings], config: Config, processor: dict[str, Any], size: int) -> TowerSettings:
+    fields = kind.fields_from(config.values, processor, config.source)
+    return checked(kind, fields | {"processor": processor, "output_size": size}, config.source)
 
 
 def drafter_settings(config: Config) -> DrafterSettings:
@@ -135,7 +145,7 @@ def drafter_settings(config: Config) -> DrafterSettings:
 
 
 def _parsed_drafter(config: Config) -> tuple[str, DrafterConfig, dict[str, Any]]:
-    """Its kind, its config in the authors' spelling, and the settings that only its layout has."""
+    """Give a drafter's kind, its config in the authors' spelling, and the settings that only its layout has."""
     kind = _drafter_kind(config)
     config.quantization  # noqa: B018, which refuses a format that is not read
     is_speculators = config.values.get("speculators_model_type") is not None
@@ -169,8 +179,21 @@ def drafter_for(target: TargetSettings, config: Config) -> DrafterSettings:
     return drafter
 
 
+def paired(
+    target: TargetSettings, drafter: Config | str | None, window: int | None
+) -> tuple[TargetSettings, DrafterSettings | None]:
+    """Give the settings with which a target runs with a drafter's config, with its own MTP head, or alone."""
+    if drafter is None:
+        return target, None
+    settings = drafter_for(target, drafter) if isinstance(drafter, Config) else Mtp.of(target)
+    if isinstance(target, Qwen4):
+        tapped = "streams" if isinstance(drafter, str) else "mean" if taps_the_streams_mean(drafter.source) else "input"
+        target = target.model_copy(update={"tapped": tapped})
+    return target, settings.with_window(window, target.max_positions)
+
+
 def warn_of_guesses(target: TargetSettings, config: Config) -> None:
-    """A wrong guess about a drafter shows only as a slow one, so the user is told of each."""
+    """Warn of each guess that is made about a drafter, since a wrong one shows only as a slow drafter."""
     _, parsed, _ = _parsed_drafter(config)
     for name, value in parsed.defaults_taken().items():
         log.warning(
@@ -191,7 +214,7 @@ def check_pair(target: TargetSettings, drafter: DrafterSettings) -> None:
         "number of target layers": (drafter.target_layers or target.layers, target.layers),
     }
     faults = [
-        f"its {name} is {ours}, the target's {theirs}" for name, (ours, theirs) in facts.items() if ours != theirs
+        f"its {name} is {stated}, the target's {real}" for name, (stated, real) in facts.items() if stated != real
     ]
     if max(drafter.taps) >= target.layers:
         faults.append(f"it taps layer {max(drafter.taps)} of {target.layers}, counted from 0")
@@ -206,12 +229,13 @@ def _drafter_kind(config: Config) -> str:
     if config.values.get("model_type") == _METAS_DRAFTER:
         raise DFlashError(
             f"{config.source} is DFlash in Meta's own layout, which this release does not read. "
-            f"Use {DRAFTERS['Muse-Glimmer-30B']}, which drafts for the same model."
+            f"Use {DRAFTERS['Muse-Glimmer-30B'][0]}, which drafts for the same model."
         )
     if config.look_alike:
         raise DFlashError(
             f"{config.source} is a drafter of the {config.look_alike} kind, whose extra computations are not "
-            "implemented. Use a DFlash, DFlash2, DSpark or Domino drafter, or train one with `dflash-trt train`."
+            "implemented. Use a DFlash, DFlash2, DSpark, Domino or DSpine drafter, "
+            "or train one with `dflash-trt train`."
         )
     if not config.is_dflash:
         raise DFlashError(
@@ -233,7 +257,7 @@ def _authors_layout(config: Config) -> dict[str, Any]:
 
 
 def _speculators_layout(config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config in the authors' spelling, and the settings that only this layout has."""
+    """Give a `speculators` config in the authors' spelling, and the settings that only this layout has."""
     layout = checked(_Speculators, config.values, config.source)
     layers, others = without_nulls(layout.transformer_layer_config), layout.model_extra or {}
     if layout.target_hidden_size not in (None, layers.get("hidden_size")):

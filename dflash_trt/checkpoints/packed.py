@@ -10,12 +10,12 @@ from torch import Tensor
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
-from dflash_trt.quant.layouts import Layout, layouts_of
+from dflash_trt.checkpoints.layouts import Layout, layouts_of
 from dflash_trt.quant.packed import MatrixFormat, Packed
 
 SMALLEST_GROUP, LARGEST_GROUP = 16, 128  # of inputs with one scale, as TensorRT and the kernels take them
 
-# These are for quantising activations and caches, which is not done here.
+# These are for quantising activations and caches. Of them, only the scales of a matrix's inputs are read.
 _FOR_ACTIVATIONS = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".k_bias", ".v_bias"),
     *(".q_scale", ".k_scale", ".v_scale", ".q_zero_point", ".k_zero_point", ".v_zero_point"),
@@ -48,7 +48,7 @@ class PackedTensors:
         return result
 
     def format(self, name: str) -> MatrixFormat | None:
-        """This reads the scales and zeros, but not the codes."""
+        """Give a matrix's format, if it is quantised. This reads the scales and zeros, but not the codes."""
         if (layout := self.layouts.get(name)) is None:
             return None
         with self._explaining_faults(name):
@@ -63,7 +63,7 @@ class PackedTensors:
             return MatrixFormat(kind=kind.name, group=group, has_zeros=has_zeros)
 
     def packed(self, name: str) -> Packed:
-        """With a row for each output of each expert."""
+        """Read a quantised matrix, with a row for each output of each expert."""
         layout, format = self.layouts[name], self.format(name)
         assert format is not None
         outputs, inputs = math.prod(layout.shape[:-1]), layout.shape[-1]
@@ -80,6 +80,15 @@ class PackedTensors:
             zero = torch.zeros_like(scale) if zero is None else regrouped(zero)
             return _with_positive_scales(Packed(format.kind, layout.codes(), scale, zero))
 
+    def input_scale(self, name: str) -> float | None:
+        """Give the scale that a quantised matrix's inputs were calibrated with, if the checkpoint has one."""
+        stem = self.layouts[name].stem if name in self.layouts else None
+        for suffix, power in ((".input_scale", 1), (".activation_scale", 1), (".input_global_scale", -1)):
+            if stem and stem + suffix in self._checkpoint.shapes:
+                scale = float(self._checkpoint.tensor(stem + suffix).float().pow(power).max())
+                return scale if 0 < scale < math.inf else None
+        return None
+
     @contextmanager
     def _explaining_faults(self, name: str) -> Iterator[None]:
         try:
@@ -92,7 +101,7 @@ class PackedTensors:
 
 
 def _block(size: int, blocks: int) -> int:
-    """The power of two that cuts an axis into that many blocks, the last of which may be short."""
+    """Give the power of two that cuts an axis into that many blocks, the last of which may be short."""
     block = 1 << (-(-size // blocks) - 1).bit_length()
     if -(-size // block) != blocks:
         raise ValueError(f"{blocks} scales do not cut {size} weights into blocks of a power of two")
@@ -100,7 +109,7 @@ def _block(size: int, blocks: int) -> int:
 
 
 def _with_positive_scales(matrix: Packed) -> Packed:
-    """Inverting a code's bits turns q into -1 - q. With the zero turned likewise, the scale changes its sign."""
+    """Make all scales positive. Where one is negative, each code q and the zero become -1 - q, by inverting bits."""
     zero: Any = matrix.zero
     is_negative = matrix.scale < 0
     flips = (is_negative.to(torch.uint8) * 255).repeat_interleave(matrix.codes.shape[1] // zero.shape[1], dim=1)

@@ -9,10 +9,13 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import drafter_settings
 from dflash_trt.checkpoints.joined import JoinedTensors
+from dflash_trt.checkpoints.ngram_shards import NgramShards
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.models.drafters.body import Drafter
+from dflash_trt.models.drafters.mtp import MTP, Mtp
 from dflash_trt.models.layers.weighted import Shapes, Source, sources, without_weights
-from dflash_trt.models.targets.base import Target, TargetSettings
+from dflash_trt.models.targets.base import TargetSettings
+from dflash_trt.models.tower import TowerSettings
 from dflash_trt.quant.packed import MatrixFormat, Packed
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -21,15 +24,12 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 class _Weights:
     """Reads a model's weights by our names, once the checkpoint holds exactly what is expected."""
 
+    _unused_prefixes: tuple[str, ...] = ()
+
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        model: nn.Module,
-        needed: Shapes,
-        optional: Shapes,
-        target: TargetSettings | None = None,
+        self, checkpoint: Checkpoint, model: nn.Module, needed: Shapes, optional: Shapes, target: TargetSettings | None
     ) -> None:
-        """`needed` and `optional` are tensors beyond the model's own."""
+        """Check the checkpoint against the model. `needed` and `optional` are tensors beyond the model's own."""
         self.checkpoint, self.sources = checkpoint, sources(model)
         self._tensors = JoinedTensors(checkpoint, target)
         for source in self.sources.values():
@@ -41,26 +41,35 @@ class _Weights:
         return source.combine(*map(self._read, source.parts))
 
     def own(self, name: str) -> Tensor | None:
-        """The checkpoint's EMBEDDING or HEAD, if it has one."""
-        return self._read(name) if self._stored_name(name) in self._tensors.shapes else None
+        """Read the checkpoint's EMBEDDING or HEAD, if it has one."""
+        return self._read(name) if self.has(name) else None
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._tensors.shapes
 
     def format_of(self, name: str) -> MatrixFormat | None:
-        """Of a tensor, by its path in our modules."""
+        """Give a tensor's quantised format, by its path in our modules."""
         return self._tensors.format(self._stored_name(name))
 
     def packed(self, name: str) -> Packed:
-        """The checkpoint's own codes, for a matrix that came quantised."""
+        """Read the checkpoint's own codes, for a matrix that came quantised."""
         source = Source({HEAD: ()}) if name == HEAD else self.sources[name]
         parts = [
             self._tensors.packed(self._stored_name(part)).map(partial(self._ordered, part)) for part in source.parts
         ]
         return Packed.joined(parts, source.combine)
 
+    def input_scale(self, name: str) -> float | None:
+        """Give the checkpoint's scale for a matrix's inputs. Parts that are computed as one take their largest."""
+        parts = [self._stored_name(part) for part in self.sources[name].parts]
+        scales = [scale for part in parts for scale in self._tensors.input_scales(part)]
+        return max(filter(None, scales)) if all(scales) else None
+
     def _stored_name(self, name: str) -> str:
         return name
 
     def _ordered(self, name: str, by_output: Tensor) -> Tensor:
-        """With its outputs in our order."""
+        """Put a tensor's outputs in our order."""
         return by_output
 
     def _read(self, name: str) -> Tensor:
@@ -73,8 +82,8 @@ class _Weights:
         return self._ordered(name, tensor)
 
     def _is_unused(self, stored: str) -> bool:
-        """Old checkpoints saved the RoPE frequencies, which follow from the config."""
-        return stored.endswith(".inv_freq")
+        """Whether a tensor is to be ignored. Old checkpoints saved RoPE's frequencies, which follow from the config."""
+        return stored.endswith(".inv_freq") or stored.startswith(self._unused_prefixes)
 
     def _check(self, needed: Shapes, optional: Shapes) -> None:
         found = {name: shape for name, shape in self._tensors.shapes.items() if not self._is_unused(name)}
@@ -95,23 +104,35 @@ class _Weights:
 
 class TargetWeights(_Weights):
     def __init__(self, checkpoint: Checkpoint, settings: TargetSettings) -> None:
-        self.settings = settings
-        table = (settings.vocab_size, settings.hidden_size)
-        needed: Shapes = {EMBEDDING: table} if settings.tied else {EMBEDDING: table, HEAD: table}
-        super().__init__(checkpoint, without_weights(lambda: Target(settings, ())), needed, {HEAD: table}, settings)
+        self.settings, self._unused_prefixes = settings, settings.unused_prefixes
+        tables: Shapes = dict.fromkeys((EMBEDDING, HEAD), (settings.vocab_size, settings.hidden_size))
+        self.ngram_shards = settings.ngrams and NgramShards(checkpoint, settings, settings.ngrams)
+        super().__init__(checkpoint, without_weights(lambda: settings.model(())), tables, {}, settings)
 
     def embedding(self) -> Tensor:
         return self._read(EMBEDDING)
 
     def head(self) -> Tensor:
-        own = self.own(HEAD)
-        return self.embedding() if own is None else own
+        return self._read(HEAD)
 
     def _stored_name(self, name: str) -> str:
         return self.checkpoint.text_name(self.settings.stored_name(name))
 
     def _is_unused(self, stored: str) -> bool:
-        return super()._is_unused(stored) or stored.startswith(self.settings.unused_prefixes)
+        ngrams = self.settings.ngrams  # whose tensors are checked as they are read
+        return super()._is_unused(stored) or bool(ngrams and stored.startswith(self._stored_name(ngrams.stem)))
+
+
+class TowerWeights(_Weights):
+    def __init__(self, checkpoint: Checkpoint, target: TargetSettings, settings: TowerSettings) -> None:
+        self.settings = settings
+        super().__init__(checkpoint, without_weights(settings.model), {}, {}, target)
+
+    def _stored_name(self, name: str) -> str:
+        return self.settings.stored_name(name)
+
+    def _is_unused(self, stored: str) -> bool:
+        return super()._is_unused(stored) or not stored.startswith(self.settings.prefixes)
 
 
 class HeadWeights:
@@ -129,7 +150,7 @@ class HeadWeights:
 
 class DrafterWeights(_Weights):
     def __init__(self, checkpoint: Checkpoint, settings: DrafterSettings) -> None:
-        """`settings` have the target's vocabulary, which may have been resized since the drafter was trained."""
+        """Check the checkpoint. `settings` have the target's vocabulary, which may have been resized since training."""
         self.settings, self._tables = settings, settings.candidate_head().stored_tables()
         self._trained_vocab = vocab = drafter_settings(checkpoint.config).vocab_size
         trained, hidden = settings.resized(vocab), settings.hidden_size
@@ -141,7 +162,15 @@ class DrafterWeights(_Weights):
             optional = {EMBEDDING: (vocab, hidden), HEAD: (kept, hidden), "d2t": (kept,), "t2d": (vocab,)}
             if kept != vocab:
                 needed["d2t"] = (kept,)
-        super().__init__(checkpoint, without_weights(lambda: Drafter(settings)), needed, optional)
+        self._unused_prefixes, constants = settings.unused_prefixes, settings.constants()
+        optional |= {name: shape for name, (shape, _) in constants.items()}
+        super().__init__(checkpoint, without_weights(lambda: Drafter(settings)), needed, optional, None)
+        for name, (_, value) in constants.items():
+            if name in checkpoint.shapes and checkpoint.tensor(name).ne(value).any():
+                raise DFlashError(
+                    f"{checkpoint.source}: `{name}` is not {value}, so this drafter computes in a way that is not "
+                    "implemented. Use another."
+                )
 
     def own(self, name: str) -> Tensor | None:
         table = super().own(name)
@@ -162,7 +191,7 @@ class DrafterWeights(_Weights):
         return tables
 
     def head_vocabulary(self) -> Tensor | None:
-        """The target's id for each row of a reduced head."""
+        """Give the target's id for each row of a reduced head."""
         if "d2t" not in self.checkpoint.shapes:
             return None
         offsets = self.checkpoint.tensor("d2t").long()
@@ -177,10 +206,7 @@ class DrafterWeights(_Weights):
         return ids
 
     def _stored_name(self, name: str) -> str:
-        return next((own for own in self.settings.spellings(name) if own in self.checkpoint.shapes), name)
-
-    def _is_unused(self, stored: str) -> bool:
-        return super()._is_unused(stored) or stored.startswith(self.settings.unused_prefixes)
+        return next((stored for stored in self.settings.spellings(name) if stored in self.checkpoint.shapes), name)
 
     def _ordered(self, name: str, by_output: Tensor) -> Tensor:
         is_rotated = name.rpartition(".")[0].endswith(("q_proj", "k_proj", "q_norm", "k_norm"))
@@ -190,8 +216,27 @@ class DrafterWeights(_Weights):
         return by_output
 
 
+class MtpWeights(_Weights):
+    """The head among a target's tensors. It has no tables and no vocabulary of its own."""
+
+    def __init__(self, checkpoint: Checkpoint, target: TargetSettings, settings: Mtp) -> None:
+        if not checkpoint.has_an_mtp_head():
+            raise DFlashError(
+                f"{checkpoint.source} has no `mtp.` tensors. Saving a model through Transformers drops them. "
+                "Give --draft a drafter, or none."
+            )
+        self.settings = settings
+        super().__init__(checkpoint, without_weights(settings.model), {}, {}, target)
+
+    def _stored_name(self, name: str) -> str:
+        return self.settings.stored_name(name)
+
+    def _is_unused(self, stored: str) -> bool:
+        return super()._is_unused(stored) or not stored.startswith(f"{MTP}.")
+
+
 def _with_rows(table: Tensor, rows: int) -> Tensor:
-    """A token that the drafter never saw gets zeros."""
+    """Cut or pad a table to that many rows. A token that the drafter never saw gets zeros."""
     return (
         table[:rows] if len(table) >= rows else torch.cat([table, table.new_zeros(rows - len(table), *table.shape[1:])])
     )

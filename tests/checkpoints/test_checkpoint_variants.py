@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from dflash_trt import DFlashError
+from dflash_trt import DFlashError, export_bundle
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_settings, target_settings
-from dflash_trt.checkpoints.known import known_drafter
+from dflash_trt.checkpoints.known import known_drafters
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.export.pair import Pair
 from tests.models.test_families import GEMMA, SIZES
 from tests.support.device_checks import check_recorded_rounds
 from tests.support.driving import Driver
-from tests.support.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, recorded, torch_models
+from tests.support.pairs import REFERENCE, copy_pair, edit_json, edit_tensors, models_of, recorded, torch_models
 
 
 @pytest.fixture
@@ -127,6 +127,16 @@ def test_dflash2_as_modelopt_and_speculators_save_it(tmp_path):
     assert gives_its_recorded_rounds(pair)
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [("qwen3", "Qwen3DFlashDraftModel"), ("dflash2", "Qwen3DFlash2DraftModel"), ("domino", "Qwen3DFlashDraftModel")],
+)
+def test_drafters_as_nemo_automodel_names_them(tmp_path, name, architecture):
+    pair = copy_pair(name, tmp_path)
+    edit_json(pair / "drafter", architectures=[architecture])
+    assert gives_its_recorded_rounds(pair)
+
+
 def test_modelopts_window_is_on_every_layer_and_not_causal(pair):
     config = json.loads((pair / "drafter" / "config.json").read_text())
     config["dflash_config"] |= {"use_swa": True, "swa_window_size": 16, "projector_type": "dflash"}
@@ -175,11 +185,13 @@ def test_drafters_with_layers_of_their_own_are_refused_for_what_they_are(values,
         ("RadixArk/Qwen3.8-27B-NVFP4-BF16-LMHead", "z-lab/Qwen3.8-27B-DFlash2"),
         ("google/gemma-4-12B-it", "z-lab/gemma4-12B-it-DFlash"),
         ("Qwen/Qwen3-Coder-Next-FP8", "z-lab/Qwen3-Coder-Next-DFlash"),
+        ("RadixArk/Qwen3.8-Flash-Next-NVFP4", "incoai/Qwen3.8-Flash-Next-DFlash2"),
+        ("Qwen/Qwen4-35B-A3B-FP8", "RadixArk/Qwen4-35B-A3B-Dflash2"),
         ("google/gemma-4-26B-A4B", None),
     ],
 )
 def test_known_drafters_of_quantised_copies(model, drafter):
-    assert known_drafter(model) == drafter
+    assert known_drafters(model)[:1] == ((drafter,) if drafter else ())
 
 
 @pytest.mark.parametrize("layout", ["stacked", "under moe"])
@@ -214,3 +226,24 @@ def test_gemmas_experts_as_quantisers_store_them(tmp_path, layout):
     for name in ("layers.0.experts.gate_up_proj.weight", "layers.1.experts.down_proj.weight"):
         assert torch.equal(found.packed(name).expanded(), usual.packed(name).expanded())
         assert torch.equal(found(name), usual(name))
+
+
+def test_a_tied_table_that_is_stored_as_the_head_is_exported_with_its_drafter(tmp_path):
+    pair = copy_pair("llama", tmp_path)
+    edit_tensors(pair / "target", lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    bundle = export_bundle(pair / "target", pair / "drafter", tmp_path / "bundle", dtype="float32")
+    check_recorded_rounds(models_of(bundle, "torch"), "llama", slice(1))
+
+
+@pytest.mark.parametrize("name", ["gemma4", "muse_glimmer", "qwen3_5-w4a16", "gpt_oss"])
+def test_a_tied_table_is_found_in_any_shard_under_any_prefix_and_quantised(tmp_path, name):
+    target = copy_pair(name, tmp_path) / "target"
+    edit_json(target, tie_word_embeddings=True)
+    tensors = {key: t for key, t in load_file(target / "model.safetensors").items() if "embed_tokens" not in key}
+    codes = tensors.pop("lm_head.weight").to(torch.float8_e4m3fn)
+    (target / "model.safetensors").unlink()
+    save_file(tensors, target / "body.safetensors")
+    save_file({"lm_head.weight": codes, "lm_head.weight_scale": torch.tensor(2.0)}, target / "head.safetensors")
+    weights = Pair(target, None).target_weights
+    for table in (weights.embedding(), weights.head(), weights.packed("lm_head.weight").expanded()):
+        assert torch.equal(table, 2 * codes.float())
