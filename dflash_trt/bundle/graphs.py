@@ -11,11 +11,12 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
+from dflash_trt.base.device import CPU
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES
 from dflash_trt.bundle import older
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.models.shares import Cut, cuts
+from dflash_trt.models.shards import Cut, cuts
 from dflash_trt.quant.kinds import KINDS
 from dflash_trt.quant.packed import Packed, in_pairs, nibbles
 from dflash_trt.quant.stored_matrix import CODES, KINDS_OF_CODES, SCALE, ZERO
@@ -24,12 +25,12 @@ _TORCH_TYPES = {int(onnx_type): dtype for dtype, onnx_type in ONNX_TYPES.items()
 
 
 def is_transposed(name: str) -> bool:
-    """A matrix is stored as [inputs, outputs], the transpose of torch's layout. A stack of experts is not."""
+    """Whether a weight is stored as [inputs, outputs], unlike in torch. A matrix is, and a stack of experts is not."""
     return name.endswith(".weight") and ".experts." not in name
 
 
 def transposed_codes(codes: Tensor, kind: str, rows: slice | Tensor = slice(None)) -> Tensor:
-    """Those rows of the transpose. Codes of four bits are paired along the last axis, before and after."""
+    """Give those rows of the codes' transpose. Codes of four bits are paired along the last axis, before and after."""
     if KINDS[kind].bits == 8:
         return codes.T[rows].contiguous()
     return torch.cat([in_pairs(nibbles(part).T[rows]) for part in codes.split(256)], dim=1)
@@ -37,7 +38,7 @@ def transposed_codes(codes: Tensor, kind: str, rows: slice | Tensor = slice(None
 
 def read_graph(bundle: Bundle, graph: str) -> ir.Model:
     """Parse a graph without its weights, and refuse it if it would read any file but its own weights."""
-    path, own = bundle.path(f"{graph}.onnx"), bundle.path(f"{graph}.weights")
+    path, weights = bundle.path(f"{graph}.onnx"), bundle.path(f"{graph}.weights")
     try:
         model = onnx.load(path, load_external_data=False)
     except DecodeError:
@@ -54,8 +55,10 @@ def read_graph(bundle: Bundle, graph: str) -> ir.Model:
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     # A node of our kernels for the CPU holds an address, which only a running backend may write.
     foreign = foreign or any(node.domain.startswith(f"{DOMAIN}.") for node in nodes)
-    if foreign or locations - {own.name}:
-        raise DFlashError(f"{path} refers to data outside {own.name}, which is not followed. Export the bundle anew.")
+    if foreign or locations - {weights.name}:
+        raise DFlashError(
+            f"{path} refers to data outside {weights.name}, which is not followed. Export the bundle anew."
+        )
     parsed = ir.from_proto(model)
     older.adapt_graph(parsed, bundle.manifest.format_version, bundle.manifest.target.hidden_size)
     return parsed
@@ -64,12 +67,12 @@ def read_graph(bundle: Bundle, graph: str) -> ir.Model:
 class StoredWeights:
     """A graph's weights by the torch definition's names, mapped from disk and dequantised on request."""
 
-    def __init__(self, bundle: Bundle, graph: str, outputs: slice = slice(None)) -> None:
-        """Of each matrix, only those `outputs` are read. For one of several ranks, only its share is."""
-        self._outputs, self._cuts = outputs, dict[str, Cut]()
+    def __init__(self, bundle: Bundle, graph: str, outputs: slice = slice(None), device: torch.device = CPU) -> None:
+        """Read only those `outputs` of each matrix, or a rank's shard. Quantised ones are transposed on `device`."""
+        self._outputs, self._device, self._cuts = outputs, device, dict[str, Cut]()
         if bundle.whole and graph == "target":
-            whole, share = bundle.whole.module(graph), bundle.manifest.module(graph)
-            self._cuts = cuts(whole, share, bundle.rank, bundle.manifest.ranks)
+            whole, shard = bundle.whole.module(graph), bundle.manifest.module(graph)
+            self._cuts = cuts(whole, shard, bundle.rank, bundle.manifest.ranks)
         initializers = read_graph(bundle, graph).graph.initializers
         self._tensors: dict[str, Any] = {name: value.const_value for name, value in initializers.items()}
         self._path: Path = bundle.path(f"{graph}.weights")
@@ -89,7 +92,7 @@ class StoredWeights:
         return tensor.T[self._outputs] if tensor.dim() == 2 and is_transposed(name) else tensor
 
     def packed(self, name: str) -> Packed | None:
-        """The matrix, if it is stored quantised."""
+        """Give the matrix with its codes, or None if it is not stored quantised."""
         if (stored := self._tensors.get(name + CODES)) is None:
             return None
         kind, codes, cut = KINDS[KINDS_OF_CODES[stored.dtype]], self._read(name + CODES), self._cuts.get(name)
@@ -107,10 +110,11 @@ class StoredWeights:
             return tensor[:, starts // group].contiguous()
 
         if is_transposed(name):
-            codes = transposed_codes(codes[inputs], kind.name, outputs)
+            codes = transposed_codes(codes[inputs].to(self._device), kind.name, outputs)
         else:
             codes = codes[outputs, inputs.start // kind.in_a_byte : inputs.stop // kind.in_a_byte].contiguous()
-        return Packed(kind.name, codes, by_output(SCALE), by_output(ZERO) if name + ZERO in self._tensors else None)
+        zero = by_output(ZERO) if name + ZERO in self._tensors else None
+        return Packed(kind.name, codes, by_output(SCALE), zero).map(lambda tensor: tensor.to(self._device))
 
     def _read(self, name: str) -> Tensor:
         if name not in self._tensors:

@@ -1,10 +1,9 @@
 """The sizes and hashes that a bundle and its engines record, and finding the files that no longer have them."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.files import cache_folder, fingerprint, inside, read_json_object, sha256, write_json
+from dflash_trt.base.files import inside, sha256
+from dflash_trt.base.memo import Memo
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import Record
 
@@ -17,6 +16,11 @@ class FileRecord(Record):
     sha256: str
 
 
+class FileHash(Record):
+    state: tuple[int, int, int]  # the file's size and times when it was hashed
+    sha256: str
+
+
 def file_records(folder: Path) -> dict[str, FileRecord]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {
@@ -26,7 +30,7 @@ def file_records(folder: Path) -> dict[str, FileRecord]:
 
 
 def changed_files(folder: Path, records: dict[str, FileRecord], afresh: bool = False) -> list[str]:
-    """Unless `afresh`, a large file is hashed once, and again only when its size or its times change."""
+    """List the files whose hashes differ. Unless `afresh`, a large one is hashed again only if its status changes."""
     paths = {name: inside(folder, name, "A list of files") for name in records}
     return [name for name, path in paths.items() if _hash_of(path, afresh) != records[name].sha256]
 
@@ -35,14 +39,9 @@ def _hash_of(path: Path, afresh: bool) -> str:
     status = path.stat()
     if status.st_size < REMEMBERED_FROM_BYTES:
         return sha256(path)
-    note = cache_folder() / "hashes" / f"{fingerprint(status.st_dev, status.st_ino)}.json"
-    state = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    with suppress(DFlashError, KeyError):
-        if not afresh and (known := read_json_object(note))["state"] == state:
-            return str(known["sha256"])
+    memo, state = Memo(FileHash, status.st_dev, status.st_ino), (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if not afresh and (known := memo.read()) and known.state == state:
+        return known.sha256
     if status.st_size >= ANNOUNCED_FROM_BYTES:
         log.info("Hashing %s.", path.name)
-    digest = sha256(path)
-    with suppress(DFlashError):  # a read-only home only means hashing again
-        write_json(note, {"state": state, "sha256": digest})
-    return digest
+    return memo.write(FileHash(state=state, sha256=sha256(path))).sha256

@@ -24,7 +24,7 @@ TRAITS = {
 
 
 def adapted_manifest(values: dict[str, Any]) -> dict[str, Any]:
-    """With the fields that format 2 added."""
+    """Give a manifest's values with the fields that format 2 added."""
     if values["format_version"] > 1:
         return values
     try:
@@ -36,7 +36,7 @@ def adapted_manifest(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _full_caches(stack: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every layer had one, even a layer with a sliding window."""
+    """Declare a full cache for every layer, as format 1 had even with a sliding window."""
     cache = {"kind": "cache", "kv_heads": stack["kv_heads"], "head_size": stack["head_size"]}
     return [cache] * min(stack["layers"], MAX_LAYERS)
 
@@ -50,7 +50,7 @@ def adapt_graph(model: Any, format_version: int, hidden_size: int) -> None:
 
 
 def _take_routing_out(model: Any, hidden_size: int) -> None:
-    """In format 2, `Experts` took the router's scores, and last an optional gain for each expert."""
+    """Move routing out of `Experts`, which in format 2 took the router's scores, and last an optional gain for each."""
     import onnx_ir as ir
 
     from dflash_trt.base.onnx_builder import DOMAIN, FLOAT, INT64, Builder
@@ -71,7 +71,7 @@ def _take_routing_out(model: Any, hidden_size: int) -> None:
 
 
 def _rename(model: Any) -> None:
-    """In format 1, `KvInject` was only the write."""
+    """Give the weights and nodes of format 1 today's names. Its `KvInject` was only the write."""
     for weight in list(model.graph.initializers.values()):
         weight.name = todays_weight_name(weight.name)
     for node in model.graph:
@@ -84,11 +84,11 @@ def _rename(model: Any) -> None:
 
 
 def todays_weight_name(name: str) -> str:
-    """The layers of format 1 held their matrices directly, and not in an attention module and an MLP."""
+    """Translate a name of format 1, whose layers held their matrices directly, with no attention module or MLP."""
     name = re.sub(r"(layers\.\d+)\.((?:qkv|kv|q|o)_proj|[qk]_norm)\.", r"\1.self_attn.\2.", name)
     return re.sub(r"(layers\.\d+)\.((?:gate_up|down)_proj)\.", r"\1.mlp.\2.", name)
 
 
 def earlier_parts(name: str) -> list[str]:
-    """The matrices that format 2 has in place of this one, if any. Their outputs follow each other."""
+    """Name the matrices that format 2 has in place of this one, if any. Their outputs follow each other."""
     return [name.replace("in_proj_gates", f"in_proj_{part}") for part in "ab"] if "in_proj_gates" in name else []

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,14 @@ from dflash_trt.export.repeats import Repeats
 from dflash_trt.export.weights_file import EarlierWeights, WeightsFile
 from dflash_trt.models.layers.linear import Head
 from dflash_trt.models.layers.weighted import fill, owned_weights
-from dflash_trt.models.state import caches_among
+from dflash_trt.models.state import sized_by_limits
 from dflash_trt.ops.registry import our_nodes
 from dflash_trt.quant.stored_matrix import StoredMatrix
 
 IR_VERSION = 11  # the first with fp4
 
 # Sizes to trace with. They differ from each other, so that no two are taken to be the same size.
-_EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67}
+_EXAMPLE_SIZES = {"B": 3, "S": 5, "N": 7, "W": 67, "I": 11}
 
 
 def write_graph(path: Path, module: nn.Module, signature: Signature, weights: WeightsFile | EarlierWeights) -> None:
@@ -53,7 +54,7 @@ def write_graph(path: Path, module: nn.Module, signature: Signature, weights: We
 
 
 def _subtract_offsets(graph: ir.Graph, weight: ir.Value, matrix: StoredMatrix, rank: int) -> None:
-    """Zeros become a second, small product, which leaves the first in the form that every backend fuses."""
+    """Subtract the zeros as a second, small GEMM, which leaves the first in the form that every backend fuses."""
     for product in weight.consumers():
         g, x = Builder(), product.inputs[0]
         assert product.op_type == "MatMul" and x is not None
@@ -63,18 +64,19 @@ def _subtract_offsets(graph: ir.Graph, weight: ir.Value, matrix: StoredMatrix, r
 
 
 def check_graph(path: Path) -> None:
-    """By path, since a model over 2 GB cannot be checked in memory."""
+    """Run ONNX's checker on a path, since a model over 2 GB cannot be checked in memory."""
     onnx.checker.check_model(path, full_check=True)
 
 
 def traced(module: nn.Module, signature: Signature) -> bytes:
-    """The graph of a module on the meta device, serialised, with each weight as a further input."""
+    """Trace a module on the meta device, and give its graph, serialised, with each weight as a further input."""
     if isinstance(module, Head):
         return _head_graph(module, signature)
     repeats = Repeats(module, signature)
     model = _export(repeats.module, repeats.signature)
     graph = model.graph
-    inputs = dict(zip([*signature.inputs, *repeats.state_names], graph.inputs, strict=True))
+    arguments = signature.as_arguments([[name] for name in signature.inputs], repeats.state_names)
+    inputs = dict(zip(chain.from_iterable(arguments), graph.inputs, strict=True))
     for name, _ in repeats.module.named_parameters():
         inputs[name] = weight = graph.initializers.pop(name)
         weight.const_value = weight.shape = None  # so that the optimiser neither reads it nor reasons about its layout
@@ -110,7 +112,7 @@ def traced(module: nn.Module, signature: Signature) -> bytes:
 
 
 def _head_graph(head: Head, signature: Signature) -> bytes:
-    """Tracing takes a second, even for one product."""
+    """Build the head's graph by hand, since tracing takes a second, even for one GEMM."""
     g, (rows,), (logits,) = Builder(), signature.inputs.values(), signature.outputs.values()
     hidden = ir.val("hidden", ONNX_TYPES[rows.dtype], ir.Shape(rows.shape))
     (weight,) = (ir.val(name, hidden.dtype) for name, _ in head.named_parameters())
@@ -121,7 +123,8 @@ def _head_graph(head: Head, signature: Signature) -> bytes:
 
 
 def _export(module: nn.Module, signature: Signature) -> ir.Model:
-    sizes = _EXAMPLE_SIZES | {layer.rows_symbol: 131 for layer in caches_among(signature.layers)}
+    sizes = _EXAMPLE_SIZES | {layer.rows_symbol: 131 for layer in sized_by_limits(signature.layers)}
+    sizes["G"] = 1 << 16 | 1  # more groups than any layer chooses
 
     def example(port: Port) -> torch.Tensor:
         return torch.empty(port.sized(sizes), dtype=port.dtype)
@@ -130,11 +133,11 @@ def _export(module: nn.Module, signature: Signature) -> ir.Model:
         return {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(port.shape) if isinstance(size, str)}
 
     def arguments(describe: Any) -> tuple[Any, ...]:
-        state = [describe(port) for port in signature.state.values()]
-        return (*map(describe, signature.inputs.values()), *([state] if state else []))
+        inputs, state = (list(map(describe, ports.values())) for ports in (signature.inputs, signature.state))
+        return tuple(signature.as_arguments(inputs, state))
 
     def placeholder(name: str) -> torch.Tensor:
-        """A CPU tensor of the weight's shape, with a single element behind it."""
+        """Make a CPU tensor of the weight's shape, with a single element behind it."""
         weight = module.get_parameter(name)
         return torch.zeros((), dtype=weight.dtype).expand(weight.shape)
 
@@ -157,7 +160,7 @@ def _export(module: nn.Module, signature: Signature) -> ir.Model:
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    """Matrices are stored transposed, which is the form that DequantizeLinear is fused in."""
+    """Translate `linear` for a matrix that is stored transposed, the form in which DequantizeLinear is fused."""
     product = op.MatMul(x, weight)
     return product if bias is None else op.Add(product, bias)
 
@@ -167,7 +170,7 @@ def _rms_norm(x: Any, shape: Any, weight: Any, eps: float) -> Any:
 
 
 def _silu(x: Any) -> Any:
-    """Not as Swish, which TensorRT does not parse."""
+    """Translate SiLU without Swish, which TensorRT does not parse."""
     return op.Mul(x, op.Sigmoid(x))
 
 

@@ -17,18 +17,26 @@ from dflash_trt.models.layers.linear import Linear
 from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.quant import rounding
 from dflash_trt.quant.packed import MatrixFormat, Packed
-from dflash_trt.quant.rounding import OUTPUTS_AT_ONCE
 from dflash_trt.quant.stored_matrix import CODE_TYPES, CODES, SCALE, ZERO, StoredMatrix
 
 ALIGNMENT = 64
+OUTPUTS_AT_ONCE = 2048  # bounds the copies of a large head
 
 
 class WeightsFile:
     def __init__(
-        self, file: BinaryIO, read: ReadWeight, quantize: str | None, advance: Callable[[int], object]
+        self,
+        file: BinaryIO,
+        read: ReadWeight,
+        quantize: str | None,
+        advance: Callable[[int], object],
+        moments: dict[str, Tensor],
     ) -> None:
-        """`read` also has a method `packed`, if any matrix came quantised."""
-        self._file, self._quantize, self._advance = file, quantize, advance
+        """Prepare to write what `read` gives. It also has a method `packed`, if any matrix came quantised.
+
+        The `moments` of a matrix's inputs are taken out as they are used.
+        """
+        self._file, self._quantize, self._advance, self._moments = file, quantize, advance, moments
         self._read: Any = read
         self.initializers: list[ir.Value] = []
         self.recoding_errors: list[float] = []  # for each matrix that was quantised twice, relative to its size
@@ -55,7 +63,7 @@ class WeightsFile:
             converted(name, packed.scale, dtype)
             return packed
         values = self._read(name)
-        packed = rounding.quantize(converted(name, values, values.dtype), kind, dtype)
+        packed = rounding.quantize(converted(name, values, values.dtype), kind, dtype, self._moments.pop(name, None))
         if owner.came_as:
             sample = slice(None, None, max(1, len(values) // OUTPUTS_AT_ONCE))
             error = (packed.rows(sample).expanded() - values[sample]).norm() / values[sample].norm().clamp(min=1e-20)

@@ -12,17 +12,24 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, write_json
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.manifest import TABLES, TARGET_GRAPHS, TOKENIZER, Bundle, Manifest
+from dflash_trt.bundle.manifest import NGRAMS, TABLES, TARGET_GRAPHS, TOKENIZER, Bundle, Manifest
+from dflash_trt.bundle.ngram_table import NgramTable, RowLayout
+from dflash_trt.export.calibration import Moments, calibrated
 from dflash_trt.export.graph import check_graph, write_graph
+from dflash_trt.export.ngram_file import write_ngrams
 from dflash_trt.export.pair import Pair
 from dflash_trt.export.weights_file import EarlierWeights, WeightsFile, converted
 from dflash_trt.models.layers.weighted import ReadWeight
 
 
 def write_graphs(
-    folder: Path, readers: Mapping[str, ReadWeight], manifest: Manifest, earlier: Bundle | None = None
+    folder: Path,
+    readers: Mapping[str, ReadWeight],
+    manifest: Manifest,
+    earlier: Bundle | None = None,
+    moments: Moments | None = None,
 ) -> None:
-    """`earlier` has the same target. Only the target's graph is new then, since another drafter taps other layers."""
+    """Write the graphs. `earlier` lends the same target's weights, but not its graph, since the taps differ."""
     counts = manifest.weight_counts()
     if earlier:
         log.info("The target's weights are those of %s, so only the drafter is exported.", earlier.folder.name)
@@ -33,15 +40,22 @@ def write_graphs(
             del counts[graph]
     with progress_bar("Exporting", sum(counts.values()), unit=" weights", unit_scale=True) as bar:
         for graph in counts:
-            write_graph_files(folder, graph, readers[graph], manifest, bar.update)
+            write_graph_files(
+                folder, graph, readers[graph], manifest, bar.update, moments if graph in TARGET_GRAPHS else None
+            )
 
 
 def write_graph_files(
-    folder: Path, graph: str, read: ReadWeight, manifest: Manifest, advance: Callable[[int], object]
+    folder: Path,
+    graph: str,
+    read: ReadWeight,
+    manifest: Manifest,
+    advance: Callable[[int], object],
+    moments: Moments | None = None,
 ) -> None:
     path = folder / f"{graph}.onnx"
     with path.with_suffix(".weights").open("wb") as file:
-        weights = WeightsFile(file, read, manifest.quantization, advance)
+        weights = WeightsFile(file, read, manifest.quantization, advance, moments or {})
         write_graph(path, manifest.module(graph), signatures(manifest)[graph], weights)
     check_graph(path)
     if errors := weights.recoding_errors:
@@ -52,7 +66,14 @@ def write_graph_files(
 
 
 def write_files(folder: Path, pair: Pair, manifest: Manifest, earlier: Bundle | None) -> None:
-    write_graphs(folder, pair.readers(), manifest, earlier)
+    ngrams = None
+    if (shards := pair.target_weights.ngram_shards) and (layout := RowLayout.of(manifest)):
+        if earlier:
+            shutil.copyfile(earlier.path(NGRAMS), folder / NGRAMS)
+        else:
+            write_ngrams(folder, shards, manifest, layout)
+        ngrams = NgramTable(layout, layout.mapped(folder / NGRAMS), shards.hash_tables())
+    write_graphs(folder, pair.readers(), manifest, earlier, None if earlier else calibrated(pair, manifest, ngrams))
     dtype = manifest.torch_dtype
     tables = {name: converted(name, t, dtype) if t.is_floating_point() else t for name, t in pair.tables().items()}
     try:

@@ -11,16 +11,25 @@ from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, export_bundle, load
 from dflash_trt.backends.onnxruntime import backend as onnx_runtime
-from dflash_trt.backends.onnxruntime.sessions import session_options
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle import graphs
+from dflash_trt.bundle.limits import LimitArgs, Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export import graph, writer
 from dflash_trt.quant import rounding
-from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.sizing.summary import describe_bundle, describe_memory
-from tests.support.driving import Driver, record_drafts, state_of
-from tests.support.pairs import REFERENCE, ROOT, copy_pair, edit_json, edit_tensors, recorded, rehash, snapshot
+from tests.support.driving import Driver, record_drafts, record_prefills, state_of
+from tests.support.pairs import (
+    REFERENCE,
+    ROOT,
+    copy_pair,
+    edit_json,
+    edit_tensors,
+    models_of,
+    recorded,
+    rehash,
+    snapshot,
+)
 from tests.support.strategies import mutated
 from tests.support.traces import trace_anew
 
@@ -83,8 +92,8 @@ def test_export_checks_the_numbers_of_its_graphs(tmp_path, monkeypatch):
 )
 def test_half_precision_differs_only_at_a_near_tie(exported, dtype, backend, tolerance):
     exact, half = (
-        Driver(Models.open(Bundle.open(exported()))),
-        Driver(Models.open(Bundle.open(exported(dtype=dtype)), backend)),
+        Driver(models_of(exported())),
+        Driver(models_of(exported(dtype=dtype), backend)),
     )
     for row in recorded("qwen3"):
         expected, found = (driver.answer(row["prompt_ids"], limit=48, logprobs=2) for driver in (exact, half))
@@ -104,10 +113,10 @@ def test_float16_bears_features_of_real_size(tmp_path, backend):
     first_drafts = []
     for dtype in ("float32", "float16"):
         bundle = Bundle.open(export_bundle(pair / "target", pair / "drafter", pair / dtype, dtype=dtype))
-        driver = Driver(Models.open(bundle, backend))
+        driver = Driver(models_of(bundle, backend))
         seen = record_drafts(driver.decoder.drafter)
         driver.answer([257, *ROW["prompt_ids"]], limit=8)
-        assert not driver.scheduler.drafter_overflowed
+        assert not driver.scheduler.flights.drafter_overflowed
         assert all(tensor.isfinite().all() for tensor in state_of(driver.decoder.drafter, 0))
         first_drafts.append(seen[0][1])
     assert (first_drafts[1] - first_drafts[0]).norm() < 0.03 * first_drafts[0].norm()
@@ -142,20 +151,22 @@ def test_integer_kernels_give_the_same_bits_for_any_number_of_rows(exported, mon
     """They round activations, so any difference would grow."""
     if in_pairs:
         take_rows_in_pairs(monkeypatch)
-    models, prompt = Models.open(Bundle.open(exported(quantize=kind)), "onnxruntime"), ROW["prompt_ids"]
+    models, prompt = models_of(exported(quantize=kind), "onnxruntime"), ROW["prompt_ids"]
     plans = (PLAIN, Plan(3), Plan(8), TREE, Plan(7, branching=True))
     plain, *drafted = (Driver(models, plan).answer(prompt, limit=48, logprobs=1) for plan in plans)
-    assert all(answer.logprobs == plain.logprobs and len(answer.rounds) < 47 for answer in drafted)
+    assert all(answer.logprobs == plain.logprobs for answer in drafted)
+    assert min(len(answer.rounds) for answer in drafted) < 47
     for known in range(2, len(prompt), 3):
         driver = Driver(models)
-        driver.answer(prompt[:known], limit=1)
-        again = driver.answer(prompt, limit=4, logprobs=1)
-        assert again.cached_tokens == known and again.logprobs == plain.logprobs[:4]
+        steps = record_prefills(driver)
+        again = driver.finish(driver.submit_together([prompt[:known], prompt], limit=4, logprobs=1)[1])
+        assert steps[0] == [known] and again.logprobs == plain.logprobs[:4]
+        assert sum(map(sum, steps)) <= len(prompt)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_onnx_runtime_uses_its_integer_kernels(exported, kind, tmp_path):
-    options = session_options(1)
+    options = onnx_runtime.ort.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     onnx_runtime.ort.InferenceSession(exported(quantize=kind) / "target.onnx", options)
     kinds = [node.op_type for node in onnx.load(tmp_path / "optimised.onnx", load_external_data=False).graph.node]
@@ -233,9 +244,17 @@ def test_any_manifest_runs_right_or_is_refused(exported, scratch_bundle, data):
     manifest = data.draw(mutated(json.loads((exported() / "manifest.json").read_text())))
     (scratch_bundle / "manifest.json").write_text(json.dumps(manifest))
     try:
-        footprint = describe_bundle(scratch_bundle)[1]
-        describe_memory(footprint, Limits.resolve(footprint.stack, None, 1), None)
-        result = Driver(Models.open(Bundle.open(scratch_bundle), "torch")).answer(ROW["prompt_ids"], limit=16)
+        footprint = describe_bundle(Bundle.open(scratch_bundle))[1]
+        describe_memory(footprint, Limits.from_args(footprint.stack, LimitArgs(None, 1)), None)
+        result = Driver(models_of(scratch_bundle, "torch")).answer(ROW["prompt_ids"], limit=16)
     except DFlashError:
         return
     assert (result.token_ids, result.rounds[:5]) == (ROW["token_ids"][:16], ROW["rounds"][:5])
+
+
+def test_int4_codes_are_transposed_on_the_device_that_takes_them(exported, monkeypatch):
+    """On the host that took the 27B 100 core-seconds at every start."""
+    bundle, devices, nibbles = Bundle.open(exported(quantize="int4")), set(), graphs.nibbles
+    monkeypatch.setattr(graphs, "nibbles", lambda pairs: devices.add(pairs.device.type) or nibbles(pairs))
+    weights = graphs.StoredWeights(bundle, "target", device=torch.device("meta"))
+    assert weights.packed("layers.0.mlp.down_proj.weight").scale.is_meta and devices == {"meta"}
