@@ -27,7 +27,7 @@ class _JsonLine(str):
 
 
 def refuse_large_files(paths: Iterable[str]) -> None:
-    """For commands that take seconds to import what they need before they read any prompts."""
+    """Refuse prompt files that are too large, before a command takes seconds to import what it needs."""
     for path in paths:
         refuse_large_file(Path(path), MAX_FILE_BYTES)
 
@@ -35,6 +35,7 @@ def refuse_large_files(paths: Iterable[str]) -> None:
 def read_prompts(path: str | Path, format: str | None = None, skip_bad_rows: bool = False) -> list[Entry]:
     """Read every prompt of a file, or of standard input for `-`. `format` is text, csv or json, if it is known."""
     name, text = _read(path)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     stated = format or _BY_SUFFIX.get(Path(name).suffix.lower())
     lines, entries, skipped = text.split("\n"), [], SkippedRows()
     kind = stated or _apparent_format(text, lines, name)
@@ -53,7 +54,7 @@ def read_prompts(path: str | Path, format: str | None = None, skip_bad_rows: boo
 
 
 def _read(path: str | Path) -> tuple[str, str]:
-    """Its name in messages, and its text."""
+    """Give a file's name for use in messages, and its text."""
     if str(path) == "-":
         name, data = "standard input", sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
@@ -122,7 +123,7 @@ def _json_records(lines: list[str], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _csv_header(line: str, name: str) -> tuple[str, list[str]] | None:
-    """The delimiter and the column names, if `line` names a column of prompts."""
+    """Give the delimiter and the column names, if `line` names a column of prompts."""
     if len(line) > 1 << 16:
         return None
     delimiters = "\t,;|" if name.lower().endswith(".tsv") else ",;\t|"
@@ -152,8 +153,7 @@ def _csv_records(lines: list[str], name: str) -> Iterator[tuple[str, Any]]:
     key = next(key for key in KEYS if key in columns)
     if columns.count(key) > 1:
         raise DFlashError(f"{name}, line {start}: two columns are named `{key}`. Rename one.")
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    body = io.StringIO("\n".join(line for line in lines[start:]))
+    body = io.StringIO("\n".join(lines[start:]))
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         origin = f"{name}, line {start + reader.line_num + 1}"
@@ -169,8 +169,8 @@ def _csv_records(lines: list[str], name: str) -> Iterator[tuple[str, Any]]:
         if any(cells) and [cell.lower() for cell in cells] != columns:
             record = dict(zip(columns, cells, strict=False))
             lists = {
-                own: parse_json(record[own], origin)
-                for own in (key, "history", "tools")
-                if own in LISTS and record.get(own)
+                column: parse_json(record[column], origin)
+                for column in (key, "history", "tools")
+                if column in LISTS and record.get(column)
             }
             yield origin, {key: ""} | record | lists

@@ -9,6 +9,7 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import parse_json
 from dflash_trt.base.progress import log
 from dflash_trt.base.validation import without_nulls
+from dflash_trt.text.pictures import content_fields, is_picture, picture_in
 
 Message = dict[str, Any]
 Prompt = str | list[int] | list[Message]
@@ -52,7 +53,7 @@ class Entry:
 
 
 class SkippedRows:
-    """A large data set always has some bad rows. If most are bad, it is the wrong file."""
+    """A tally of bad rows. A large data set always has some, but if most are bad, it is the wrong file."""
 
     def __init__(self) -> None:
         self._count, self._first = 0, list[str]()
@@ -103,7 +104,7 @@ def _text_under(fields: dict[str, Any], *names: str) -> str | None:
 
 
 def _earlier_turns(fields: dict[str, Any], origin: str) -> list[Message]:
-    """A column for the system message, and Alpaca's `history` of pairs."""
+    """Give the messages in a record's column for the system message, and in Alpaca's `history` of pairs."""
     system, history = _text_under(fields, "system", "system_prompt"), fields.get("history") or []
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history
@@ -114,7 +115,7 @@ def _earlier_turns(fields: dict[str, Any], origin: str) -> list[Message]:
 
 
 def _objects_under(fields: dict[str, Any], name: str, origin: str) -> list[Any] | None:
-    """Data sets often store such a list as JSON text."""
+    """Give the list of objects under a name. Data sets often store such a list as JSON text."""
     if not (given := fields.get(name)):
         return None
     items = parse_json(given, origin) if isinstance(given, str) else given
@@ -124,7 +125,7 @@ def _objects_under(fields: dict[str, Any], name: str, origin: str) -> list[Any] 
 
 
 def _conversation(turns: list[dict[str, Any]], origin: str) -> tuple[list[Message], str | Message | None]:
-    """The messages, and the answer that follows them if there is one."""
+    """Give the messages, and the answer that follows them if there is one."""
     messages = [_message(turn, origin) for turn in turns]
     # Data sets end with a recorded answer; the model is to give its own.
     answer = None
@@ -139,8 +140,8 @@ def _conversation(turns: list[dict[str, Any]], origin: str) -> tuple[list[Messag
 def _message(turn: dict[str, Any], origin: str) -> Message:
     role, calls = turn.get("role", turn.get("from")), _objects_under(turn, "tool_calls", origin)
     content = turn.get("content", turn.get("value"))
-    if not isinstance(role, str) or (text := message_text((content or "") if calls else content)) is None:
-        raise DFlashError(f"{origin}: each message needs a `role` and a `content` that are text.")
+    if not isinstance(role, str) or (fields := message_content((content or "") if calls else content)) is None:
+        raise DFlashError(f"{origin}: each message needs a `role` and a `content` of text and images.")
     if role.lower() not in ROLES:  # a chat template would leave the message out
         raise DFlashError(f"{origin}: the role {role!r:.40} is unknown. Use system, user or assistant.")
     for function in (call.get("function") for call in calls or ()):
@@ -148,11 +149,13 @@ def _message(turn: dict[str, Any], origin: str) -> Message:
             function["arguments"] = parse_json(function["arguments"] or "{}", origin)
     turn = {"reasoning_content": turn.get("reasoning", turn.get("thinking"))} | without_nulls(turn)
     others = {name: turn[name] for name in _BESIDE_CONTENT if isinstance(turn.get(name), str)}
-    return {"role": ROLES[role.lower()], "content": text, **others, **({"tool_calls": calls} if calls else {})}
+    return {"role": ROLES[role.lower()], **fields, **others, **({"tool_calls": calls} if calls else {})}
 
 
-def message_text(content: object) -> str | None:
-    """The text of a message's content, which is a string or a list of text parts; else None."""
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return "\n".join(part["text"] for part in content)
-    return content if isinstance(content, str) else None
+def message_content(content: object) -> Message | None:
+    """Give a message's text and its pictures, or None unless its content is a string or a list of those."""
+    if not isinstance(content, list):
+        return {"content": content} if isinstance(content, str) else None
+    if not all(is_picture(part) or (isinstance(part, dict) and isinstance(part.get("text"), str)) for part in content):
+        return None
+    return content_fields([picture_in(part) if is_picture(part) else part["text"] for part in content])

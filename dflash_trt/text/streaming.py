@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 
 _REPLACEMENT = "\ufffd"
-_LONGEST_PARTIAL = 3  # bytes of an unfinished character, each of which may decode to a replacement
+LONGEST_PARTIAL = 3  # bytes of an unfinished character, each of which may decode to a replacement
 
 
 class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
-        """`before` ends the text that is continued: some tokenizers drop a text's leading space."""
+        """Start after `before`, the end of the text that is continued. Some tokenizers drop a leading space."""
         self._decode = decode
         # A token's text can depend on the one before, so the window keeps some tokens already sent.
         self._window = [] if decode(before).endswith(_REPLACEMENT) else list(before)
@@ -17,7 +17,7 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        held = min(_LONGEST_PARTIAL, len(text) - len(text.rstrip(_REPLACEMENT)))
+        held = min(LONGEST_PARTIAL, len(text) - len(text.rstrip(_REPLACEMENT)))
         new = text[self._sent : len(text) - held]
         self._sent += len(new)
         if new and not held:
@@ -30,14 +30,14 @@ class Detokenizer:
 
 
 class StopMatcher:
-    """Passes text on until a stop string, holding back only what could be the start of one."""
+    """A filter that passes text on until a stop string, holding back only what could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
         self.stopped: str | None = None  # the stop string that was found
 
     def push(self, text: str, *, armed: bool = True) -> str:
-        """While not `armed`, a complete stop string is ordinary text."""
+        """Take text, and give what can be sent. While not `armed`, a complete stop string is ordinary text."""
         known, text = len(self._held), self._held + text
         # Those that ended within the held text were passed over already.
         starts = ((text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops if armed)
@@ -55,6 +55,6 @@ class StopMatcher:
 
 
 def begun_length(text: str, markers: Sequence[str]) -> int:
-    """Of the longest end of the text that is the start of a marker."""
-    begun = (own for own in markers if own[0] in text[-len(own) :])
-    return max((n for own in begun for n in range(1, len(own)) if text.endswith(own[:n])), default=0)
+    """Measure the longest end of the text that is the start of a marker."""
+    begun = (marker for marker in markers if marker[0] in text[-len(marker) :])
+    return max((n for marker in begun for n in range(1, len(marker)) if text.endswith(marker[:n])), default=0)

@@ -1,15 +1,15 @@
-"""Prompts to token ids and back: the one rendering that every command and the server share."""
+"""Text to token ids and back, and rendering a chat template."""
 
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from dflash_trt.base.errors import DFlashError, RequestError, SettingError
 from dflash_trt.base.files import read_text
-from dflash_trt.text.prompts import Entry, Message, Prompt, message_text
+from dflash_trt.text.prompts import Message, Prompt, message_content
 
 # Template options that would replace the template or its inputs instead of steering it.
 _RESERVED_OPTIONS = {
@@ -30,17 +30,19 @@ MAX_TEMPLATE_BYTES = 1 << 20
 COUNTED_AT_ONCE = 1 << 14  # characters
 # Where a prompt is tokenised apart. It passes through a template's filters unchanged, and no client can know it.
 _CUT = str(secrets.randbits(128))
+END_OF_PROMPT = str(secrets.randbits(128))  # in the same way, where an answer that is begun goes on
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int, *, checkpoint: str | None = None) -> None:
-        """A bundle's tokenizer.json is complete. That of a `checkpoint` may need the model's own class."""
+        """Load a tokenizer. A bundle's tokenizer.json is complete, but a `checkpoint` may need its model's class."""
         import transformers  # takes seconds, which `inspect` should not pay
 
+        config = folder / "tokenizer_config.json"
         try:
             # Transformers 4 knows neither this class nor a list of extra tokens, both of which 5 writes.
-            if not checkpoint or "TokenizersBackend" in _configuration(folder):
+            if not checkpoint or (config.is_file() and "TokenizersBackend" in read_text(config)):
                 self.backend: Any = transformers.PreTrainedTokenizerFast.from_pretrained(
                     folder, extra_special_tokens={}
                 )
@@ -50,52 +52,26 @@ class Tokenizer:
             raise DFlashError(
                 f"Cannot load the tokenizer of {checkpoint or folder}: {str(error)[:200]}. Restore its tokenizer.json."
             ) from None
-        self.vocab_size = vocab_size
+        self.vocab_size, self.token_bytes = vocab_size, cache(self._token_bytes)
 
     def use_chat_template(self, path: Path) -> None:
-        """In place of its own, before anything is encoded."""
+        """Replace the chat template with the one in a file. Call this before anything is encoded."""
         self.backend.chat_template = read_text(path, MAX_TEMPLATE_BYTES)
         probe = "a question to try the template on"
         try:
-            is_shown = probe in self.decode(self.encode(probe))
+            is_shown = probe in self.decode(self.encode_chat(as_messages(probe), {}))
         except RequestError as error:
             raise SettingError(f"{path} does not work as a chat template. {error}") from None
         if not is_shown:
             raise SettingError(f"{path} leaves the user's message out. Give a Jinja chat template.")
 
-    def encode(
-        self, prompt: Prompt, *, raw: bool = False, template_options: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        """Text is one user turn unless `raw`; messages go through the chat template; ids are kept."""
-        if not isinstance(prompt, str | list | tuple) or not prompt:
-            fault = "is empty" if isinstance(prompt, str | list | tuple) else f"is a {type(prompt).__name__}"
-            raise RequestError(f"The prompt {fault}. Give text, a list of messages or a list of token ids.", "prompt")
-        if not isinstance(prompt, str) and isinstance(prompt[0], str | list | tuple):
-            raise RequestError("This is a list of prompts. Give one, or use `generate_many`.", "prompt")
-        if isinstance(prompt, str) and raw:
-            ids = self.tokenize(prompt, add_special_tokens=True)
-        elif messages := as_messages(prompt):
-            require_unicode(messages[-1]["content"] if messages[-1]["role"] == "user" else "")
-            ids = self.encode_chat(messages, template_options or {})
-        else:
-            ids = list(prompt)
-        if not ids or not all(type(token) is int and 0 <= token < self.vocab_size for token in ids):
-            raise RequestError(f"The prompt needs token ids from 0 to {self.vocab_size - 1}.", "prompt")
-        return ids
-
-    def encode_entry(self, entry: Entry, raw: bool, template_options: Mapping[str, Any]) -> list[int]:
-        try:
-            return self.encode(entry.prompt, raw=raw, template_options=entry.template_options(template_options))
-        except RequestError as error:
-            raise DFlashError(f"{entry.origin}: {error}") from None
-
     def continuation(self, text: str, *, keep_text: bool = False) -> list[int]:
-        """Text that follows a prompt, and so gets no opening token."""
-        return self._tokenize_in_pieces(self._as_text(text) if keep_text else text)
+        """Tokenise text that follows a prompt, and so gets no opening token."""
+        return self.tokenize_rendered(self._as_text(text) if keep_text else text)
 
     @property
     def template_source(self) -> str:
-        """Of all its chat templates, if it has several."""
+        """The chat template's source, or that of all of them if there are several."""
         templates = self.backend.chat_template or ""
         return "".join(templates.values()) if isinstance(templates, dict) else templates
 
@@ -106,8 +82,8 @@ class Tokenizer:
     def special_tokens(self) -> dict[int, str]:
         return {token: added.content for token, added in self.backend.added_tokens_decoder.items() if added.special}
 
-    def token_bytes(self, token: int) -> bytes:
-        """A token's own bytes, which need not be a whole character."""
+    def _token_bytes(self, token: int) -> bytes:
+        """Give a token's own bytes, which need not be a whole character."""
         text = self.decode([token], skip_special=False)
         piece = self.backend.convert_ids_to_tokens(token) or ""
         if "\ufffd" not in text:
@@ -121,7 +97,7 @@ class Tokenizer:
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def has_far_over(self, most: int, text: str) -> bool:
-        """Counts piece by piece, so a refusal costs as much as the limit and not as the text."""
+        """Whether text has far over `most` tokens. It counts in pieces, so the limit bounds a refusal's cost."""
         allowed = FAR_OVER * most + COUNTED_AT_ONCE
         if len(text) <= 2 * allowed:  # tokenising it for real is cheap enough
             return False
@@ -132,7 +108,10 @@ class Tokenizer:
                 return True
         return False
 
-    def encode_chat(
+    def encode_chat(self, messages: Sequence[Any], options: Mapping[str, Any], **settings: Any) -> list[int]:
+        return self.tokenize_rendered(self.render_chat(messages, options, **settings))
+
+    def render_chat(
         self,
         messages: Sequence[Any],
         options: Mapping[str, Any],
@@ -140,10 +119,8 @@ class Tokenizer:
         keep_text: bool = False,
         prelude: str = "",
         opens_an_answer: bool = True,
-    ) -> list[int]:
-        """With `keep_text`, control tokens that the messages spell out are encoded as text. `prelude` is Jinja."""
-        from jinja2 import TemplateError
-
+    ) -> str:
+        """Render a chat, with the Jinja `prelude` first. With `keep_text`, spelt-out control tokens stay text."""
         if not self.backend.chat_template:
             raise RequestError("This model has no chat template. Give --chat-template, or a raw prompt.", "messages")
         if reserved := _RESERVED_OPTIONS & options.keys():
@@ -155,48 +132,55 @@ class Tokenizer:
             text = self.backend.apply_chat_template(
                 messages, chat_template=template, add_generation_prompt=opens_an_answer, tokenize=False, **options
             )
-        except (TemplateError, TypeError, ValueError, AttributeError, LookupError, RecursionError) as error:
+        except Exception as error:  # a template is a program, and can fail as any can
             raise RequestError(f"The chat template refuses these messages: {error!s:.300}", "messages") from None
+        text, is_found, _ = text.partition(END_OF_PROMPT)
+        if not is_found and END_OF_PROMPT in str(messages[-1]["content"]):
+            raise RequestError("The chat template leaves out the answer that is begun. Do not continue it.", "messages")
         # A client that shortens a tool's output in UTF-16 can leave half a character.
-        return self._tokenize_in_pieces(_HALF_A_CHARACTER.sub("\ufffd", text))
+        return _HALF_A_CHARACTER.sub("\ufffd", text)
 
     def _as_text(self, value: Any) -> Any:
-        """With a cut inside each control token that its strings or keys spell out."""
+        """Put a cut inside each control token that a value's strings or keys spell out."""
         if isinstance(value, dict):
             return {self._as_text(key): self._as_text(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self._as_text, value))
-        return (
-            self._control_tokens.sub(lambda own: own[0][0] + _CUT + own[0][1:], value)
-            if isinstance(value, str)
-            else value
-        )
+        if isinstance(value, str):
+            return self._control_tokens.sub(lambda found: found[0][0] + _CUT + found[0][1:], value)
+        return value
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
         """The special tokens, and those others that the template writes."""
         added, template = self.backend.added_tokens_decoder.values(), self.template_source
-        texts = [own.content for own in added if own.special or (own.content.strip() and own.content in template)]
+        texts = [tok.content for tok in added if tok.special or (tok.content.strip() and tok.content in template)]
         return re.compile("|".join(map(re.escape, texts)) or "(?!)")
 
-    def _tokenize_in_pieces(self, text: str) -> list[int]:
+    def tokenize_rendered(self, text: str) -> list[int]:
         return [token for piece in text.split(_CUT) for token in self.tokenize(piece, add_special_tokens=False)]
 
 
 def as_messages(prompt: Prompt) -> list[Message]:
-    """There are none if it is token ids, or no prompt at all."""
+    """Give a prompt as messages. There are none if it is token ids, or no prompt at all."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] if prompt else []
     is_a_conversation = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict)
     return list(map(_with_plain_content, prompt)) if is_a_conversation else []
 
 
+def with_read_messages(prompt: Prompt) -> Prompt:
+    """Give messages as `as_messages` does, which may then read them again, and any other prompt as it is."""
+    are_messages = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], dict)
+    return as_messages(prompt) if are_messages else prompt
+
+
 def _with_plain_content(message: Any) -> Message:
-    """Most templates would fail on a list of parts, or print it."""
-    text = message_text(message.get("content") or "") if isinstance(message, dict) and "role" in message else None
-    if text is None:
-        raise RequestError("Each message needs a `role`, and a `content` that is text or text parts.", "messages")
-    return message | {"content": text}
+    """Make a message's content a string, since most templates would fail on a list of parts, or print it."""
+    fields = message_content(message.get("content") or "") if isinstance(message, dict) and "role" in message else None
+    if fields is None:
+        raise RequestError("Each message needs a `role`, and a `content` of text or of text and images.", "messages")
+    return message | fields
 
 
 def require_unicode(text: str) -> None:
@@ -204,8 +188,3 @@ def require_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise RequestError("The prompt is not valid Unicode text. Send it as UTF-8.", "prompt") from None
-
-
-def _configuration(folder: Path) -> str:
-    path = folder / "tokenizer_config.json"
-    return read_text(path) if path.is_file() else ""

@@ -124,6 +124,12 @@ def test_a_bad_file_is_explained(read, name, content, message):
         read(name, content)
 
 
+def test_a_long_line_is_read_while_the_format_is_in_doubt(read):
+    csv.field_size_limit(131_072)  # the default, which any earlier read has raised
+    prompts = ["Compare audio, text, and video", "a" * 200_000]
+    assert read("a.txt", "\n".join(prompts)) == prompts
+
+
 def test_the_format_can_be_given(tmp_path):
     (path := tmp_path / "a.csv").write_text("id, prompt\n1, Hi\n")
     assert [len(read_prompts(path, format)) for format in ("csv", "text")] == [1, 2]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dflash_trt import DFlashError
 from dflash_trt.text.chat.formats import Gemma, Harmony, Muse, QwenXml
 from dflash_trt.text.chat.history import past_call
 from dflash_trt.text.chat.tools import Tool, ToolUse
@@ -181,3 +182,20 @@ def test_muse_is_shown_the_schema():
 def test_each_format_brings_its_own_stop_tokens(name, kind, stop):
     model = model_of(name)
     assert type(model.format) is kind and stop in model.tokenizer.decode(model.stop_ids, skip_special=False)
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", "10.0 ** 9999", "range(10 ** 9)"])
+def test_any_failure_of_a_template_is_a_refusal(fault):
+    with pytest.raises(DFlashError, match="template refuses"):
+        chat_model("{{ " + fault + " }}").encode("Hi")
+
+
+@every_template
+@pytest.mark.parametrize("thought", [{}, {"reasoning_content": "A thought.", "thinking": "A thought."}])
+@pytest.mark.parametrize("thinks", [False, True])
+def test_an_answer_that_is_begun_is_put_as_transformers_puts_it(name, thought, thinks):
+    model, options = chat_model((FOLDER / f"{name}.jinja").read_text()), {"enable_thinking": thinks, "bos_token": ""}
+    messages = [said("user", "2+2?"), said("assistant", "The sum", **thought)]
+    backend = model.tokenizer.backend
+    expected = backend.apply_chat_template(messages, continue_final_message=True, tokenize=False, **options)
+    assert backend.decode(model.encode_begun(messages, (), options, keep_text=True)) == expected

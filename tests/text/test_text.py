@@ -28,7 +28,7 @@ def test_a_continuation_keeps_its_leading_space():
 
 @given(st.text("a é日本😀\ufffd\n", max_size=20))
 def test_characters_come_whole_and_soon(tokenizer, text):
-    ids, detokenizer, sent = tokenizer.encode("." + text, raw=True), Detokenizer(tokenizer.decode), ""
+    ids, detokenizer, sent = tokenizer.tokenize("." + text, add_special_tokens=True), Detokenizer(tokenizer.decode), ""
     for count, token in enumerate(ids, 1):
         sent += detokenizer.push(token)
         assert ("." + text).startswith(sent)

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dflash_trt.text.chat.parameters import MUSES, QWENS, ParameterReader
+from dflash_trt.text.chat.parameters import MUSES, QWENS, ParameterReader, Tags
 from dflash_trt.text.chat.tools import Json, Tool, ToolCall, ToolUse
 from dflash_trt.text.chat.values import Cursor, UnreadableError, as_arguments, whole_value
 
 _BODIES = ("{", "[", "<function=", "<atem:invoke", "call:")
-_BY_TAGS = [(re.compile(tags.function), tags) for tags in (QWENS, MUSES)]
 _GEMMAS_NAME = re.compile(r"call:([^{\s]+)(?=\s*\{)")
 _JSON_OF_A_CALL = re.compile(r'\{\s*"(?:name|type|function|arguments|parameters)"')
 _ARGUMENTS_KEYS = ("arguments", "parameters")
@@ -22,10 +21,11 @@ class CallMarkup:
     openings: tuple[str, ...] = ()
     closing: str = ""
     bare: tuple[str, ...] = ()  # how a call begins whose opening is missing
+    tags: tuple[Tags, ...] = (QWENS, MUSES)  # between which values may stand as bare text
 
 
 def seems_a_call(start: str, markup: CallMarkup, use: ToolUse) -> bool:
-    """By its first characters, which begin with an opening or as a bare call does."""
+    """Whether text seems a call by its first characters, which begin with an opening or as a bare call does."""
     cursor = Cursor(start)
     if _skip_all(cursor, markup.openings):
         return cursor.sees(*_BODIES)
@@ -33,18 +33,18 @@ def seems_a_call(start: str, markup: CallMarkup, use: ToolUse) -> bool:
 
 
 def read_calls(text: str, markup: CallMarkup, use: ToolUse, is_cut_off: bool) -> tuple[list[ToolCall], int]:
-    """Those of one block, and where it ends. There are none if it is not whole, or if it could be prose."""
+    """Give one block's calls, and where it ends. There are none if it is not whole, or if it could be prose."""
     cursor = Cursor(text)
     has_opening = _skip_all(cursor, markup.openings)
     try:
-        calls = _next_calls(cursor, use, is_cut_off, has_opening)
+        calls = _next_calls(cursor, markup, use, is_cut_off, has_opening)
     except UnreadableError:
         return [], 0
     while True:
         end = cursor.at
         try:
             cursor.skip(";", ",")
-            calls += _next_calls(cursor, use, is_cut_off, has_opening)
+            calls += _next_calls(cursor, markup, use, is_cut_off, has_opening)
         except UnreadableError:
             cursor.at = end
             break
@@ -61,13 +61,13 @@ def call_to(name: str, arguments: Json, use: ToolUse) -> ToolCall:
 
 
 def _tool(name: str, use: ToolUse) -> Tool:
-    """gpt-oss puts `functions.` before a name, and Muse may double it. Another name is the client's to refuse."""
+    """Find a named tool. gpt-oss adds `functions.`, and Muse may double a prefix. The client refuses unknown ones."""
     name = name.strip().strip("\"'")
     plain = name.removeprefix("functions.")
     first, _, rest = plain.partition(".")
     spellings: tuple[str, ...] = (name, plain, rest if rest.partition(".")[0] == first else plain)
     spellings += (re.sub("(commentary|analysis|json)$", "", plain),)  # of a header that lacks a token
-    return next((use.by_name[own] for own in spellings if own in use.by_name), Tool(plain))
+    return next((use.by_name[spelling] for spelling in spellings if spelling in use.by_name), Tool(plain))
 
 
 def _skip_all(cursor: Cursor, markers: tuple[str, ...]) -> bool:
@@ -81,16 +81,18 @@ def _has_prose(cursor: Cursor, markup: CallMarkup) -> bool:
     return bool(cursor.text[cursor.at :].strip()) and not cursor.sees(*markup.openings)
 
 
-def _next_calls(cursor: Cursor, use: ToolUse, is_cut_off: bool, has_opening: bool) -> list[ToolCall]:
-    for opening, tags in _BY_TAGS:
-        if found := cursor.take(opening):
+def _next_calls(
+    cursor: Cursor, markup: CallMarkup, use: ToolUse, is_cut_off: bool, has_opening: bool
+) -> list[ToolCall]:
+    for tags in markup.tags:
+        if found := cursor.take(re.compile(tags.function)):
             arguments = ParameterReader(cursor, tags, _tool(found["name"], use), is_cut_off).arguments()
             return [call_to(found["name"], arguments, use)]
     if found := cursor.take(_GEMMAS_NAME):
         return [call_to(found[1], cursor.value(), use)]
     if not cursor.sees("{", "[") or not (value := cursor.value()):
         raise UnreadableError
-    return [_from_json(own, use, has_opening) for own in (value if isinstance(value, list) else [value])]
+    return [_from_json(item, use, has_opening) for item in (value if isinstance(value, list) else [value])]
 
 
 def _from_json(value: Any, use: ToolUse, has_opening: bool) -> ToolCall:
@@ -104,7 +106,7 @@ def _from_json(value: Any, use: ToolUse, has_opening: bool) -> ToolCall:
         fields |= inner if isinstance(inner, dict) else {"name": inner}
     if not isinstance(name := fields.pop("name", None), str):
         raise UnreadableError
-    key = next((own for own in _ARGUMENTS_KEYS if own in fields), None)
+    key = next((spelling for spelling in _ARGUMENTS_KEYS if spelling in fields), None)
     if key is None and not has_opening:
         raise UnreadableError
     pairs = [*_arguments_in(fields.pop(key, None)), *_strays(fields, _tool(name, use), is_flat=key is None)]
@@ -112,7 +114,7 @@ def _from_json(value: Any, use: ToolUse, has_opening: bool) -> ToolCall:
 
 
 def _arguments_in(value: Any) -> Iterator[tuple[str, Any]]:
-    """Some models write them as a string of JSON."""
+    """Yield a call's arguments as pairs. Some models write them as a string of JSON."""
     value = whole_value(value or "{}") if isinstance(value, str) else value
     if not isinstance(value, dict | None):
         raise UnreadableError
@@ -120,9 +122,9 @@ def _arguments_in(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _strays(fields: Json, tool: Tool, is_flat: bool) -> Iterator[tuple[str, Any]]:
-    """Arguments that stand beside the name."""
+    """Yield the arguments that stand beside the name."""
     for key, value in fields.items():
-        if key in tool.properties() or (is_flat and not tool.properties()):
+        if key in tool.properties or (is_flat and not tool.properties):
             yield key, value
         elif key != "id":
             raise UnreadableError

@@ -17,15 +17,15 @@ Inside = Callable[[Any], Iterator[tuple[Any, int]]]  # a part's own parts, each 
 
 
 def require_shallow(source: str) -> None:
-    """Of llguidance's list of grammars, as JSON."""
-    for own in json.loads(source)["grammars"]:
+    """Raise ValueError if any in llguidance's list of grammars, given as JSON, nests too deeply."""
+    for grammar in json.loads(source)["grammars"]:
         _refuse_past_the_limit(
-            _of_schema(own["json_schema"]) if "json_schema" in own else _of_lark(own["lark_grammar"])
+            _of_schema(grammar["json_schema"]) if "json_schema" in grammar else _of_lark(grammar["lark_grammar"])
         )
 
 
 def require_shallow_gbnf(source: str) -> None:
-    """Turning GBNF into Lark reads every rule once for each level, so this comes first."""
+    """Refuse GBNF that nests too deeply, before turning it into Lark reads every rule once for each level."""
     _refuse_past_the_limit(_of_lark(source, "root"))
 
 
@@ -68,7 +68,7 @@ def _of_lark(source: str, start: str = "start") -> int:
 
 
 def _height(root: Any, inside: Inside) -> int:
-    """The longest way down that visits no part twice. It uses no recursion, which is what it guards against."""
+    """Measure the longest way down that visits no part twice. It uses no recursion, which it guards against."""
     heights, open_parts = {root: 0}, [(root, inside(root), 0)]
     finished = set()
     while open_parts:

@@ -10,12 +10,12 @@ from dflash_trt.text.chat.turns import Kind, Part, Text
 
 
 class DescribedTurn:
-    """For a format that we do not know, but whose tokenizer describes it to Transformers' own parser."""
+    """A reader of a format that we do not know, but that its tokenizer describes to Transformers' own parser."""
 
     def __init__(self, template: Json, prompt_ending: str, use: ToolUse) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._parser: Any = ResponseParser(template, prompt_ending, tools=[own.for_template() for own in use.callable])
+        self._parser: Any = ResponseParser(template, prompt_ending, tools=[t.for_template() for t in use.callable])
         self._use, self._call_text = use, ""
         self.found: list[Part | None] = []
         self.kind: Kind | None = None
@@ -29,12 +29,7 @@ class DescribedTurn:
     def _follow(self, read: Callable[[], list[Json]], text: str, is_cut_off: bool) -> None:
         try:
             events = read()
-        except (
-            ValueError,
-            KeyError,
-            AttributeError,
-            RecursionError,
-        ):  # it cannot go on after a call that it cannot read
+        except (ValueError, KeyError, AttributeError, RecursionError):  # it cannot go on after an unreadable call
             self.found.append(Text("content", self._call_text + text))
             self._parser, self._call_text, events = None, "", []
         for event in events:

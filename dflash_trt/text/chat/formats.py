@@ -1,25 +1,30 @@
 """Each family's markup, and the grammar of its calls."""
 
 import json
-from collections.abc import Sequence
-from typing import ClassVar
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from dflash_trt.base.errors import RequestError
 from dflash_trt.text.chat.calls import CallMarkup
 from dflash_trt.text.chat.lark import SPACE, Lark, any_of, literal
+from dflash_trt.text.chat.parameters import QWEN4S
 from dflash_trt.text.chat.schemas import respelt
+from dflash_trt.text.chat.string_formats import PATTERNS
 from dflash_trt.text.chat.tools import Json, Tool, listed_values
 from dflash_trt.text.chat.values import GEMMAS_QUOTE
 
 # With the same spaces as a template would write, the next turn's prompt matches the cache.
 SPACED_AS_TEMPLATES = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 # What a schema may say about a parameter that is written as bare text.
-_ANNOTATIONS = {"title", "description", "default", "examples", "format", "deprecated", "nullable"}
-_OF_BARE_TEXT = {"type", "enum", "const", "minLength", "maxLength", "pattern", *_ANNOTATIONS}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable"}
+_OF_BARE_TEXT = {"type", "enum", "const", "minLength", "maxLength", "pattern", "format", *_ANNOTATIONS}
+_END_ANCHOR = re.compile(r"(?<!\\)(?:\\\\)*\$\Z")  # a final $ that no backslash escapes
+_QWEN4S_EFFORTS = {"none": "off", "minimal": "low", "medium": "high", "max": "xhigh"}  # for the levels that it lacks
 
 
 class Format:
-    """Qwen2.5's and Qwen3's: JSON between tags. A model whose template knows no tools is taught this one."""
+    """The format of Qwen2.5 and Qwen3: JSON between tags. A model whose template knows no tools is taught it."""
 
     sign: ClassVar[str] = ""  # what a chat template of this format holds
     reasoning: ClassVar[tuple[str, str]] = ("<think>", "</think>")
@@ -38,18 +43,22 @@ class Format:
 
     @property
     def markup(self) -> str:
-        """All that a reader looks for."""
+        """All the markup that a reader looks for."""
         return "".join(
             [*self.reasoning, *self.calls.openings, self.calls.closing, *self.message_ends, self.other_markup]
         )
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """The grammar of what follows `call_opening`."""
+        """Give the grammar of what follows `call_opening`."""
         return f"{SPACE}? {_call_as_json(g, tools)} {SPACE}? {g.markup('</tool_call>')}"
+
+    def template_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Give the options as the family's template takes them."""
+        return options
 
 
 class QwenXml(Format):
-    """Qwen3-Coder's and Qwen3.5's. A value is bare text on lines of its own, and its type comes from the schema."""
+    """The format of Qwen3-Coder and Qwen3.5. A value is bare text on lines of its own, typed by the schema."""
 
     sign = "<function="
 
@@ -61,8 +70,28 @@ class QwenXml(Format):
         return any_of(calls) + " " + g.markup("</function>\n</tool_call>")
 
 
+class Qwen4(QwenXml):
+    """Qwen3.5's calls, read strictly: none is bare, and a parameter's tag counts only on a line of its own."""
+
+    effort_line = "Reasoning effort is set to "
+    calls = CallMarkup(("<tool_call>\n",), "</tool_call>", tags=(QWEN4S,))
+    pairs_results = True
+
+    def template_options(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Make the effort one of off, low, high and xhigh, and make it agree with `enable_thinking`, which prevails."""
+        is_on, effort = options.get("enable_thinking"), options.get("reasoning_effort")
+        effort = _QWEN4S_EFFORTS.get(str(effort), effort)
+        if is_on is False:
+            effort = "off"
+        elif is_on and effort in (None, "off"):
+            effort = "high"
+        if effort is None:
+            return options
+        return {**options, "enable_thinking": effort != "off", "reasoning_effort": effort}
+
+
 class Granite(Format):
-    """One token, and then a JSON list of calls. Its template leaves past calls out, so the prelude writes them."""
+    """Granite's format: a token, then a JSON list of calls. The prelude writes past calls, as its template won't."""
 
     sign = call_opening = "<|tool_call|>"
     misspelt_call_openings = ("<tool_call>",)
@@ -86,7 +115,7 @@ class Granite(Format):
 
 
 class Llama(Format):
-    """A message that is nothing but JSON."""
+    """Llama's format, in which a call is a message that is nothing but JSON."""
 
     sign = "<|start_header_id|>"
     call_opening = answer_opening = ""
@@ -96,7 +125,7 @@ class Llama(Format):
     stops = ("<|eot_id|>", "<|eom_id|>")
 
     def after_opening(self, g: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """Each call is one schema. A lexer never backs up, so a literal `{"name"` would shut out an answer in JSON."""
+        """Give each call as one schema. A lexer never backs up, so a literal `{"name"` would bar a JSON answer."""
 
         def one(tool: Tool) -> str:
             parts = {"name": {"const": tool.name}, "parameters": _closed(tool.schema)}
@@ -106,7 +135,7 @@ class Llama(Format):
 
 
 class Gemma(Format):
-    """Its arguments have bare keys and a token for a quote. Enforced ones are plain JSON, which reads the same."""
+    """Gemma's format, with bare keys and a token for a quote. Enforced arguments are JSON, which reads the same."""
 
     sign = call_opening = "<|tool_call>"
     reasoning = ("<|channel>thought\n", "<channel|>")
@@ -121,7 +150,7 @@ class Gemma(Format):
 
 
 class Harmony(Format):
-    """gpt-oss's: messages on channels. A call's recipient may stand before its channel or after it."""
+    """gpt-oss's format: messages on channels. A call's recipient may stand before its channel or after it."""
 
     sign = "<|channel|>"
     reasoning = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
@@ -139,7 +168,7 @@ class Harmony(Format):
 
 
 class Muse(Format):
-    """Messages to itself, to a tool or to the user. A call's values are bare text."""
+    """Muse's format: messages to itself, to a tool or to the user. A call's values are bare text."""
 
     sign = "<atem:function_calls>"
     reasoning = (" to=self<|message|>", "<|eom|><|start|>assistant")
@@ -160,7 +189,7 @@ class Muse(Format):
 
 
 def format_of(chat_template: str) -> Format | None:
-    """None if the template shows none of them."""
+    """Give the format that a chat template shows, or None if it shows no known one."""
     for kind in (Muse, Harmony, Gemma, QwenXml, Granite):
         if kind.sign in chat_template:
             return kind()
@@ -176,7 +205,7 @@ def _as_json(g: Lark, tool: Tool, schema: Json) -> str:
 
 
 def _closed(schema: Json) -> Json:
-    """A forced call should not make up arguments."""
+    """Forbid other properties by default, since a forced call should not make up arguments."""
     return {"additionalProperties": False} | schema if schema.get("properties") else schema
 
 
@@ -188,9 +217,9 @@ def _call_as_json(g: Lark, tools: Sequence[Tool]) -> str:
 
 
 def _parameters(g: Lark, tool: Tool, opening: str, closing: str) -> str:
-    """Each parameter between two tags, in the schema's order. `opening` has {} where the name goes."""
+    """Give the grammar of the parameters, each between tags, in the schema's order. `opening` has {} for the name."""
     expression, required = "", tool.required()
-    for name, schema in tool.properties().items():
+    for name, schema in tool.properties.items():
         value = _bare_value(g, tool, name, schema, closing)
         expression += f" ({literal(opening.format(name))} {value})" + ("" if name in required else "?")
     return expression
@@ -201,7 +230,9 @@ def _bare_value(g: Lark, tool: Tool, name: str, schema: Json, closing: str) -> s
     texts = [form for form in forms if "string" in str(form.get("type", "string")) and "$ref" not in form]
     if not texts:
         return f"{_as_json(g, tool, schema)} {g.markup(closing)}"
-    if tool.strict and (unknown := {keyword for form in texts for keyword in form} - _OF_BARE_TEXT):
+    unknown = {keyword for form in texts for keyword in form} - _OF_BARE_TEXT
+    unknown |= {f"format: {form['format']}" for form in texts if str(form.get("format", "date")) not in PATTERNS}
+    if tool.strict and unknown:
         raise RequestError(
             f"This model writes the text of `{name:.40}` without quotes, where `{min(unknown):.40}` cannot be "
             "enforced. Leave that out, or do not make the tool strict.",
@@ -219,13 +250,14 @@ def _bare_value(g: Lark, tool: Tool, name: str, schema: Json, closing: str) -> s
 
 
 def _bare_text(g: Lark, form: Json, closing: str, strict: bool) -> str | None:
-    """The text that a form allows, and then `closing`. None if it allows any."""
+    """Give the grammar of the text that a form allows and then `closing`, or None if it allows any text."""
     if values := listed_values(form):
         return f"{any_of(literal(v if isinstance(v, str) else json.dumps(v)) for v in values)} {g.markup(closing)}"
-    patterns = []
+    patterns = [PATTERNS[name]] if (name := str(form.get("format"))) in PATTERNS else []
     if "minLength" in form or "maxLength" in form:
         patterns.append(f"(?s:.){{{form.get('minLength', 0)},{form.get('maxLength', '')}}}")
     if isinstance(pattern := form.get("pattern"), str):  # JSON Schema's may match anywhere, unless it is anchored
-        before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
-        patterns.append(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+        before, pattern = ("", pattern[1:]) if pattern.startswith("^") else ("(?s:.*)", pattern)
+        pattern, after = (pattern[:-1], "") if _END_ANCHOR.search(pattern) else (pattern, "(?s:.*)")
+        patterns.append(f"{before}(?:{pattern}){after}")
     return g.matching(patterns, closing) if patterns and strict else None

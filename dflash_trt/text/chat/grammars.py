@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflash_trt.text.chat.depth import require_shallow_gbnf
 from dflash_trt.text.chat.formats import SPACED_AS_TEMPLATES, Format, Llama
 from dflash_trt.text.chat.lark import SPACE, TEXT, Lark, any_of, literal
 from dflash_trt.text.chat.schemas import respelt
@@ -25,7 +24,7 @@ class Opening:
 def constraint(
     schema: Json | None, regex: str | None, choice: Sequence[str] | None, grammar: str | None
 ) -> Json | None:
-    """Whichever one is given, as one of llguidance's grammars."""
+    """Turn whichever constraint is given into one of llguidance's grammars."""
     from llguidance import grammar_from
 
     if schema is not None:
@@ -33,15 +32,13 @@ def constraint(
     if choice is not None:
         # As one terminal, since the parser takes only 2,000 alternatives at a place.
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {any_of(map(literal, choice))}"}
-    if regex is None and grammar is None:
-        return None
-    require_shallow_gbnf(grammar or "")
-    source = grammar_from("regex", regex) if regex is not None else grammar_from("grammar", str(grammar))
-    return json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
+    if regex is not None:
+        return dict(json.loads(grammar_from("regex", regex))["grammars"][0])
+    return None if grammar is None else {"text": grammar}  # converting that can be dear, and is left to `vetted`
 
 
 def whole_answer(g: Lark, format: Format, opening: Opening, answer: Json | None, use: ToolUse) -> str:
-    """Reasoning is part of the grammar, so nothing has to be switched on when it ends in the middle of a round."""
+    """Give an answer's grammar. It covers the reasoning, so nothing is switched on when that ends within a round."""
     start, closing = format.reasoning
     reasoning = ""
     if opening.is_reasoning:

@@ -20,13 +20,13 @@ Its result then comes between <tool_response> tags."""
 
 
 _NO_RESULT = "(This call gave no result.)"
-_NO_QUESTION = "Continue."
+_NO_QUESTION = {"role": "user", "content": "Continue."}
 # Claude Code's first line. It can change with every request, which would void the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
 def past_call(id: str, name: str, arguments: object) -> Json:
-    """Templates take an object, and OpenAI's clients send any text. What is no object is shown as it came."""
+    """Give a past call with an object of arguments, as templates need. Other text from clients is shown as it came."""
     with suppress(DFlashError):
         parsed = parse_json(arguments or "{}", name) if isinstance(arguments, str) else arguments
         if isinstance(parsed, dict):
@@ -35,13 +35,13 @@ def past_call(id: str, name: str, arguments: object) -> Json:
 
 
 def with_parsed_calls(message: Message) -> Message:
-    """For a message from Python, whose calls no dialect has checked."""
+    """Give a message's calls the form that templates take, since one from Python or a file may have any."""
     try:
         functions = [(call.get("id", ""), call.get("function", call)) for call in message.get("tool_calls") or ()]
         calls = [past_call(id, function["name"], function.get("arguments", "")) for id, function in functions]
     except (AttributeError, KeyError, TypeError):
         raise RequestError("Each of a message's `tool_calls` needs a `function` with a `name`.", "messages") from None
-    return {key: own for key, own in message.items() if key != "tool_calls"} | ({"tool_calls": calls} if calls else {})
+    return _without_calls(message) | ({"tool_calls": calls} if calls else {})
 
 
 def without_billing_line(messages: list[Message]) -> Iterator[Message]:
@@ -51,12 +51,16 @@ def without_billing_line(messages: list[Message]) -> Iterator[Message]:
             yield message | {"content": text} if is_found else message
 
 
-def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Those at the start are joined. A later one becomes the user's, since moving it would void the cache."""
+def split_after_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Give the leading system messages, and the rest."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    rest = [
-        message | {"role": "user"} if message["role"] == "system" else message for message in messages[len(leading) :]
-    ]
+    return leading, messages[len(leading) :]
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Join the leading system messages. A later one becomes the user's, since moving it would void the cache."""
+    leading, rest = split_after_system(messages)
+    rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
     joined = {"role": "system", "content": "\n\n".join(message["content"] for message in leading)}
     return [joined, *rest] if leading else rest
 
@@ -70,7 +74,7 @@ def with_named_results(messages: list[Message]) -> list[Message]:
 
 
 def with_paired_results(messages: list[Message]) -> Iterator[Message]:
-    """Each call is followed by one result, in the calls' order. A result that has no call becomes the user's text."""
+    """Follow each call with one result, in the calls' order. A result that has no call becomes the user's text."""
     turns: list[tuple[Message, list[Message]]] = [({}, [])]
     for message in messages:
         if message["role"] == "tool":
@@ -84,17 +88,17 @@ def with_paired_results(messages: list[Message]) -> Iterator[Message]:
 
 
 def _results_of(calls: list[Json], results: list[Message]) -> Iterator[Message]:
-    """Takes them out of `results`: by their ids, and those with other ids in order."""
+    """Take each call's result out of `results`: by its id, or else the next whose id is no call's."""
     ids = [call["id"] for call in calls]
     for call in calls:
-        fitting = [own for own in results if own.get("tool_call_id") == call["id"]]
-        fitting += [own for own in results if own.get("tool_call_id") not in ids]
+        fitting = [answer for answer in results if answer.get("tool_call_id") == call["id"]]
+        fitting += [answer for answer in results if answer.get("tool_call_id") not in ids]
         result = results.pop(results.index(fitting[0])) if fitting else {"role": "tool", "content": _NO_RESULT}
         yield result | {"tool_call_id": call["id"], "name": call["function"]["name"]}
 
 
 def with_one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each later call of a turn becomes a turn of its own, just before its result. The results are paired already."""
+    """Make each later call of a turn its own turn, just before its result. The results must be paired already."""
     later: list[Json] = []
     for previous, message in pairwise([{"role": ""}, *messages]):
         if previous["role"] == message["role"] == "tool":
@@ -105,16 +109,16 @@ def with_one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 
 
 def with_text_apart(messages: list[Message]) -> Iterator[Message]:
-    """Text beside calls becomes a message before them, which does not end the turn."""
+    """Move text beside calls into a message before them, which does not end the turn."""
     for message in messages:
         if message.get("tool_calls") and message["content"].strip():
-            yield {key: own for key, own in message.items() if key != "tool_calls"} | {"end_turn": False}
+            yield _without_calls(message) | {"end_turn": False}
             message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
         yield message
 
 
 def with_text_as_reasoning(messages: list[Message]) -> Iterator[Message]:
-    """For templates that have no other place for text before a call. gpt-oss's has its own name for reasoning."""
+    """Make text before a call reasoning, for templates with no other place for it. gpt-oss's calls it `thinking`."""
     for message in messages:
         if message.get("tool_calls"):
             thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
@@ -124,24 +128,21 @@ def with_text_as_reasoning(messages: list[Message]) -> Iterator[Message]:
 
 
 def with_a_question(messages: list[Message]) -> list[Message]:
-    """Compaction may have taken the user's first message."""
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    rest = messages[len(leading) :]
-    return (
-        messages if rest and rest[0]["role"] == "user" else [*leading, {"role": "user", "content": _NO_QUESTION}, *rest]
-    )
+    """Put a message from the user first if there is none there, since compaction may have taken it."""
+    leading, rest = split_after_system(messages)
+    return messages if rest and rest[0]["role"] == "user" else [*leading, _NO_QUESTION, *rest]
 
 
 def as_plain_dialogue(messages: list[Message], has_system: bool) -> list[Message]:
-    """Only text, by the user and the assistant in turn, which is what every template takes."""
+    """Rewrite the messages as text by the user and the assistant in turn, which is what every template takes."""
     written = with_one_system_message(list(map(_as_text, messages)))
     roles = {"system": "system" if has_system else "user", "user": "user", "assistant": "assistant"}
     turns = groupby(with_a_question(written), lambda message: roles.get(message["role"], "user"))
-    return [{"role": role, "content": "\n\n".join(own["content"] for own in group)} for role, group in turns]
+    return [{"role": role, "content": "\n\n".join(message["content"] for message in group)} for role, group in turns]
 
 
 def with_tools_as_text(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
-    """For a template that knows nothing of tools."""
+    """Write the tools, their calls and their results as text, for a template that knows nothing of tools."""
     written = list(map(_as_text, messages))
     if not tools:
         return written
@@ -151,9 +152,13 @@ def with_tools_as_text(messages: list[Message], tools: Sequence[Tool]) -> list[M
     return [{"role": "system", "content": about}, *written]
 
 
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
 def _as_text(message: Message) -> Message:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
     text = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-    return {key: own for key, own in message.items() if key != "tool_calls"} | {"content": text}
+    return _without_calls(message) | {"content": text}

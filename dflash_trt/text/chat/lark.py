@@ -18,13 +18,13 @@ class Lark:
         self._inner: list[Json] = []
 
     def markup(self, text: str) -> str:
-        """A format's own text, in which a control token is that token."""
+        """Match a format's own text, in which a control token is that token."""
         # The lexer never backs up, so ` to=user` as one piece would shut out ` to=` and a tool that begins with u.
         pieces = filter(None, (part for piece in self._splitter.split(text) for part in re.split("(?<= to=)", piece)))
         return " ".join(f"<[{self._control_tokens[p]}]>" if p in self._control_tokens else literal(p) for p in pieces)
 
     def until(self, markup: str) -> str:
-        """Any text, and then that markup."""
+        """Match any text, and then that markup."""
         first = next(piece for piece in self._splitter.split(markup) if piece)
         if first in self._control_tokens:  # which no text can hold
             return f"{TEXT} {self.markup(markup)}"
@@ -32,7 +32,7 @@ class Lark:
         return f"rule{len(self._rules) - 1} {self.markup(markup[len(first) :])}"
 
     def matching(self, patterns: Iterable[str], closing: str) -> str:
-        """Text that matches all those regular expressions and does not hold `closing`, and then that."""
+        """Match text that fits all those regular expressions and does not hold `closing`, and then `closing`."""
         wanted = " & ".join(map(_regex, patterns))
         self._rules.append(f"VALUE{len(self._rules)}: {wanted} & ~({TEXT} {literal(closing.strip())} {TEXT})")
         self._rules.append(f"rule{len(self._rules)}[lazy]: VALUE{len(self._rules) - 1} {literal(closing)}")
@@ -43,12 +43,15 @@ class Lark:
         return f"rule{len(self._rules) - 1}"
 
     def inner(self, grammar: Json) -> str:
-        """One of llguidance's grammars, such as a JSON schema."""
+        """Embed one of llguidance's grammars, such as a JSON schema."""
         self._inner.append(grammar | {"name": f"inner{len(self._inner)}"})
         return f"@{self._inner[-1]['name']}"
 
     def finished(self, start: str) -> str:
         source = "\n".join([f"start: {start}", *self._rules, *_TERMINALS])
+        if self._splitter.search(source + json.dumps(self._inner, ensure_ascii=False)):
+            # The client's text spells a control token. llguidance would force that token, and then refuse it.
+            source = '%llguidance {"no_forcing": true}\n' + source
         return json.dumps({"grammars": [{"name": "main", "lark_grammar": source}, *self._inner]})
 
 
@@ -57,7 +60,7 @@ def literal(text: str) -> str:
 
 
 def _regex(pattern: str) -> str:
-    """No character of the pattern can end it early, and so be read as Lark."""
+    """Quote a regular expression, so that none of its characters can end it early and be read as Lark."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
     return "/" + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
 

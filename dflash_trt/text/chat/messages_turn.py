@@ -17,7 +17,7 @@ _MESSAGE, _HEADER_STARTS = "<|message|>", ("<|start|>", "<|channel|>")
 
 
 class MessagesTurn(Turn):
-    """gpt-oss's and Muse's: messages, each with a header that names its channel or its recipient."""
+    """A turn of gpt-oss or Muse: messages, each with a header that names its channel or its recipient."""
 
     def _read(self) -> Iterator[None]:
         ends = self._format.message_ends
@@ -32,7 +32,7 @@ class MessagesTurn(Turn):
             kind = None
 
     def _header(self) -> Generator[None, None, tuple[Kind, str | None]]:
-        """Gives the message's kind, and the tool that it is for. Words that have no place in a header are text."""
+        """Read a header, and give the message's kind and the tool that it is for. Stray words in it are text."""
         yield from self._wait_for(LOOKAHEAD, _MESSAGE, *self._format.message_ends)
         header, has_body, _ = self._rest[:LOOKAHEAD].partition(_MESSAGE)
         ends = [header.index(end) for end in self._format.message_ends if end in header]
@@ -59,7 +59,7 @@ class MessagesTurn(Turn):
         return kind, recipient
 
     def _call_as_a_body(self, recipient: str) -> Iterator[None]:
-        """What is no call is left as text, after its recipient."""
+        """Read a message's body as a call's arguments. What is no call is left as text, after its recipient."""
         ends = (*self._format.message_ends, *_HEADER_STARTS)
         yield from self._wait_for(2**62, *ends)
         length = min((self._rest.index(end) for end in ends if end in self._rest), default=len(self._rest))
@@ -74,7 +74,7 @@ class MessagesTurn(Turn):
 
 
 def _length_of_markup(start: str) -> int:
-    """Of a header that has no end."""
+    """Measure the markup at the start of a header that has no end."""
     cursor = Cursor(start)
     while any(map(cursor.take, (_OTHER_HEADER_PARTS, _CHANNEL, _RECIPIENT_BEFORE_TEXT))):
         pass

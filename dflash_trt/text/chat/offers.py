@@ -24,7 +24,7 @@ class Function(Foreign):
 
 
 class CustomTool(Foreign):
-    """OpenAI's name for one that takes a single text. The model is shown a function with one parameter."""
+    """A tool that takes a single text, which OpenAI calls custom. The model sees a function with one parameter."""
 
     name: ToolName
     description: str = ""
@@ -39,7 +39,7 @@ class CustomTool(Foreign):
 
 
 def custom_input(call: ToolCall, use: ToolUse) -> str | None:
-    """None unless it calls a custom tool. Arguments that are not one text are given as JSON."""
+    """Give a custom tool's input, or None for another tool's call. Arguments that are not one text come as JSON."""
     if not (call.name in use.by_name and use.by_name[call.name].is_custom):
         return None
     values = list(call.arguments.values())
@@ -49,7 +49,7 @@ def custom_input(call: ToolCall, use: ToolUse) -> str | None:
 def tool_use(
     tools: Iterable[Tool], mode: str, parallel: bool, allowed: Collection[str | None] | None = None
 ) -> ToolUse:
-    """`mode` is auto, required or none. Only the tools that are `allowed` may be called, if that is given."""
+    """Check a request's tools. `mode` is auto, required or none. If `allowed` is given, only those may be called."""
     tools = tuple(tools)
     names = {tool.name for tool in tools}
     if not len(names) == len(tools) <= MAX_TOOLS:
@@ -63,6 +63,6 @@ def tool_use(
 
 
 def offered(tools: Sequence[Mapping[str, Any]] | None) -> ToolUse:
-    """From `Options`. Each is OpenAI's description of a function, with or without its wrapper."""
+    """Check the tools of `Options`. Each is OpenAI's description of a function, with or without its wrapper."""
     functions = (checked_request(Function, tool.get("function", dict(tool)), "tools") for tool in tools or ())
     return tool_use((function.tool() for function in functions), "auto", parallel=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dflash_trt.text.chat.tools import Json, Tool
@@ -11,7 +11,7 @@ from dflash_trt.text.chat.values import SPELT_OUT, Cursor, UnreadableError, as_a
 
 @dataclass(frozen=True)
 class Tags:
-    """Each is a regular expression. Those that open something have a group for its name."""
+    """A format's tags, as regular expressions. Those that open something have a group for its name."""
 
     function: str
     function_end: str
@@ -36,6 +36,12 @@ QWENS = Tags(
     "</tool_call>",
     margin="\n",
 )
+_ON_ITS_OWN_LINE = r"(?<=\n){}(?![^\r\n])"
+QWEN4S = replace(
+    QWENS,
+    parameter=_ON_ITS_OWN_LINE.format(QWENS.parameter),
+    parameter_end=_ON_ITS_OWN_LINE.format(QWENS.parameter_end),
+)
 MUSES = Tags(
     r'<atem:invoke name="(?P<name>[^"\n]+)">',
     "</atem:invoke>",
@@ -48,7 +54,7 @@ Tag = re.Match[str]
 
 
 class ParameterReader:
-    """Of one function, whose opening tag the cursor has passed. Text that `is_cut_off` lacks no tag."""
+    """A reader of one call's parameters, from just past its opening tag. If it `is_cut_off`, no tag may be missing."""
 
     def __init__(self, cursor: Cursor, tags: Tags, tool: Tool, is_cut_off: bool) -> None:
         self._cursor, self._text, self._tags, self._tool = cursor, cursor.text, tags, tool
@@ -74,7 +80,7 @@ class ParameterReader:
         return as_arguments(self._pairs)
 
     def _closed_end(self, opening: Tag) -> tuple[int, int] | None:
-        """Where the value ends and where its closing tag does. Tags that it holds in pairs are its own."""
+        """Give where the value ends and where its closing tag does. Tags that it holds in pairs are its own."""
         depth = 0
         for tag in self._tags_from(opening.end()):
             if tag["parameter_end"] and not depth and self._goes_on_as_markup(tag.end()):
@@ -83,7 +89,7 @@ class ParameterReader:
         return None
 
     def _unclosed_end(self, opening: Tag) -> tuple[int, int]:
-        """It holds a lone opening tag, or else its closing tag is missing."""
+        """Give the same two ends for a value that holds a lone opening tag, or whose closing tag is missing."""
         has_closing = False
         for tag in () if self._is_cut_off else self._tags_from(opening.end()):
             if tag["parameter_end"]:
@@ -105,7 +111,7 @@ class ParameterReader:
         return (begins_a_line or bool(tag["function_end"])) and self._goes_on_as_markup(tag.start())
 
     def _fits_the_schema(self, opening: Tag) -> bool:
-        key, known = _key_of(opening), self._tool.properties()
+        key, known = _key_of(opening), self._tool.properties
         if key in dict(self._pairs) or (known and key not in known):
             return False
         following = next(self._tags_from(opening.end()), None)
@@ -128,9 +134,7 @@ class ParameterReader:
         return self._text[start:end].removeprefix(margin).removesuffix(margin).replace(SPELT_OUT, "")
 
     def _tag_at(self, at: int) -> Tag | None:
-        cursor = Cursor(self._text)
-        cursor.at = at
-        return cursor.take(self._tags.any)
+        return Cursor(self._text, at).take(self._tags.any)
 
     def _tags_from(self, at: int) -> Iterator[Tag]:
         return self._tags.any.finditer(self._text, at)

@@ -1,5 +1,6 @@
 """An answer's tokens as reasoning, text and tool calls. They are read one by one, so rounds make no difference."""
 
+import json
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -10,16 +11,17 @@ from dflash_trt.text.chat.model import ENDING, ChatModel
 from dflash_trt.text.chat.tools import ToolCall, ToolUse
 from dflash_trt.text.chat.turns import Kind, Part, Text, Turn
 from dflash_trt.text.chat.values import SPELT_OUT
-from dflash_trt.text.streaming import Detokenizer, StopMatcher
+from dflash_trt.text.streaming import LONGEST_PARTIAL, Detokenizer, StopMatcher
 
 _LONGEST_CONTROL_TOKEN = 64
+_TOKENS_BETWEEN_LOOKS = 32
 
 
 class AnswerParser:
     def __init__(
         self, model: ChatModel, prompt_ids: list[int], options: Options, use: ToolUse, is_begun: bool = False
     ) -> None:
-        """An answer `is_begun` if the prompt ends with the start of its text."""
+        """Start reading an answer. It `is_begun` if the prompt ends with the start of its text."""
         self._model, self._options, self._use = model, options, use
         self._turn = _new_turn(model, prompt_ids, options, use, is_begun)
         self._detokenizer, self._last_text = Detokenizer(model.tokenizer.decode), ""
@@ -30,7 +32,7 @@ class AnswerParser:
         self.reasoning_tokens = 0  # up to the last one that gave any reasoning
 
     def push(self, token: int) -> list[Part]:
-        """Any token but one that ends the turn."""
+        """Take any token but one that ends the turn, and give the parts that it completes."""
         self._count += 1
         self._tokens_thought += self._turn.kind == "reasoning"
         if marker := self._model.markup_tokens.get(token):
@@ -41,7 +43,7 @@ class AnswerParser:
         return self._parts()
 
     def end(self, is_cut_off: bool) -> list[Part]:
-        """It `is_cut_off` unless the model has ended it."""
+        """End the answer and give its last parts. It `is_cut_off` unless the model has ended it."""
         self._turn.push(self._unfinished_character())
         self._turn.end(is_cut_off)
         parts = self._parts() + self._spaced(self._stops.flush())
@@ -49,8 +51,13 @@ class AnswerParser:
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended the answer. They do not count in reasoning or in a call, which no client can foresee."""
+        """The stop string that ended the answer. None counts in reasoning or a call, which no client can foresee."""
         return self._stops.stopped
+
+    @property
+    def has_made_its_call(self) -> bool:
+        """Whether the turn ends here, since it may hold only one call."""
+        return bool(self._calls) and not self._use.parallel
 
     @property
     def is_answering(self) -> bool:
@@ -58,16 +65,17 @@ class AnswerParser:
         return self._turn.kind == "content" and not self._after_tag
 
     def thinking_left(self) -> int | None:
-        """How many tokens are certain to be within the budget. None once the budget has no more bearing."""
-        if (
-            (budget := self._options.thinking_token_budget) is None
-            or self._has_answered
-            or self._turn.kind == "content"
-        ):
+        """Count the tokens that are certain to be within the budget. Give None once it has no more bearing."""
+        budget = self._options.thinking_token_budget
+        if budget is None or self._has_answered or self._turn.kind == "content":
             return None
-        if self._turn.kind is None:  # after reasoning, only a call or an answer can be on its way
-            return None if self._tokens_thought else max(1, budget)
-        return max(budget - self._tokens_thought, int(not self._count or bool(self._detokenizer.flush())))
+        if self._turn.kind is None and not self._tokens_thought:
+            return max(1, budget)
+        if self._turn.kind is None:  # a call or an answer is on its way, or else reasoning that looks like a call
+            return None if self._after_tag else _TOKENS_BETWEEN_LOOKS
+        left = budget - self._tokens_thought
+        is_inside_a_character = bool(self._detokenizer.flush()) and left > -LONGEST_PARTIAL
+        return max(left, int(not self._count or is_inside_a_character))
 
     def end_of_thinking(self) -> list[int]:
         format = self._model.format
@@ -79,7 +87,7 @@ class AnswerParser:
         return text
 
     def _marked(self, text: str) -> str:
-        """A control token that ordinary tokens spell out is text, so it is marked before its last character."""
+        """Mark each control token that ordinary tokens spell out, before its last character, so that it stays text."""
         known, text = len(self._last_text), self._last_text + text
         self._last_text = text[-_LONGEST_CONTROL_TOKEN:]
         return self._model.markup_pattern.sub(
@@ -98,11 +106,12 @@ class AnswerParser:
             self._after_tag = True
             if isinstance(item, ToolCall):
                 self._calls, self._has_answered = self._calls + 1, True
-                parts += [item] if self._use.parallel or self._calls == 1 else []
+                is_allowed = self._use.parallel or self._calls == 1
+                parts.append(item if is_allowed else Text("content", json.dumps(item.for_template()["function"])))
         return parts
 
     def _text(self, kind: Kind, text: str) -> list[Part]:
-        """Blank lines after a tag belong to the tag."""
+        """Give the parts for some text, without the blank lines after a tag, which belong to the tag."""
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
@@ -115,7 +124,7 @@ class AnswerParser:
         return self._spaced(self._stops.push(text, armed=self._count >= self._options.min_tokens))
 
     def _spaced(self, text: str) -> list[Part]:
-        """The space before a call belongs to the call."""
+        """Give text as content, but hold back its trailing space, which belongs to any call that follows."""
         text, self._space = self._space + text, ""
         if self._use.callable:
             text, self._space = text.rstrip(), text[len(text.rstrip()) :]
@@ -138,7 +147,7 @@ def _new_turn(
 
 
 def joined(parts: Iterable[Part]) -> list[Part]:
-    """With adjacent texts of one kind as one."""
+    """Join adjacent texts of one kind into one."""
     whole: list[Part] = []
     for kind, group in groupby(parts, lambda part: part.kind if isinstance(part, Text) else None):
         adjacent = list(group)

@@ -11,7 +11,7 @@ _WIDEST = 2**63 - 1024  # the largest bound that is still within int64 as a floa
 
 
 def respelt(schema: Any) -> Any:
-    """Every value that the result allows is one that `schema` allows."""
+    """Respell a schema for llguidance. Every value that the result allows is one that `schema` allows."""
     if isinstance(schema, list):
         return list(map(respelt, schema))
     if not isinstance(schema, dict):
@@ -21,7 +21,7 @@ def respelt(schema: Any) -> Any:
 
 def _value_of(keyword: str, value: Any) -> Any:
     if keyword in _BY_NAME and isinstance(value, dict):
-        return {name: respelt(own) for name, own in value.items()}
+        return {name: respelt(schema) for name, schema in value.items()}
     if keyword in _COUNTS and isinstance(value, float) and value.is_integer():
         return int(value)
     if keyword in ("minimum", "exclusiveMinimum") and type(value) in (int, float):
@@ -32,7 +32,7 @@ def _value_of(keyword: str, value: Any) -> Any:
 
 
 def pointed_to(schema: Any, reference: object) -> Any:
-    """The part that a `$ref` names, or None."""
+    """Give the part that a `$ref` names, or None."""
     if not (isinstance(reference, str) and reference.startswith("#/")):
         return None
     with suppress(LookupError, TypeError, ValueError):  # which llguidance then explains

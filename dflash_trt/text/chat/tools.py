@@ -31,23 +31,20 @@ class Tool:
             "function": {"name": self.name, "description": self.description, "parameters": self.schema},
         }
 
-    def properties(self) -> dict[str, Json]:
-        """Wherever the schema has them: at its root, or behind references and alternatives."""
-        return self._properties
-
     @cached_property
-    def _properties(self) -> dict[str, Json]:
+    def properties(self) -> dict[str, Json]:
+        """Each parameter's schema, whether it is at the root or behind references and alternatives."""
         found: dict[str, list[Json]] = {}
         for part in self._parts_of_the_root():
             given = part.get("properties")
-            for name, own in given.items() if isinstance(given, dict) else ():
-                found.setdefault(name, []).append(own if isinstance(own, dict) else {})
-        return {name: own[0] if len(own) == 1 else {"anyOf": own} for name, own in found.items()}
+            for name, schema in given.items() if isinstance(given, dict) else ():
+                found.setdefault(name, []).append(schema if isinstance(schema, dict) else {})
+        return {name: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for name, schemas in found.items()}
 
     def required(self) -> set[str]:
-        """The parameters that every call needs."""
+        """Give the parameters that every call needs."""
         lists = (part.get("required") for part in self._parts_of_the_root(choices=False))
-        return {name for own in lists if isinstance(own, list) for name in own if isinstance(name, str)}
+        return {name for names in lists if isinstance(names, list) for name in names if isinstance(name, str)}
 
     def _parts_of_the_root(self, choices: bool = True) -> list[Json]:
         parts = [self.schema]
@@ -57,11 +54,11 @@ class Tool:
         return parts
 
     def forms_of(self, parameter: str) -> list[Json]:
-        schema = self.properties().get(parameter, self.schema.get("additionalProperties"))
+        schema = self.properties.get(parameter, self.schema.get("additionalProperties"))
         return self.forms(schema) if isinstance(schema, dict) else []
 
     def forms(self, schema: Json) -> list[Json]:
-        """The alternatives that a parameter's schema allows, with references followed and an enum's type spelt out."""
+        """List the alternatives that a parameter's schema allows, with references followed and enums typed."""
         forms, found = [], [schema]
         for form in found:  # which grows meanwhile
             found += (alternatives := self._alternatives(form))
@@ -71,20 +68,20 @@ class Tool:
         return forms
 
     def _alternatives(self, schema: Json) -> list[Json]:
-        """Of several parts that must all hold, those that say nothing of the type are left out."""
+        """List a schema's alternatives. Of parts that must all hold, those that say nothing of type are left out."""
         parts = self._inside(schema, ("allOf",))
         typed = [part for part in parts if part.keys() & {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}]
         return typed[:1] or self._inside(schema, ("anyOf", "oneOf"))
 
     def _inside(self, schema: Json, keywords: tuple[str, ...]) -> list[Json]:
-        """What it refers to, and what it lists under those keywords."""
+        """List what a schema refers to, and what it lists under those keywords."""
         lists = (schema.get(keyword) for keyword in keywords)
-        listed = [part for own in lists if isinstance(own, list) for part in own[:MOST_FORMS]]
+        listed = [part for parts in lists if isinstance(parts, list) for part in parts[:MOST_FORMS]]
         return [part for part in (pointed_to(self.parameters, schema.get("$ref")), *listed) if isinstance(part, dict)]
 
 
 def listed_values(form: Json) -> list[Any] | None:
-    """All that it allows, if it has an `enum` or a `const`."""
+    """List all the values that a form allows, if it has an `enum` or a `const`."""
     values = [form["const"]] if "const" in form else form.get("enum")
     return values if isinstance(values, list) and values else None
 
@@ -94,9 +91,9 @@ def type_of(value: object) -> str:
 
 
 def types_of(form: Json) -> set[str]:
-    """Those that it names, or that its keywords imply."""
+    """Give the types that a form names, or that its keywords imply."""
     named = form.get("type", "object" if "properties" in form else "array" if "items" in form else None)
-    names = {str(own).lower() for own in (named if isinstance(named, list) else [named] if named else [])}
+    names = {str(name).lower() for name in (named if isinstance(named, list) else [named] if named else [])}
     return names | {"null"} if form.get("nullable") is True else names
 
 
@@ -118,7 +115,7 @@ class ToolUse:
 
     @property
     def needs_grammar(self) -> bool:
-        """Otherwise calls are only read, which costs the round nothing."""
+        """Whether a grammar must enforce the calls. Otherwise they are only read, which costs the round nothing."""
         is_narrowed = len(self.callable) < len(self.tools)
         return bool(self.callable) and (self.required or is_narrowed or any(tool.strict for tool in self.callable))
 

@@ -30,8 +30,8 @@ class UnreadableError(ValueError):
 
 
 class Cursor:
-    def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
+    def __init__(self, text: str, at: int = 0) -> None:
+        self.text, self.at = text, at
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         """Move past any space and that pattern, if it comes next."""
@@ -42,7 +42,7 @@ class Cursor:
     def skip(self, *markers: str) -> bool:
         """Move past any space and one of those, if one comes next."""
         start = self._after_space()
-        marker = next((own for own in markers if own and self.text.startswith(own, start)), None)
+        marker = next((option for option in markers if option and self.text.startswith(option, start)), None)
         self.at = start + len(marker) if marker else self.at
         return marker is not None
 
@@ -112,7 +112,7 @@ def _number(text: str) -> int | float:
 
 
 def as_arguments(pairs: list[tuple[str, Any]]) -> Json:
-    """Of two values for one key, nobody knows which was meant."""
+    """Turn pairs into arguments. Two values for one key are refused, since nobody knows which was meant."""
     arguments = dict(pairs)
     if any(arguments[key] != value for key, value in pairs):
         raise UnreadableError
@@ -131,7 +131,7 @@ def takes_text(forms: list[Json]) -> bool:
 
 
 def cast(text: str, forms: list[Json]) -> Any:
-    """Bare text, as the type that its parameter's forms allow. What fits none stays as it was written."""
+    """Convert bare text to the type that its parameter's forms allow. What fits none stays as it was written."""
     try:
         value = whole_value(text)
     except UnreadableError:
