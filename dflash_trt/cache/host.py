@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import current_stream, new_stream, on_stream
 from dflash_trt.ops.launch import power_of_2
 
 PIECE_BYTES = 4 << 20  # torch rounds pinned memory up to a power of 2, and reuses only pieces of the same size
@@ -17,11 +18,11 @@ class HostCopy:
     nbytes: int
 
 
-class Mover:
-    """Copies to the host have a stream of their own, so the rounds that follow run beside the last of them."""
+class Offloader:
+    """Copies state to the host and back. Saving has its own stream, so the next rounds run beside the last copy."""
 
-    def __init__(self, device: torch.device, has_streams: bool) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device) if has_streams else None
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, new_stream(device)
         self._leaving: list[Tensor] = []  # which must live until that stream has read them
 
     def save(self, views: Sequence[Tensor]) -> HostCopy:
@@ -30,10 +31,10 @@ class Mover:
         if self._stream is None:
             return HostCopy([[snapshot] for snapshot in snapshots], sum(map(len, snapshots)))
         self._leaving = snapshots
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
-            pieces = [[part.to("cpu", non_blocking=True) for part in own.split(PIECE_BYTES)] for own in snapshots]
-        return HostCopy(pieces, sum(power_of_2(len(piece)) for own in pieces for piece in own))
+        self._stream.wait_stream(current_stream(self._device))
+        with on_stream(self._stream):
+            pieces = [[part.to("cpu", non_blocking=True) for part in data.split(PIECE_BYTES)] for data in snapshots]
+        return HostCopy(pieces, sum(power_of_2(len(piece)) for parts in pieces for piece in parts))
 
     def restore(self, views: Sequence[Tensor], copy: HostCopy) -> None:
         self._catch_up()
@@ -47,5 +48,5 @@ class Mover:
 
     def _catch_up(self) -> None:
         if self._stream:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            current_stream(self._device).wait_stream(self._stream)
             self._leaving = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dflash_trt.cache.holdings import Holdings
+from dflash_trt.cache.holdings import Holdings, whole_blocks
 from dflash_trt.cache.host import HostCopy
 from dflash_trt.cache.pool import Pool
 
@@ -62,7 +62,10 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 class PrefixIndex:
-    """Each tier gives up what was used longest ago. A block counts as used after its children, so they go first."""
+    """The cached prefixes, in two tiers: the pool and the host.
+
+    Each tier gives up what was used longest ago. A block counts as used after its children, so they go first.
+    """
 
     def __init__(self, pool: Pool, save_rows: SaveRows, host_budget: int, holdings: Holdings) -> None:
         self._pool, self._save_rows, self._holdings = pool, save_rows, holdings
@@ -74,7 +77,7 @@ class PrefixIndex:
     def match(self, scope: Hashable, tokens: np.ndarray) -> Match:
         found, block = Match(), self._roots.get(scope)
         while block and block.children and found.shared % self._pool.page_rows == 0:
-            lengths = [common_length(child.tokens, tokens[found.shared :]) for child in block.children]
+            lengths = [_reusable_length(child, tokens[found.shared :]) for child in block.children]
             for child, length in zip(block.children, lengths, strict=True):
                 found.points |= {at: point for at, point in child.points.items() if at <= child.start + length}
             if not (longest := max(lengths)):
@@ -89,14 +92,14 @@ class PrefixIndex:
         size, pages, path = self._pool.page_rows, self._pool.of_slot[slot], list[Block]()
         block, room = self._roots.setdefault(scope, Block(None, scope, 0, tokens[:0].copy())), self.host_budget
         for start in range(0, len(tokens), size):
-            own = tokens[start : start + size]
-            block = self._child(block, start, own)
-            if pages and block.page is None and len(block.tokens) == len(own):
+            block_tokens = tokens[start : start + size]
+            block = self._child(block, start, block_tokens)
+            if pages and block.page is None and len(block.tokens) == len(block_tokens):
                 block.page = pages[start // size]
                 self._pool.hold([block.page])
             elif not pages:
                 if block.copy is None:
-                    self._put_on_host(block, self._save_rows(slot, start, start + len(own)))
+                    self._put_on_host(block, self._save_rows(slot, start, start + len(block_tokens)))
                 if (room := room - _size(block)) < 0:  # the rest would only push out its own beginning
                     self._remove(block)
                     break
@@ -109,7 +112,7 @@ class PrefixIndex:
 
     def evict_page(self) -> bool:
         """Free a page that only the index holds. Its rows go to the host, if there is a budget."""
-        block = next((own for own in self._on_device if self._pool.holders[own.page or 0] == 1), None)
+        block = next((kept for kept in self._on_device if self._pool.holders[kept.page or 0] == 1), None)
         if block is None or block.page is None:
             return False
         if self.host_budget and block.copy is None:
@@ -121,14 +124,15 @@ class PrefixIndex:
         return True
 
     def _child(self, parent: Block, start: int, tokens: np.ndarray) -> Block:
-        """The one that begins with those tokens. It is made if there is none."""
+        """Give the parent's child that begins with those tokens, and make it if there is none."""
         for child in parent.children:
             if common_length(child.tokens, tokens) == len(tokens):
                 parent.children.remove(child)
                 break
         else:
             child = Block(parent, parent.scope, start, tokens.copy())
-            child.hashes = self._holdings.add(parent.scope, tokens, parent.hashes)
+            ids = tokens & 0xFFFFFFFF  # with an MTP head, the next token lies above each
+            child.hashes = self._holdings.add(parent.scope, ids, parent.hashes)
         parent.children.append(child)
         if len(parent.children) > MOST_BRANCHES:
             self._remove(parent.children[0])
@@ -174,7 +178,7 @@ class PrefixIndex:
             block.page = None
 
     def _remove(self, first: Block) -> None:
-        """With all that follows it."""
+        """Remove a block and all that follow it."""
         assert first.parent is not None
         first.parent.children.remove(first)
         if not (root := self._roots[first.scope]).children:
@@ -189,6 +193,12 @@ class PrefixIndex:
                 self._drop_from_host(point)
             if block.copy:
                 self._drop_from_host(block)
+
+
+def _reusable_length(block: Block, tokens: np.ndarray) -> int:
+    """Count the tokens in common, as far as the last whole block of them or the last saved point."""
+    length = common_length(block.tokens, tokens)
+    return max([whole_blocks(length), *(at - block.start for at in block.points if at - block.start <= length)])
 
 
 def _size(item: Block | Point) -> int:

@@ -7,7 +7,7 @@ from dflash_trt.bundle.limits import Limits
 
 
 class Pool:
-    """A page is free once no slot and no block of the prefix index holds it. With dense caches there are none."""
+    """The pages and their holders: slots and the index's blocks. A page with none is free. Dense caches have none."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self.page_rows = limits, limits.page_rows

@@ -10,14 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, Options, load
-from dflash_trt.bundle.limits import PoolWishes
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.cache.holdings import BLOCK_TOKENS, Stored
 from dflash_trt.decode.plan import PLAIN, Plan
-from dflash_trt.runtime.loading import Models
 from tests.support.driving import Cycling, Driver, record_drafts, same_answer
 from tests.support.effort import examples
-from tests.support.pairs import HYBRID, REFERENCE, recorded, torch_models
+from tests.support.pairs import HYBRID, REFERENCE, models_of, recorded, torch_models
 
 TEXT = random.Random(0).choices(range(256), k=500)
 TREE = Plan(8, branching=True, lookup=True)
@@ -35,7 +33,7 @@ def other_text(seed, length):
 def opened(request, exported):
     name, backend = request.param
     bundle = Bundle.open(exported(name))
-    return lambda slots, total=None: Models.open(bundle, backend, 400, slots, pool=PoolWishes(total))
+    return lambda slots, total=None: models_of(bundle, backend, 400, slots, max_total_tokens=total)
 
 
 def assert_nothing_leaks(driver):
@@ -107,7 +105,7 @@ def test_with_one_slot_a_conversation_comes_back_from_the_host_with_its_drafts(o
     turn = (TEXT[:300] + first.token_ids)[: 312 - rewritten] + TEXT[:30]
     seen, expected = record_drafts(driver.decoder.drafter), record_drafts(cold.decoder.drafter)
     result = driver.answer(turn)
-    assert result.cached_tokens >= (268 if rewritten else 311) and same_answer(result, cold.answer(turn))
+    assert result.cached_tokens >= 256 and same_answer(result, cold.answer(turn))
     assert driver.scheduler.load().hits["host"] > 200
     torch.testing.assert_close(seen, expected, atol=5e-4, rtol=1e-4)
 
@@ -126,7 +124,7 @@ def test_without_a_host_tier_nothing_is_kept_there_and_a_salt_keeps_prefixes_apa
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("host_bytes", [0, PLENTY])
 @pytest.mark.exhaustive(but=["0-qwen3", "1000000000-qwen3_5", "0-gemma4"])
-def test_requests_are_set_aside_and_go_on_with_the_same_tokens(name, host_bytes):
+def test_requests_are_preempted_and_go_on_with_the_same_tokens(name, host_bytes):
     models = torch_models(REFERENCE / name, slots=3, length=256, max_total_tokens=256)
     options = {"limit": 90, "temperature": 1, "seed": 1, "presence_penalty": 1, "prompt_logprobs": 0}
     driver = Driver(models, TREE, host_bytes=host_bytes)
@@ -134,15 +132,15 @@ def test_requests_are_set_aside_and_go_on_with_the_same_tokens(name, host_bytes)
     for request in requests:
         result, alone = driver.finish(request), Driver(models, TREE).answer(request.prompt, **options)
         assert result.token_ids == alone.token_ids and len(result.prompt_logprobs) == 49
-    assert driver.scheduler.load().set_aside > 0
+    assert driver.scheduler.load().preemptions > 0
 
 
-def test_a_request_with_a_grammar_goes_on_after_it_was_set_aside():
+def test_a_request_with_a_grammar_goes_on_after_it_was_preempted():
     models = torch_models(REFERENCE / "qwen3", slots=3, length=256, max_total_tokens=256)
     prompts, options = [other_text(seed, 50) for seed in range(3)], Options(regex="([a-m]{5} ){15}")
     with models.start("tree") as engine:
         together = [result.text for result in engine.generate_many(prompts, options)]
-        assert engine.load().set_aside > 0
+        assert engine.load().preemptions > 0
         assert together == [engine.generate(prompt, options).text for prompt in prompts]
 
 

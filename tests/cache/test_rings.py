@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from dflash_trt import build_engines, export_bundle
-from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.cache.holdings import whole_blocks
 from dflash_trt.decode.plan import PLAIN, Plan
-from dflash_trt.runtime.loading import Models
 from tests.support.driving import (
     Cycling,
     Driver,
@@ -22,7 +21,7 @@ from tests.support.driving import (
     state_of,
 )
 from tests.support.effort import examples
-from tests.support.pairs import authors_run, copy_pair, edit_json, recorded, torch_models
+from tests.support.pairs import authors_run, copy_pair, edit_json, models_of, recorded, torch_models
 from tests.support.stand_ins import cuda, tensorrt
 
 WINDOW = 6
@@ -47,7 +46,7 @@ def oracle(pair):
 
 @pytest.fixture(scope="module", params=["onnxruntime", "torch"])
 def models(request, pair):
-    return Models.open(Bundle.open(pair / "bundle"), request.param, max_num_seqs=3)
+    return models_of(pair / "bundle", request.param, max_num_seqs=3)
 
 
 @settings(max_examples=examples(12))
@@ -82,14 +81,14 @@ def test_a_turn_that_rewrites_the_last_answer_starts_from_a_saved_point(models, 
     seen, expected = record_drafts(driver.decoder.drafter), record_drafts(cold.decoder.drafter)
     result = driver.answer(turn, logprobs=0)
     cold.answer(turn)
-    assert result.cached_tokens == len(TEXT) - 32
+    assert result.cached_tokens == whole_blocks(len(TEXT) - 32)
     assert_is_the_targets(oracle, result)
     torch.testing.assert_close(seen[0], expected[0], atol=2e-4, rtol=1e-4)
 
 
 def test_a_rings_memory_does_not_grow_with_the_context(pair, run, tmp_path):
     def sizes(length):
-        decoder = Models.open(Bundle.open(pair / "bundle"), "onnxruntime", length).decoder()
+        decoder = models_of(pair / "bundle", "onnxruntime", length).decoder()
         return [tensor.nbytes for model in (decoder.target, decoder.drafter) for tensor in state_of(model, 0)]
 
     layers = [
@@ -107,12 +106,12 @@ def test_a_rings_memory_does_not_grow_with_the_context(pair, run, tmp_path):
 def test_rings_in_engines_and_cuda_graphs(pair, oracle, monkeypatch):
     tensorrt.install(monkeypatch)
     build_engines(pair / "bundle", kv_inject="native", max_num_seqs=2)
-    models = Models.open(Bundle.open(pair / "bundle"), "tensorrt", max_num_seqs=2)
+    models = models_of(pair / "bundle", "tensorrt", max_num_seqs=2)
     cuda.enable_graphs(monkeypatch, models.backend)
     driver = Driver(models, policy=Cycling(PLANS))
     for request in [driver.submit(TEXT[:size], logprobs=0) for size in (3, 300, 40)]:
         assert_is_the_targets(oracle, driver.finish(request))
-    assert not models.backend.runner.failed
+    assert not models.backend.runner.failed_stages
 
 
 @pytest.mark.exhaustive
