@@ -1,35 +1,37 @@
 """What the round needs from a backend: run this graph on these tensors."""
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.abilities import Abilities
+from dflash_trt.backends.capabilities import Capabilities
 from dflash_trt.backends.phases import Phases
-from dflash_trt.backends.ranks.followers import Followers
-from dflash_trt.backends.ranks.peers import Peers
-from dflash_trt.backends.runner import GraphRunner
+from dflash_trt.backends.ranks.group import TensorParallelGroup
+from dflash_trt.backends.ranks.workers import Workers
+from dflash_trt.backends.runner import GraphRunner, Work
 from dflash_trt.backends.verifier import Verifier
+from dflash_trt.base.device import current_stream, device_name, on_stream
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.bundle.graph_io import signatures
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.limits import MOST_PACKED, SPARE_ROWS, Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.cache.host import Mover
-from dflash_trt.cache.memories import Memories
-from dflash_trt.cache.state import ModelState, SlotMemory, Stores, new_stores
+from dflash_trt.cache.host import Offloader
+from dflash_trt.cache.manager import CacheManager
+from dflash_trt.cache.state import ModelState, SlotState, Stores, new_stores
 from dflash_trt.models.state import Recurrent
-from dflash_trt.ops.operation import TORCH, RoundSizes, Trial
+from dflash_trt.ops.autotune import KernelChoice, choose_kernel
+from dflash_trt.ops.operation import TORCH, Problem, RoundSizes
 from dflash_trt.ops.registry import OPERATIONS
-from dflash_trt.ops.trials import Verdict, verdict_on
 
 
 class Backend(ABC):
     name: str
-    abilities = Abilities()
-    followers: Followers | None = None  # which the first of several ranks has
+    capabilities = Capabilities()
+    workers: Workers | None = None  # which the first of several ranks has
 
     def __init__(
         self,
@@ -38,16 +40,29 @@ class Backend(ABC):
         device: torch.device,
         cuda_graphs: bool = True,
         with_plugins: bool = False,
-        peers: Peers | None = None,
+        tp_group: TensorParallelGroup | None = None,
+        graphs: Collection[str] = (),
     ) -> None:
-        self.peers = peers
+        """`graphs` are those that it loads."""
+        self.tp_group, self.tower = tp_group, manifest.target.tower if "tower" in graphs else None
         self.manifest, self.limits, self.device = manifest.as_stored(limits), limits, device
         self.dtype, self.signatures = manifest.torch_dtype, signatures(self.manifest, with_plugins)
-        self.verdicts: dict[Trial, Verdict] = {}
+        self.kernel_choices: dict[Problem, KernelChoice] = {}
         self._round_kernels: set[str] = set()
         self._shared_state: dict[tuple[str, int], Stores] | None = None
         self.phases = Phases(device)
-        self.runner = GraphRunner(self.signatures, manifest.depth, limits, device, cuda_graphs)
+        sizes = limits.largest(manifest.depth) | {"I": self.tower.most_rows if self.tower else 0}
+        self.runner = GraphRunner(self.name, self.signatures, sizes, limits, device, cuda_graphs)
+
+    @property
+    def chunk_rows(self) -> int:
+        """The most rows of a prefill step, over all its slots."""
+        return min(self.limits.prefill_rows, max(self.capabilities.longest_chunk, self.limits.picture_rows))
+
+    @property
+    def packed_rows(self) -> int:
+        """The most rows of each slot when several are prefilled together."""
+        return min(self.chunk_rows // MOST_PACKED, self.limits.cache_rows - SPARE_ROWS)
 
     @abstractmethod
     def run(self, graph: str, inputs: Sequence[Tensor], state: Sequence[Tensor] = ()) -> Sequence[Tensor]:
@@ -57,21 +72,42 @@ class Backend(ABC):
         """
 
     def run_round(self, inputs: Sequence[Tensor], state: Sequence[Tensor], updates: Tensor) -> Sequence[Tensor]:
-        """The target's hidden states and taps. Those of its recurrent layers go into updates [B, S, U]."""
-        hidden, taps, *given = self.run("target", inputs, state)
-        if given:
-            updates.copy_(given[0][:, : updates.shape[1]])
-        return hidden, taps
+        """Give the target's results, but for what its recurrent layers add, which goes into updates [B, S, U]."""
+        results = self.run("target", inputs, state)
+        if not updates.shape[2]:
+            return results
+        updates.copy_(results[-1][:, : updates.shape[1]])
+        return results[:-1]
+
+    def run_chunk(self, inputs: Sequence[Tensor], state: Sequence[Tensor], committed: int | None) -> Sequence[Tensor]:
+        """Run the target on chunks of prompts. `committed` is the position, if there is one and it is not captured."""
+        return self.run("target", inputs, state)
 
     def logits(self, head: str, hidden: Tensor) -> Tensor:
-        """hidden [B, S, H] -> logits [B, S, V]."""
+        """Run a head on hidden states [B, S, H], and give the logits [B, S, V]."""
         slots, rows, width = hidden.shape
-        if slots * rows < (fewest := self.abilities.min_rows):
+        if slots * rows < (fewest := self.capabilities.min_rows):
             return self.run(head, [hidden[0].expand(fewest, width)])[0][None, :1]
         return self.run(head, [hidden.reshape(-1, width)])[0].view(slots, rows, -1)
 
     def target_logits(self, hidden: Tensor) -> Tensor:
         return self.manifest.target.finished_logits(self.logits("head", hidden))
+
+    def placed(self, like: Tensor, placement: Tensor | None) -> list[Tensor]:
+        """Give a step's `placement` [B, S, n] for rows `like` [B, S], if its graph takes one."""
+        if not (width := self.manifest.target.placement_width):
+            return []
+        return [(like.new_zeros(1) if placement is None else placement).expand(*like.shape, width)]
+
+    def features(self, patches: Tensor, places: Tensor) -> Tensor:
+        """Run the tower on a tile's patches from the host. Gives its rows [N, H], which are yet to be copied there."""
+        extra = max(0, self.capabilities.min_rows - len(patches))  # a tile of one row, twice over, gives the same
+        inputs = [patches.to(self.device, self.dtype), places.to(self.device)]
+        return self.run("tower", [torch.cat([x, x[:extra]]) if extra else x for x in inputs])[0][: len(patches)]
+
+    def stage(self, owner: object, name: str, key: Hashable, work: Work) -> Sequence[Tensor]:
+        """Do work as `GraphRunner.run` does, unless it is being timed. The stopwatch waits, which a graph cannot."""
+        return work() if self.phases.is_timing else self.runner.run(owner, name, key, work)
 
     def new_state(self, graph: str, slots: int) -> ModelState:
         made = {} if self._shared_state is None else self._shared_state
@@ -81,33 +117,37 @@ class Backend(ABC):
         return ModelState(states, made[graph, slots], limits, self.device)
 
     def share_state(self) -> None:
-        """From now on, engines use the same caches. They must take turns, and reuse no prefix."""
+        """Make all later engines use the same caches. They must take turns, and reuse no prefix."""
         self._shared_state = {}
 
     @property
     def shares_state(self) -> bool:
         return self._shared_state is not None
 
-    def memories(self, models: Sequence[SlotMemory]) -> Memories:
-        return Memories(models, Mover(self.device, bool(self.runner.stream)), self.runner.upload)
+    def cache_manager(self, models: Sequence[SlotState]) -> CacheManager:
+        chosen = torch.zeros(self.limits.prefill_slots, dtype=torch.long, device=self.device)
+        return CacheManager(models, Offloader(self.device), chosen)
+
+    def lead(self, workers: Workers) -> None:
+        """Become the first of several ranks. The others end when this backend is closed or dropped."""
+        self.workers, self._end_ranks = workers, weakref.finalize(self, _end_ranks, self.runner, workers)
 
     def close(self) -> None:
-        """End the other ranks, if there are any."""
-        if self.followers:
-            self.followers.close()
+        if self.workers:
+            self._end_ranks()
 
-    def candidate_for(self, trial: Trial) -> str:
-        if trial not in self.verdicts:
-            self.verdicts[trial] = verdict_on(trial, self.dtype, self.device, self.abilities.rounds_activations)
-        return self.verdicts[trial].candidate
+    def candidate_for(self, problem: Problem) -> str:
+        if problem not in self.kernel_choices:
+            may_round = self.capabilities.quantizes_activations
+            self.kernel_choices[problem] = choose_kernel(problem, self.dtype, self.device, may_round)
+        return self.kernel_choices[problem].candidate
 
     def try_round_kernels(self) -> None:
         recurrent = next((state.spec for state in self.manifest.all_state if isinstance(state, Recurrent)), None)
+        sizes = RoundSizes(self.manifest.target.vocab_size, recurrent)
         for operation in OPERATIONS:
-            trial = operation.in_a_round and operation.in_a_round(
-                RoundSizes(self.manifest.target.vocab_size, recurrent)
-            )
-            if trial and self.candidate_for(trial) != TORCH:
+            problem = operation.in_a_round and operation.in_a_round(sizes)
+            if problem and self.candidate_for(problem) != TORCH:
                 self._round_kernels.add(operation.name)
 
     def uses(self, operation: str) -> bool:
@@ -119,25 +159,30 @@ class Backend(ABC):
 
     @property
     def identity(self) -> object:
-        """What its speed depends on, beyond the bundle and the device."""
-        return sorted((str(trial), verdict.candidate) for trial, verdict in self.verdicts.items())
+        """What the backend's speed depends on, beyond the bundle and the device."""
+        return sorted((str(problem), choice.candidate) for problem, choice in self.kernel_choices.items())
 
-    def own_target(self, slots: int) -> Verifier | None:
-        """Its target, if that is not the bundle's graph."""
+    def verifier(self, slots: int) -> Verifier | None:
+        """Give the backend's own target, or None if the target is the bundle's graph."""
         return None
 
     @property
     def description(self) -> str:
-        where = torch.cuda.get_device_name(self.device) if self.device.type != "cpu" else "CPU"
-        return f"{self.name} on {where}" + f" with {self.manifest.ranks} ranks" * (self.manifest.ranks > 1)
+        ranks = self.manifest.ranks
+        return f"{self.name} on {device_name(self.device)}" + f" with {ranks} ranks" * (ranks > 1)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """The setting for all work with this backend, entered by the thread that does it."""
+        """Set up the calling thread for work with this backend. All such work must be done in the block."""
         if stream := self.runner.stream:
-            stream.wait_stream(torch.cuda.default_stream(self.device))  # which filled the weights
-        with torch.no_grad(), torch.cuda.stream(stream), explaining_memory_errors():
+            stream.wait_stream(current_stream(self.device))  # which filled the weights
+        with torch.no_grad(), on_stream(stream), explaining_memory_errors():
             yield
+
+
+def _end_ranks(runner: GraphRunner, workers: Workers) -> None:
+    runner.drop_graphs()  # since NCCL's abort waits for every graph that holds one of its calls
+    workers.close()
 
 
 @contextmanager

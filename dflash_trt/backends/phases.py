@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 import torch
 
+from dflash_trt.base.device import is_gpu, pop_nvtx_range, push_nvtx_range, synchronize
+
 
 class Phases:
-    """`with phases(name):` belongs to the engine's thread. `timed` may be used from any other."""
+    """The phases of a round, which the engine's thread enters by `with phases(name):`. Any thread may call `timed`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type != "cpu"
+        self._device, self._on_gpu = device, is_gpu(device)
         self._open: list[str] = []
         self._since = 0.0
         self._requested: dict[str, float] | None = None
@@ -32,17 +34,17 @@ class Phases:
 
     def __enter__(self) -> None:
         if self._on_gpu:
-            torch.cuda.nvtx.range_push(self._open[-1])
+            push_nvtx_range(self._open[-1])
 
     def __exit__(self, *_: object) -> None:
         if self._on_gpu:
-            torch.cuda.nvtx.range_pop()
+            pop_nvtx_range()
         self._charge()
         self._open.pop()
 
     @contextmanager
     def timed(self) -> Iterator[dict[str, float]]:
-        """After the block, the dict holds each phase's seconds under its path, less those of the phases inside it."""
+        """Yield a dict that gets, after the block, each phase's seconds by its path, less those of inner phases."""
         totals: dict[str, float] = {}
         self._requested = running = defaultdict[str, float](float)
         try:
@@ -55,8 +57,7 @@ class Phases:
         """Add the time since the last call to the innermost open phase."""
         if self._seconds is None:
             return
-        if self._on_gpu:
-            torch.cuda.synchronize()
+        synchronize(self._device)
         now = time.perf_counter()
         if self._open:
             self._seconds["/".join(self._open)] += now - self._since

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import CaptureError, CudaGraph, capture, device_identity, new_graph_pool, new_stream
+from dflash_trt.base.memo import Memo
 from dflash_trt.base.progress import log
+from dflash_trt.base.validation import Record
 from dflash_trt.bundle.graph_io import Signature
 from dflash_trt.bundle.limits import MIN_SPAN, Limits
 from dflash_trt.ops.rows import DECODE_ROWS
@@ -18,36 +20,56 @@ MOST_SPANS = 6  # that graphs are captured for. Each is half of the next
 SHORTEST_CAPTURED_SPAN = 512
 
 Work = Callable[[], Sequence[Tensor]]
-_Recording = tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]
+_Recording = tuple[CudaGraph, Sequence[Tensor]]
+
+
+def captured_batch(slots: int) -> int:
+    """Round up to a power of 2, or in a large batch to halfway between two, since idle slots cost arithmetic there."""
+    power = 1 << (slots - 1).bit_length()
+    between = power * 3 // 4
+    return between if power >= 32 and slots <= between else power
+
+
+class FailedCaptures(Record):
+    stages: tuple[str, ...] = ()
 
 
 class GraphRunner:
     def __init__(
-        self, signatures: Mapping[str, Signature], depth: int, limits: Limits, device: torch.device, cuda_graphs: bool
+        self,
+        backend: str,
+        signatures: Mapping[str, Signature],
+        sizes: dict[str, int],
+        limits: Limits,
+        device: torch.device,
+        cuda_graphs: bool,
     ) -> None:
+        """`sizes` are the most that each symbolic size reaches outside prefill."""
         self._signatures, self._limits, self._device = signatures, limits, device
-        rounds = limits.largest(depth)
+        rounds = dict(sizes)
         rounds["S"] += rounds["S"] % 2  # a backend may add a row, to make their number even
         self._largest = (rounds | {"N": rounds["B"] * rounds["S"]}, rounds | {"B": 1, "S": limits.prefill_rows})
         self._buffers: dict[str, list[Tensor]] = {}
         self._results: dict[Hashable, Tensor] = {}
-        self._on_host = torch.empty(0)
         halvings = (-(-limits.cache_rows // (64 << times)) * 64 for times in reversed(range(1, MOST_SPANS)))
         self._captured_spans = [*(span for span in halvings if span >= SHORTEST_CAPTURED_SPAN), limits.cache_rows]
-        self.stream = torch.cuda.Stream(device) if device.type != "cpu" else None
+        self.stream = new_stream(device)
         self.captures = cuda_graphs and self.stream is not None
         self.reads_span = True  # if not, attention finds each slot's length on the device
-        self.failed = self._paused = False
+        self._paused = False
         self.recording = False  # while true, whatever a backend launches is being recorded or is about to be
-        self._recorded: WeakKeyDictionary[object, dict[Hashable, _Recording]]
-        self._recorded = WeakKeyDictionary()
+        self._recorded: WeakKeyDictionary[object, dict[Hashable, _Recording]] = WeakKeyDictionary()
         # Destroying a graph frees the cuBLAS workspace that all the stream's graphs use, so none is dropped.
-        self._kept: list[torch.cuda.CUDAGraph] = []
+        self._kept: list[CudaGraph] = []
+        self._failures = Memo(FailedCaptures, device_identity(device), backend, repr(signatures))
+        self.failed_stages = (self._failures.read() or FailedCaptures()).stages if self.captures else ()
+        if self.failed_stages:
+            log.warning("Going on without CUDA graphs for %s, which failed here before.", ", ".join(self.failed_stages))
 
     # Every distinct shape costs a CUDA graph, so sizes are rounded up to a few. Without graphs they are nearly exact.
 
     def batch_for(self, slots: int) -> int:
-        return 1 << (slots - 1).bit_length() if self.captures else slots
+        return captured_batch(slots) if self.captures else slots
 
     def span_for(self, rows: int) -> int:
         if not self.reads_span:
@@ -59,7 +81,7 @@ class GraphRunner:
 
     @property
     def spans(self) -> list[int]:
-        """All that a captured round can have, the shortest first."""
+        """The spans that a captured round can have, the shortest first."""
         return self._captured_spans if self.reads_span else [MIN_SPAN]
 
     def prefill_rows_for(self, rows: int) -> int:
@@ -67,12 +89,8 @@ class GraphRunner:
             return rows
         return DECODE_ROWS if rows <= DECODE_ROWS else -(-rows // 64) * 64
 
-    def upload(self, values: list[Any]) -> Tensor:
-        """Numbers as a tensor on the device, without waiting for the work that is queued there."""
-        return torch.tensor(values, pin_memory=self.stream is not None).to(self._device, non_blocking=True)
-
     def buffers(self, graph: str, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Where a graph's inputs of these shapes go, and where its outputs will be. All shapes share the memory."""
+        """Give the buffers for a graph's inputs of these shapes, and for its outputs. All shapes share the memory."""
         signature, sizes = self._signatures[graph], dict[str, int]()
         ports = [*signature.inputs.values(), *signature.outputs.values()]
         if graph not in self._buffers:
@@ -104,14 +122,18 @@ class GraphRunner:
         if recording := recorded.get((stage, key)):
             recording[0].replay()
             return recording[1]
-        self.recording = not self.failed
+        self.recording = stage not in self.failed_stages
         try:
             results = self._in_place(stage, work())
-            if self.recording and (graph := self._record(lambda: self._in_place(stage, work()))):
+            if self.recording and (graph := self._record(stage, lambda: self._in_place(stage, work()))):
                 recorded[stage, key] = graph, results
         finally:
             self.recording = False
         return results
+
+    def drop_graphs(self) -> None:
+        self._recorded.clear()
+        self._kept.clear()
 
     def _in_place(self, stage: str, results: Sequence[Tensor]) -> Sequence[Tensor]:
         places = []
@@ -130,32 +152,29 @@ class GraphRunner:
         finally:
             self._paused = was_paused
 
-    def fetch(self, result: Tensor) -> Tensor:
-        """Start copying a float32 result to the host. The copy is whole after `wait`, and until the next `fetch`."""
-        if self.stream is None:
-            return result
-        if len(self._on_host) < result.numel():
-            self._on_host = torch.empty(2 * result.numel(), pin_memory=True)
-        return self._on_host[: result.numel()].view(result.shape).copy_(result, non_blocking=True)
+    def fetch(self, result: Tensor) -> Callable[[], Tensor]:
+        """Start copying a result to the host. Gives a function that waits for the copy, and for nothing later."""
+        copy = torch.empty(result.shape, dtype=result.dtype, pin_memory=self.stream is not None)
+        copy.copy_(result, non_blocking=True)
+        copied = self.stream and self.stream.record_event()
 
-    def mark(self) -> Callable[[], object]:
-        """Gives a function that waits for what has been launched so far, and for nothing later."""
-        return self.stream.record_event().synchronize if self.stream else lambda: None
+        def wait() -> Tensor:
+            if copied:
+                copied.synchronize()
+            return copy
 
-    def wait(self) -> None:
-        if self.stream:
-            self.stream.synchronize()
+        return wait
 
-    def _record(self, work: Work) -> torch.cuda.CUDAGraph | None:
-        """Recording launches nothing, so the work's state does not advance a second time."""
+    def _record(self, stage: str, work: Work) -> CudaGraph | None:
+        """Record work as a CUDA graph. That launches nothing, so its state does not advance a second time."""
         if not self._kept:
-            self._pool = torch.cuda.graph_pool_handle()  # shared, since only one piece of work runs at a time
-        self._kept.append(graph := torch.cuda.CUDAGraph())
+            self._pool = new_graph_pool()  # shared, since only one piece of work runs at a time
         try:
-            with torch.cuda.graph(graph, pool=self._pool, stream=self.stream, capture_error_mode="thread_local"):
-                work()
-        except RuntimeError as error:
-            self.failed = True
-            log.warning("CUDA graph capture failed, so new kinds of round are launched kernel by kernel: %s", error)
+            self._kept.append(graph := capture(work, self.stream, self._pool))
+        except CaptureError as error:
+            self.failed_stages += (stage,)
+            if not error.may_pass:
+                self._failures.write(FailedCaptures(stages=self.failed_stages))
+            log.warning("The %s stage cannot be a CUDA graph, so it is launched kernel by kernel: %s", stage, error)
             return None
         return graph

@@ -19,4 +19,4 @@ def torch_dtype(data_type: Any) -> torch.dtype | None:
 
 
 def trt_dtype(trt: Any, dtype: torch.dtype) -> Any:
-    return next(getattr(trt.DataType, name) for name, own in _BY_NAME.items() if own == dtype)
+    return next(getattr(trt.DataType, name) for name, torch_type in _BY_NAME.items() if torch_type == dtype)

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from dflash_trt.base.machine import find_gpu
+from dflash_trt.base.device import find_gpu
 from dflash_trt.engines.dtypes import torch_dtype
 from dflash_trt.engines.plugin import output_types
 from dflash_trt.ops.launch import Kernel, Launch
@@ -22,7 +22,7 @@ NAMESPACE = "dflash"
 
 @cache
 def register(trt: Any) -> None:
-    """Only the builder needs this, and it refuses a second definition."""
+    """Define our kernels as plugins, once. Only the builder needs this, and it refuses a second definition."""
     api = import_module(f"{trt.__name__}.plugin")
     for kernel in PLUGIN_KERNELS:
         parameters = {f"given_{name}": api.TensorDesc for name in kernel.inputs}  # since a field may have that name
@@ -39,7 +39,7 @@ def register(trt: Any) -> None:
 
 
 def _with_signature(function: Callable[..., Any], parameters: dict[str, Any], result: Any) -> Callable[..., Any]:
-    """TensorRT learns a plugin's inputs and fields from its function's annotations.
+    """Wrap a function in those annotations, from which TensorRT learns a plugin's inputs and fields.
 
     It passes the fields by name to one function and by position to the other. `function` gets all in order.
     """

@@ -8,7 +8,7 @@ from dflash_trt.quant.packed import MatrixFormat
 
 
 def native_formats(manifest: Manifest, with_plugin: bool) -> list[MatrixFormat]:
-    """Those that TensorRT's own operators would have to read. The plugin reads experts in any format."""
+    """List the formats that TensorRT's own operators would have to read. The plugin reads experts in any format."""
     formats = {
         matrix.format(manifest.quantization)
         for graph in manifest.graphs
@@ -20,7 +20,7 @@ def native_formats(manifest: Manifest, with_plugin: bool) -> list[MatrixFormat]:
 
 def obstacle(formats: list[MatrixFormat], sm: int) -> str | None:
     for format in formats:
-        if sm < (first := KINDS[format.kind].first_tensorrt_sm):
+        if sm < (first := KINDS[format.kind].first_sm):
             return (
                 f"TensorRT runs {format.kind} weights from sm {first} on, and this is for sm {sm}. Export with "
                 f"--quantize {_recoded_as(format)}, which recodes them, or run with --backend torch."
@@ -29,7 +29,7 @@ def obstacle(formats: list[MatrixFormat], sm: int) -> str | None:
 
 
 def slowness(formats: list[MatrixFormat]) -> str | None:
-    """For these, the builder sets aside room for a 16-bit copy of a matrix."""
+    """Give a warning if the builder sets aside room for a 16-bit copy of a matrix in one of these formats."""
     for format in formats:
         if format.group and format.kind != INT4.name:
             return (
@@ -40,5 +40,5 @@ def slowness(formats: list[MatrixFormat]) -> str | None:
 
 
 def _recoded_as(format: MatrixFormat) -> str:
-    """Integers of the same size, which every GPU runs."""
+    """Name the integer format of the same size, which every GPU runs."""
     return kind_with(KINDS[format.kind].bits).name

@@ -5,17 +5,19 @@ from onnx_ir import Value
 
 from dflash_trt.base.onnx_builder import FLOAT, Builder
 from dflash_trt.models.settings import StackSettings
+from dflash_trt.models.tower import TowerSettings
 
 _MASKED = -1e30
+Stack = StackSettings | TowerSettings
 
 
-def _rms_normalization(g: Builder, node: ir.Node, stack: StackSettings, x: Value, weight: Value) -> Value:
+def _rms_normalization(g: Builder, node: ir.Node, stack: Stack, x: Value, weight: Value) -> Value:
     mean = g.op("ReduceMean", g.op("Mul", x, x), g.constant([-1]), keepdims=1)
     size = g.op("Sqrt", g.op("Add", mean, g.constant(node.attributes["epsilon"].value, FLOAT)))
     return g.op("Mul", g.op("Div", x, size), weight)
 
 
-def _rotary_embedding(g: Builder, node: ir.Node, stack: StackSettings, x: Value, cos: Value, sin: Value) -> Value:
+def _rotary_embedding(g: Builder, node: ir.Node, stack: Stack, x: Value, cos: Value, sin: Value) -> Value:
     first, second = g.split(x, [stack.head_size // 2] * 2)
     cos, sin = g.unsqueeze(cos, 1), g.unsqueeze(sin, 1)
     left = g.op("Sub", g.op("Mul", first, cos), g.op("Mul", second, sin))
@@ -23,21 +25,24 @@ def _rotary_embedding(g: Builder, node: ir.Node, stack: StackSettings, x: Value,
 
 
 def _attention(
-    g: Builder, node: ir.Node, stack: StackSettings, query: Value, key: Value, value: Value, mask: Value
+    g: Builder, node: ir.Node, stack: Stack, query: Value, key: Value, value: Value, mask: Value | None = None
 ) -> Value:
     # Heads that share keys get an axis of their own, over which the keys broadcast.
+    size = stack.head_size if mask or query.dtype == FLOAT else -(-stack.head_size // 16) * 16  # as `all_to_all` pads
     query = g.op("Mul", query, g.constant(node.attributes.get_float("scale", stack.head_size**-0.5), query.dtype))
-    query = g.reshape(query, 0, stack.kv_heads, stack.heads // stack.kv_heads, -1, stack.head_size)
+    query = g.reshape(query, 0, stack.kv_heads, stack.heads // stack.kv_heads, -1, size)
     scores = g.op("MatMul", query, g.unsqueeze(g.op("Transpose", key, perm=(0, 1, 3, 2)), 2))
-    scores = g.op("Where", g.unsqueeze(mask, 1), g.cast(scores, FLOAT), g.constant(_MASKED, FLOAT), dtype=FLOAT)
+    scores = g.cast(scores, FLOAT)
+    if mask:
+        scores = g.op("Where", g.unsqueeze(mask, 1), scores, g.constant(_MASKED, FLOAT), dtype=FLOAT)
     weights = g.cast(g.op("Softmax", scores, axis=-1), query.dtype)
-    return g.reshape(g.op("MatMul", weights, g.unsqueeze(value, 2)), 0, stack.heads, -1, stack.head_size)
+    return g.reshape(g.op("MatMul", weights, g.unsqueeze(value, 2)), 0, stack.heads, -1, size)
 
 
-def lower(graph: ir.Graph, stack: StackSettings, dtype: ir.DataType) -> None:
-    """Only the plugin can write a cache in place on those releases, and its attention leaves just the norms to lower.
+def lower(graph: ir.Graph, stack: Stack, dtype: ir.DataType) -> None:
+    """Replace the newer operators in a graph. Those releases need the plugin, which leaves just the norms to lower.
 
-    The other two operators are in graphs of format 1, whose KvInject was only the write.
+    The other two operators are in graphs of format 1, whose KvInject was only the write. A tower has attention too.
     """
     for node in list(graph):
         g, inputs = Builder(), [value for value in node.inputs if value is not None]

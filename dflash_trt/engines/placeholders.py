@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from dflash_trt.base.errors import DFlashError
 
@@ -19,14 +20,15 @@ def placeholder_name(offset: int | None, dtype: str) -> str:
 
 
 def inputs_as_placeholders(trt: Any, network: Any) -> bool:
-    """Inputs with such a name become constants with no data. Gives whether there were any."""
+    """Turn the inputs that stand for weights into constants with no data, and say whether there were any."""
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     stored, layers = {tensor.name: tensor for tensor in inputs if tensor.name.startswith(_PREFIX)}, list(network)
     constants = {}
     for name, tensor in stored.items():
         constant = network.add_constant(tensor.shape, trt.Weights(tensor.dtype, 0, trt.volume(tensor.shape)))
         # Only the layer's own descriptor tells one placeholder from another.
-        if constant is None or not network.set_weights_name(constant.weights, name):
+        is_named = constant is not None and network.set_weights_name(constant.weights, name)
+        if not (is_named and network.mark_weights_refittable(name)):  # only marked weights are stripped and refitted
             raise DFlashError(
                 "This TensorRT builds only with all weights in memory. Upgrade it, or use --backend torch."
             )
@@ -40,11 +42,15 @@ def inputs_as_placeholders(trt: Any, network: Any) -> bool:
     return bool(stored)
 
 
+def has_placeholders(module: nn.Module) -> bool:
+    return any(weight.numel() >= FROM_VALUES for weight in module.parameters())
+
+
 def refit(trt: Any, engine: Any, logger: Any, path: Path) -> None:
-    """From the file of weights at `path`, which is mapped and not read into memory."""
-    if not engine.refittable:  # its graph has no large weights
-        return
-    refitter, data = trt.Refitter(engine, logger), np.memmap(path, np.uint8, "r")
+    """Give an engine its weights from the file at `path`, which is mapped and not read into memory."""
+    if not (engine.refittable and (refitter := trt.Refitter(engine, logger)).get_all_weights()):
+        raise DFlashError(f"This TensorRT has built an engine that cannot take {path.name}. Use --backend torch.")
+    data = np.memmap(path, np.uint8, "r")
 
     def give(name: str) -> bool:
         wanted, offset = refitter.get_weights_prototype(name), int(name.removeprefix(_PREFIX).partition("_")[0])

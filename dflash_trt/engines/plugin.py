@@ -6,17 +6,15 @@ The runtime binds each cache's input and output to one address instead.
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import cache
-from importlib.util import find_spec
+from functools import cache, partialmethod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_trt.base.device import device_bytes, on_stream_at
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import device_bytes
 from dflash_trt.base.progress import log
 from dflash_trt.engines.dtypes import torch_dtype, trt_dtype
 from dflash_trt.ops.launch import MODEL_TYPE, Kernel
@@ -34,12 +32,6 @@ class CacheCopies:
 @cache  # which also keeps the creators alive: the registry holds only pointers
 def register(trt: Any) -> list[Any]:
     """Register the creators, as is needed both before parsing and before loading an engine."""
-    if trt.__name__ == "tensorrt_rtx":  # it would abort the process
-        raise DFlashError("TensorRT-RTX takes no plugins. Use --kv-inject native, or install full TensorRT.")
-    if not find_spec("triton"):
-        raise DFlashError(
-            "The KvInject plugin needs Triton. Run `pip install triton`, or build with --kv-inject native."
-        )
     creators = [_creator(trt, kernel) for kernel in PLUGIN_KERNELS]
     for creator in creators:
         if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
@@ -63,17 +55,10 @@ class _Symbol:
         result = self._builder.operation(getattr(self._operations, operation), self.expression, second)
         return _Symbol(result, self._builder, self._operations)
 
-    def __add__(self, other: "_Symbol | int") -> "_Symbol":
-        return self._combine("SUM", other)
-
-    def __sub__(self, other: "_Symbol | int") -> "_Symbol":
-        return self._combine("SUB", other)
-
-    def __mul__(self, other: "_Symbol | int") -> "_Symbol":
-        return self._combine("PROD", other)
-
-    def __floordiv__(self, other: "_Symbol | int") -> "_Symbol":
-        return self._combine("FLOOR_DIV", other)
+    __add__ = partialmethod(_combine, "SUM")
+    __sub__ = partialmethod(_combine, "SUB")
+    __mul__ = partialmethod(_combine, "PROD")
+    __floordiv__ = partialmethod(_combine, "FLOOR_DIV")
 
 
 def _output_shapes(
@@ -93,7 +78,7 @@ def _output_shapes(
 
 
 def _creator(trt: Any, kernel: Kernel[Any]) -> Any:
-    """The base classes come from the TensorRT module in use, so the classes are made on demand."""
+    """Make a kernel's plugin creator. Its classes are made here, since their bases come from the TensorRT in use."""
     port_types = [*kernel.inputs.values(), *kernel.outputs.values()]
 
     class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):  # type: ignore[misc]
@@ -139,10 +124,10 @@ def _creator(trt: Any, kernel: Kernel[Any]) -> Any:
                 raise ValueError(f"{kernel.name} does not take {len(inputs)} inputs")
 
         def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-            """Nothing depends on shapes before the launch."""
+            """Do nothing, since nothing depends on shapes before the launch."""
 
         def set_tactic(self, tactic: int) -> None:
-            """There is only the default one."""
+            """Do nothing, since there is only the default tactic."""
 
         def enqueue(
             self,
@@ -154,7 +139,7 @@ def _creator(trt: Any, kernel: Kernel[Any]) -> Any:
             stream: int,
         ) -> None:
             sides = list(map(_tensor_at, inputs, input_desc)), list(map(_tensor_at, outputs, output_desc))
-            with on_stream(stream):
+            with on_stream_at(stream):
                 _launch(kernel, self.fields, *sides)
 
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
@@ -165,14 +150,14 @@ def _creator(trt: Any, kernel: Kernel[Any]) -> Any:
             self.field_names = self._template.get_fields_to_serialize()
 
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
-            """Called with the node's attributes at build time, and with the serialised fields at load."""
+            """Make a plugin from the node's attributes at build time, or from the serialised fields at load."""
             return Plugin(kernel.fields() | {field.name: float(field.data[0]) for field in fields})
 
     return Creator()
 
 
 def _launch(kernel: Kernel[Any], fields: dict[str, float], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    # Engines of earlier releases have no page table, and those of 0.1.0 left a missing norm's weight out.
+    # Engines of earlier releases have no block table, and those of 0.1.0 left a missing norm's weight out.
     missing = list(kernel.inputs)[len(inputs) :]
     inputs, fields = inputs + inputs[:1] * len(missing), fields | ({"epsilon": 0.0} if "key_norm" in missing else {})
     tensors = dict(zip([*kernel.inputs, *kernel.outputs], [*inputs, *outputs], strict=True))
@@ -188,7 +173,3 @@ def _tensor_at(address: int, description: Any) -> Tensor:
     dtype, shape = torch_dtype(description.type), tuple(description.dims)
     assert dtype is not None
     return device_bytes(address, math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-
-
-def on_stream(handle: int) -> AbstractContextManager[Any]:
-    return torch.cuda.stream(torch.cuda.ExternalStream(handle) if handle else torch.cuda.default_stream())

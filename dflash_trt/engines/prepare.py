@@ -1,9 +1,9 @@
 """What a bundle's graph needs before one particular TensorRT can parse it."""
 
 import onnx_ir as ir
-import torch
 from onnx_ir.passes.common import CommonSubexpressionEliminationPass, InlinePass, NameFixPass, RemoveUnusedNodesPass
 
+from dflash_trt.base.device import CPU, find_gpu, multiprocessors
 from dflash_trt.base.onnx_builder import DOMAIN, ONNX_TYPES, Builder
 from dflash_trt.bundle.engine_sets import EngineRecord
 from dflash_trt.bundle.graph_io import Signature
@@ -13,7 +13,7 @@ from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.engines import embedded_plugin, plugin
 from dflash_trt.engines.lowering import lower
 from dflash_trt.engines.placeholders import FROM_VALUES, placeholder_name
-from dflash_trt.ops.launch import Machine, multiprocessors
+from dflash_trt.ops.launch import Machine
 from dflash_trt.ops.nodes import Lowering
 from dflash_trt.ops.registry import our_nodes
 
@@ -25,7 +25,7 @@ Profile = dict[str, tuple[Shape, ...]]
 def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered: bool) -> ir.Model:
     model, signature = read_graph(bundle, graph), record.signatures(bundle.manifest)[graph]
     fixed = record.limits.state_sizes(signature.layers)
-    _replace_our_nodes(model, bundle.manifest, record, _add_page_tables(model.graph, signature))
+    _replace_our_nodes(model, bundle.manifest, record, _add_block_tables(model.graph, signature))
     ports = signature.all_inputs | signature.all_outputs  # a plugin's differ from those of the body
     for value in (*model.graph.inputs, *model.graph.outputs):
         port = ports[value.name or ""]
@@ -37,13 +37,13 @@ def prepared_graph(bundle: Bundle, graph: str, record: EngineRecord, *, lowered:
     for value in [value for value in model.graph.inputs if value.name == "span" and not value.uses()]:
         model.graph.inputs.remove(value)
     NameFixPass()(model)
-    if record.stripped:
+    if record.is_stripped(graph):
         _weights_as_inputs(model.graph)
     return model
 
 
-def _add_page_tables(graph: ir.Graph, signature: Signature) -> dict[ir.Value, ir.Value]:
-    """Gives the new input for each cache of keys that is a pool."""
+def _add_block_tables(graph: ir.Graph, signature: Signature) -> dict[ir.Value, ir.Value]:
+    """Add an input for the block table of each cache of keys that is a pool, and give them by their caches."""
     names = {value: (value.name or "").replace("key_cache", "pages") for value in graph.inputs}
     tables = {keys: ir.val(name) for keys, name in names.items() if name != keys.name and name in signature.state}
     graph.inputs.extend(tables.values())
@@ -51,7 +51,7 @@ def _add_page_tables(graph: ir.Graph, signature: Signature) -> dict[ir.Value, ir
 
 
 def allow_unfused_attention(model: ir.Model) -> bool:
-    """Gives whether the graph has any attention. ONNX Runtime would reject this attribute, so no export has it."""
+    """Let TensorRT decompose attention, and say whether there is any. ONNX Runtime would reject this attribute."""
     nodes = [node for node in model.graph if node.op_type == "Attention"]
     for node in nodes:
         node.attributes["TRT_decomposable"] = ir.AttrInt64("TRT_decomposable", 1)
@@ -59,14 +59,17 @@ def allow_unfused_attention(model: ir.Model) -> bool:
 
 
 def _replace_our_nodes(
-    model: ir.Model, manifest: Manifest, record: EngineRecord, page_tables: dict[ir.Value, ir.Value]
+    model: ir.Model, manifest: Manifest, record: EngineRecord, block_tables: dict[ir.Value, ir.Value]
 ) -> None:
-    """By a plugin for each of their kernels, or else by standard operators."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """Replace our nodes by a plugin for each of their kernels, or else by standard operators."""
+    device = gpu.device if (gpu := find_gpu()) else CPU
     machine = Machine(multiprocessors(device), manifest.torch_dtype.itemsize)
-    attributes = _plugin_attributes(record.embedded) if record.kv_inject == "plugin" else None
+    attributes: dict[str, object] | None = None
+    if record.kv_inject == "plugin":  # TensorRT takes a node for a plugin only if it has a namespace and a version
+        attributes = {"plugin_namespace": plugin.NAMESPACE, "plugin_version": plugin.VERSION}
+        attributes |= {"plugin_namespace": embedded_plugin.NAMESPACE, "aot": 1} if record.embedded else {}
     dtype, hidden_size = ONNX_TYPES[manifest.torch_dtype], manifest.target.hidden_size
-    lowering = Lowering(dtype, hidden_size, machine, attributes, page_tables, record.limits.rounds_cache)
+    lowering = Lowering(dtype, hidden_size, machine, attributes, block_tables, record.limits.has_int8_cache)
     for node in [node for node in model.graph if node.domain == DOMAIN]:
         g = Builder()
         if outputs := our_nodes()[node.op_type].for_tensorrt(g, node, lowering):
@@ -78,22 +81,17 @@ def _replace_our_nodes(
         CommonSubexpressionEliminationPass()(model)  # each recurrent layer has worked out the same lineage
 
 
-def _plugin_attributes(embedded: bool) -> dict[str, object]:
-    """TensorRT takes a node for a plugin only if it has a namespace and a version."""
-    if embedded:
-        return {"plugin_namespace": embedded_plugin.NAMESPACE, "plugin_version": plugin.VERSION, "aot": 1}
-    return {"plugin_namespace": plugin.NAMESPACE, "plugin_version": plugin.VERSION}
-
-
 def profiles(manifest: Manifest, graph: str, record: EngineRecord) -> list[Profile]:
-    """In the order of `Limits.profiles`. All are ranges, since every fixed profile adds to the engine's size."""
+    """Give the profiles in the order of `Limits.profiles`. All are ranges, since a fixed one enlarges the engine."""
     signature, depth, limits = record.signatures(manifest)[graph], manifest.depth, record.limits
     # A profile that admits a single row doubles the engine.
     smallest = {"B": 1, "S": 2, "N": 2, "W": MIN_SPAN, "P": 1}
     one_round = smallest | {"S": depth + 1, "N": depth + 1, "W": min(1024, limits.cache_rows)}
     half = limits.max_num_seqs // 2
     prefill = limits.largest_prefill(depth)
+    tile_rows = manifest.target.tower.most_rows if manifest.target.tower else 0
     ranges = {
+        "picture": ({"I": min(2, tile_rows)}, {"I": tile_rows}, {"I": tile_rows}),
         "round": (smallest, one_round, limits.largest(depth)),
         "prefill": (smallest, one_round | {"S": prefill["S"]}, prefill),
         "large batch": (smallest, one_round | {"B": half, "N": half * (depth + 1)}, limits.largest(depth)),
@@ -101,12 +99,12 @@ def profiles(manifest: Manifest, graph: str, record: EngineRecord) -> list[Profi
     fixed, ports = limits.state_sizes(signature.layers), record.inputs_of(signature, manifest)
     return [
         {name: tuple(port.sized(sizes | fixed) for sizes in ranges[kind]) for name, port in ports.items()}
-        for kind in limits.profiles(has_state=bool(signature.layers))
+        for kind in limits.profiles(graph)
     ]
 
 
 def _weights_as_inputs(graph: ir.Graph) -> None:
-    """The parser reads no data for an input, and the builder then makes it a placeholder."""
+    """Turn large weights into inputs, for which the parser reads no data. The builder then makes them placeholders."""
     for value in list(graph.initializers.values()):
         if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.size >= FROM_VALUES:
             del graph.initializers[value.name or ""]

@@ -1,7 +1,6 @@
 """One TensorRT, driven through Polygraphy: parse a graph, check the network, build the engine."""
 
 import os
-import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,33 +11,31 @@ from typing import Any
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log
-from dflash_trt.engines.library import RTX, import_tensorrt
+from dflash_trt.engines.library import FIRST_WITH_NEW_OPERATORS, RTX, TensorRt, import_tensorrt
 from dflash_trt.engines.placeholders import inputs_as_placeholders
 from dflash_trt.engines.prepare import Profile
 
-OLDEST, FIRST_THAT_EMBEDS_PLUGINS, FIRST_WITH_NEW_OPERATORS = (10, 3), (10, 9), (10, 15)
-
 
 class Toolchain:
-    def __init__(self, flavour: str | None = None) -> None:
+    def __init__(self, flavour: str) -> None:
         self.trt = import_tensorrt(flavour)
         self.flavour, self.version = self.trt.__name__, self.trt.__version__
         self.is_rtx = self.flavour == RTX
-        release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
-        if not self.is_rtx and release < OLDEST:
-            raise DFlashError(f"TensorRT {self.version} cannot update a cache in place. Install 10.3 or later.")
-        self.needs_lowering = not self.is_rtx and release < FIRST_WITH_NEW_OPERATORS
-        self.embeds_plugins = not self.is_rtx and release >= FIRST_THAT_EMBEDS_PLUGINS
+        self.needs_lowering = TensorRt(self.flavour, self.version).is_older_than(FIRST_WITH_NEW_OPERATORS)
         self._messages: list[str] = []
         self._logger = _collecting_logger(self.trt, self._messages)
 
-    def offline_targets(self) -> list[int]:
-        """The compute capabilities that can be built for without their GPU."""
-        names = self.trt.ComputeCapability.__members__ if self.is_rtx else ()
-        return sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name))
-
-    def build(self, path: Path, profiles: list[Profile], plugins: int, sm: int, timing_cache: Path, bar: Any) -> Any:
-        """The serialised engine of the ONNX file at `path`, which must parse to that many plugin layers."""
+    def build(
+        self,
+        path: Path,
+        profiles: list[Profile],
+        plugins: int,
+        sm: int,
+        timing_cache: Path,
+        bar: Any,
+        streams_weights: bool,
+    ) -> Any:
+        """Build and serialise the engine of the ONNX file at `path`, which must parse to that many plugin layers."""
         backend = self._polygraphy()
         self._messages.clear()
         with self._explaining_failure():
@@ -58,10 +55,13 @@ class Toolchain:
                 if self.is_rtx:
                     create = import_module("polygraphy.backend.tensorrt_rtx").CreateConfigRTX
                     config = create(compute_capabilities=[divmod(sm, 10)], **options)(builder, network)
-                    config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
+                    if not streams_weights:  # which allocates as it runs, and is never captured
+                        config.set_flag(self.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
                     config.clear_flag(self.trt.BuilderFlag.TF32)  # which keeps ten bits of a float32 product
                 else:
                     config = backend.CreateConfig(**options)(builder, network)
+                if streams_weights:
+                    config.set_flag(self.trt.BuilderFlag.WEIGHT_STREAMING)
                 if is_stripped:
                     config.set_flag(self.trt.BuilderFlag.STRIP_PLAN)
                     config.set_flag(self.trt.BuilderFlag.REFIT_INDIVIDUAL)
@@ -109,9 +109,6 @@ def _profile(backend: Any, shapes: Profile) -> Any:
 
 def _collecting_logger(trt: Any, messages: list[str]) -> Any:
     class Logger(trt.ILogger):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.WARNING):
                 messages.append(message)
@@ -122,13 +119,10 @@ def _collecting_logger(trt: Any, messages: list[str]) -> Any:
 
 @contextmanager
 def _progress_monitor(trt: Any, bar: Any) -> Iterator[Any]:
-    """Shows the builder's phases. An exception cannot cross the builder, so Ctrl-C asks it to stop."""
+    """Yield a monitor that shows the builder's phases. No exception can cross the builder, so Ctrl-C asks it to end."""
     interrupted = threading.Event()
 
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
             bar.set_postfix_str(name[:40], refresh=False)
 

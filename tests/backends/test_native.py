@@ -2,6 +2,7 @@
 
 import platform
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import onnx_ir as ir
@@ -12,21 +13,20 @@ from hypothesis import strategies as st
 
 from dflash_trt import DFlashError, export_bundle
 from dflash_trt.backends.onnxruntime import backend
+from dflash_trt.backends.onnxruntime.gemm_problem import CpuGemmProblem
 from dflash_trt.backends.onnxruntime.native.library import DOMAIN, native_library
 from dflash_trt.backends.onnxruntime.native.matrices import Narrow
 from dflash_trt.backends.onnxruntime.native.rewriting import Operators
-from dflash_trt.backends.onnxruntime.product_trial import HostProductTrial
 from dflash_trt.backends.onnxruntime.sessions import new_session
 from dflash_trt.base.onnx_builder import FLOAT, INT64, OPSET, Builder
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import PLAIN, Plan
-from dflash_trt.ops.trials import verdict_on
+from dflash_trt.ops.autotune import choose_kernel
 from dflash_trt.quant.rounding import quantize
-from dflash_trt.runtime.loading import Models
 from dflash_trt.verify.checks import findings
 from tests.support.device_checks import check_recorded_rounds
 from tests.support.driving import Driver
-from tests.support.pairs import copy_pair, edit_tensors, recorded, rehash
+from tests.support.pairs import copy_pair, edit_tensors, models_of, recorded, rehash
 
 # Without AVX-512 there are half the lanes and rows, and the oldest has no fused multiply-add.
 # For Zen, GCC would choose not to fuse it in a loop over one row.
@@ -38,15 +38,15 @@ def product_with(matrix, library, experts=1, threads=2):
     """A function of x, and of the chosen experts if there are several."""
     operators, g = Operators(library, threads), Builder()
     inputs = [ir.val("x", FLOAT), ir.val("chosen", INT64)][: 1 + (experts > 1)]
-    result = operators.product(g, operators.held(Narrow.of(matrix, experts)), *inputs)
+    result = operators.gemm(g, operators.held(Narrow.of(matrix, experts)), *inputs)
     graph = ir.Graph(inputs, [result], nodes=g.nodes, opset_imports={"": OPSET, DOMAIN: 1}, name="product")
     session = new_session(ir.Model(graph, ir_version=10), Path(), threads, library, False)
 
-    def product(*tensors, _kept=operators):
+    def gemm(*tensors, _kept=operators):
         feed = {value.name: tensor.numpy() for value, tensor in zip(inputs, tensors, strict=True)}
         return torch.from_numpy(session.run(None, feed)[0])
 
-    return product
+    return gemm
 
 
 def stored_as(kind, outputs, inputs):
@@ -99,8 +99,8 @@ def test_a_matrix_that_would_be_rounded_stays_in_float32():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8])
 def test_both_candidates_of_the_trial_are_right(dtype):
-    trial = HostProductTrial(dtype, 64, 96, 1, native_library(), dtype == torch.int8)
-    assert verdict_on(trial, torch.float32, torch.device("cpu"), afresh=True).reason.count("is right") == 2
+    problem = CpuGemmProblem(dtype, 64, 96, 1, native_library(), dtype == torch.int8)
+    assert choose_kernel(problem, torch.float32, torch.device("cpu"), afresh=True).reason.count("is right") == 2
 
 
 @pytest.fixture(scope="module", params=["qwen3", "gpt_oss"])
@@ -124,7 +124,7 @@ def on_our_kernels(monkeypatch, bundle, target=()):
     monkeypatch.setattr(backend, "native_library", lambda: native_library(*target))
     monkeypatch.setattr(backend.OnnxRuntimeBackend, "_is_faster_with_ours", lambda *_: True)
     monkeypatch.setattr(backend, "new_session", noting)
-    return Models.open(bundle, "onnxruntime", max_num_seqs=2), kinds[0]
+    return models_of(bundle, "onnxruntime", max_num_seqs=2), kinds[0]
 
 
 @every_processor
@@ -139,7 +139,7 @@ def test_a_model_on_our_kernels_gives_the_results_of_transformers(in_16_bits, mo
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
 def test_logits_have_the_same_bits_with_any_plan(exported, monkeypatch, kind, target):
     models, kinds = on_our_kernels(monkeypatch, Bundle.open(exported(quantize=kind)), target)
-    assert "DequantizeLinear" not in kinds and not models.backend.abilities.rounds_activations
+    assert "DequantizeLinear" not in kinds and not models.backend.capabilities.quantizes_activations
     prompt, plans = recorded("qwen3")[0]["prompt_ids"], (PLAIN, Plan(3), Plan(16, branching=True))
     plain, *drafted = (Driver(models, plan).answer(prompt, limit=48, logprobs=1) for plan in plans)
     assert all(answer.logprobs == plain.logprobs and len(answer.rounds) < 47 for answer in drafted)
@@ -151,9 +151,28 @@ def test_without_a_compiler_onnx_runtime_does_all_the_work(exported, monkeypatch
     monkeypatch.setenv("DFLASH_TRT_CACHE", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(backend, "native_library", native_library.__wrapped__)
-    models = Models.open(bundle, "onnxruntime")
+    models = models_of(bundle, "onnxruntime")
     assert "kernels for the CPU are not used" in caplog.text and "our kernels" not in models.backend.description
     check_recorded_rounds(models, "qwen3")
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: data[:5000].ljust(len(data), b"\0")])
+def test_a_damaged_library_is_compiled_again(monkeypatch, tmp_path, damage):
+    whole, compiled = native_library().path.read_bytes(), []
+
+    def compile_quickly(command, **_):
+        compiled.append(Path(command[-1]).write_bytes(whole))
+        return SimpleNamespace(returncode=0)
+
+    def load_if_whole(path):
+        assert Path(path).read_bytes() == whole  # or the real loader would end this process
+        return SimpleNamespace(panel_outputs=lambda: 1)
+
+    monkeypatch.setenv("DFLASH_TRT_CACHE", str(tmp_path))
+    monkeypatch.setattr("subprocess.run", compile_quickly)
+    monkeypatch.setattr("ctypes.CDLL", load_if_whole)
+    native_library.__wrapped__().path.write_bytes(damage(whole))
+    assert native_library.__wrapped__() and native_library.__wrapped__() and len(compiled) == 2
 
 
 def test_a_bundle_cannot_name_our_operators(own_bundle):
@@ -164,4 +183,4 @@ def test_a_bundle_cannot_name_our_operators(own_bundle):
     onnx.save(model, path)
     rehash(folder)
     with pytest.raises(DFlashError, match="Export the bundle anew"):
-        Models.open(Bundle.open(folder), "onnxruntime")
+        models_of(folder, "onnxruntime")

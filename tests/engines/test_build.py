@@ -17,17 +17,17 @@ from dflash_trt.base.progress import progress_bar
 from dflash_trt.bench.sizes import manifest_of, qwen3
 from dflash_trt.bench.synthetic import RandomWeights
 from dflash_trt.bundle.engine_sets import EngineRecord, engine_sets
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bundle.limits import LimitArgs, Limits
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import Plan
 from dflash_trt.engines import build, toolchain
+from dflash_trt.engines.build import build_graphs
 from dflash_trt.engines.prepare import prepared_graph, profiles
 from dflash_trt.export.writer import write_graphs
-from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.sizing.plan import Footprint
 from tests.support.device_checks import check_recorded_rounds
 from tests.support.driving import Driver
-from tests.support.pairs import REFERENCE, edit_json, recorded, rehash, snapshot
+from tests.support.pairs import DSPINE, MTP, REFERENCE, WITH_PICTURES, edit_json, models_of, recorded, rehash, snapshot
 from tests.support.stand_ins import cuda, tensorrt
 
 rtx = pytest.importorskip("tensorrt_rtx")
@@ -40,8 +40,8 @@ Slice Softmax Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
 
 @pytest.fixture
 def only_rtx(monkeypatch):
-    monkeypatch.setattr("dflash_trt.engines.library.installed_flavours", lambda: ["tensorrt_rtx"])
-    monkeypatch.setattr("dflash_trt.api.find_gpu", lambda: None)
+    cuda.replace_everywhere(monkeypatch, "installed_flavours", lambda: ["tensorrt_rtx"])
+    cuda.replace_everywhere(monkeypatch, "find_gpu", lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,13 @@ def only_rtx(monkeypatch):
     ],
 )
 @pytest.mark.exhaustive(but=["qwen3-options0", "llama-options4"])
-def test_real_engines_build(own_bundle, only_rtx, name, options):
+def test_real_engines_build(own_bundle, only_rtx, caplog, name, options):
     bundle = Bundle.open(own_bundle(name, **options))
     folder = build_engines(bundle.folder, sm=120, **SMALL)
+    assert ("export again with --dtype bfloat16" in caplog.text) == (bundle.manifest.dtype == "float32")
     (engines,) = engine_sets(bundle)
     assert engines.folder == folder and not list(bundle.folder.rglob(".*"))
-    assert not engines.faults(bundle, {"tensorrt_rtx": rtx.__version__}, 120, 128, 2)
+    assert not engines.faults(bundle, {"tensorrt_rtx": rtx.__version__}, 120, LimitArgs(128, 2))
     for graph in bundle.manifest.graphs:
         assert (folder / f"{graph}.engine").stat().st_size > (bundle.folder / f"{graph}.weights").stat().st_size / 2
 
@@ -83,7 +84,7 @@ def test_what_cannot_be_built(own_bundle, only_rtx, options, message):
 
 
 def test_rtx_builds_for_an_absent_gpu_even_beside_full_tensorrt(own_bundle, only_rtx, monkeypatch):
-    monkeypatch.setattr("dflash_trt.engines.library.installed_flavours", lambda: ["tensorrt", "tensorrt_rtx"])
+    cuda.replace_everywhere(monkeypatch, "installed_flavours", lambda: ["tensorrt", "tensorrt_rtx"])
     with pytest.raises(DFlashError, match="TensorRT-RTX does not build for sm 90"):
         build_engines(own_bundle(), sm=90)
 
@@ -106,8 +107,26 @@ def build_head(bundle, change=lambda model: None, plugins=0):
     change(model)
     ir.save(model, bundle.folder / "changed.onnx")
     return toolchain.Toolchain("tensorrt_rtx").build(
-        bundle.folder / "changed.onnx", shapes, plugins, 89, bundle.folder / "cache", progress_bar("", 1)
+        bundle.folder / "changed.onnx", shapes, plugins, 89, bundle.folder / "cache", progress_bar("", 1), False
     )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("name", WITH_PICTURES)
+@pytest.mark.exhaustive(but=[f"{name}-float32" for name in WITH_PICTURES])
+def test_a_real_tower_builds(own_bundle, only_rtx, name, dtype):
+    bundle = Bundle.open(own_bundle(name, dtype=dtype))
+    engines = build_graphs(bundle, record_for(Limits(128, 1)), ["tower"], bundle.folder)
+    assert engines.path("tower.engine").stat().st_size > bundle.path("tower.weights").stat().st_size / 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", [DSPINE, MTP])
+@pytest.mark.exhaustive(but=[f"{name}-float32" for name in (DSPINE, MTP)])
+def test_a_real_drafter_builds(own_bundle, only_rtx, name, dtype):
+    bundle = Bundle.open(own_bundle(name, dtype=dtype))
+    engines = build_graphs(bundle, record_for(Limits(128, 1)), ["drafter"], bundle.folder)
+    assert engines.path("drafter.engine").stat().st_size > bundle.path("drafter.weights").stat().st_size / 2
 
 
 def test_an_unused_input_a_missing_plugin_and_an_unknown_operator_are_errors(own_bundle):
@@ -229,8 +248,8 @@ def test_rtx_contexts_share_kernels_and_compile_them_before_a_capture(built, mon
     strategies = rtx.DynamicShapesKernelSpecializationStrategy
     monkeypatch.setitem(vars(tensorrt.MODULE), strategies.__name__, strategies)
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", tensorrt.MODULE)
-    monkeypatch.setattr("dflash_trt.engines.library.installed_flavours", lambda: ["tensorrt_rtx"])
-    models, row = Models.open(Bundle.open(folder), "tensorrt"), recorded("qwen3")[0]
+    cuda.replace_everywhere(monkeypatch, "installed_flavours", lambda: ["tensorrt_rtx"])
+    models, row = models_of(folder, "tensorrt"), recorded("qwen3")[0]
     cuda.enable_graphs(monkeypatch, models.backend)
     assert Driver(models).answer(row["prompt_ids"], limit=16).token_ids == row["token_ids"][:16]
     configs = models.backend._runtime_configs
@@ -239,6 +258,24 @@ def test_rtx_contexts_share_kernels_and_compile_them_before_a_capture(built, mon
     for expected in (b"kernels", b"kernels" * 2):  # the next process starts from what this one compiled
         load(folder, backend="tensorrt", speculation="off").close()
         assert (engines / "target.kernels").read_bytes() == expected
+    (engines / "target.kernels").write_bytes(bytes(14))
+    load(folder, backend="tensorrt", speculation="off").close()
+    assert (engines / "target.kernels").read_bytes() == b"kernels"  # what is damaged never reaches TensorRT
+
+
+def test_a_damaged_timing_cache_is_not_used(own_bundle, monkeypatch, tmp_path):
+    def build_and_save(toolchain, path, profiles, plugins, sm, timing_cache, bar, **others):
+        found.append(timing_cache.exists() and timing_cache.read_bytes())
+        timing_cache.write_bytes(b"timings")
+        return tensorrt._build(toolchain, path, profiles, plugins, sm, timing_cache, bar, **others)
+
+    folder, found = own_bundle(), []
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(toolchain.Toolchain, "build", build_and_save)
+    monkeypatch.setenv("DFLASH_TRT_CACHE", str(tmp_path))
+    (tmp_path / "timing-tensorrt-11.1.0-sm89.cache").write_bytes(b"tim")
+    build_engines(folder, kv_inject="native", **SMALL)
+    assert found[:2] == [False, b"timings"]
 
 
 def test_verify_does_not_pass_over_engines_that_do_not_fit(built, run):
@@ -255,7 +292,7 @@ def test_verify_says_when_it_has_not_run_the_engines(built, run):
 def test_serving_takes_all_the_slots_that_were_built(built):
     build_engines(built[0], kv_inject="native", max_model_len=64, max_num_seqs=9)
     bundle = Bundle.open(built[0])
-    assert [Models.open(bundle, default_slots=slots).limits.max_num_seqs for slots in (None, 1)] == [9, 1]
+    assert [models_of(bundle, default_num_seqs=slots).limits.max_num_seqs for slots in (None, 1)] == [9, 1]
 
 
 def test_exporting_again_keeps_the_engines(built):
@@ -333,7 +370,7 @@ def test_with_8_slots_an_engine_holds_its_weights_once(tmp_path, only_rtx, monke
 
 
 def test_attention_is_left_unfused_only_after_a_failure_and_with_a_warning(own_bundle, monkeypatch, caplog):
-    def no_fused_kernel(_toolchain, path, *_):
+    def no_fused_kernel(_toolchain, path, *_, **__):
         attention = [node for node in onnx.load(path).graph.node if node.op_type == "Attention"]
         if any("TRT_decomposable" not in str(node) for node in attention):
             raise DFlashError("No fused kernel.")
@@ -356,7 +393,7 @@ def test_engines_for_many_slots_have_a_profile_for_large_batches(own_bundle, mon
 
     monkeypatch.setattr(tensorrt.IExecutionContext, "execute_async_v3", noting)
     driver, row = (
-        Driver(Models.open(Bundle.open(folder), max_num_seqs=16), Plan(16, branching=True)),
+        Driver(models_of(folder, max_num_seqs=16), Plan(16, branching=True)),
         recorded("qwen3")[0],
     )
     requests = [driver.submit([slot, *row["prompt_ids"]], limit=40) for slot in range(16)]
@@ -378,16 +415,16 @@ def test_two_ranks_engines_give_the_recorded_rounds(own_bundle, monkeypatch):
     with pytest.raises(DFlashError, match="built for --tensor-parallel-size 2"):
         load(folder, backend="tensorrt")
     with load(folder, tensor_parallel_size=2, speculation="chain") as engine:
-        (follower,) = psutil.Process().children()
+        (worker,) = psutil.Process().children()
         result = engine.generate(row["prompt_ids"], Options(max_new_tokens=48))
         assert engine.backend == "tensorrt on CPU with 2 ranks"
     assert (result.token_ids, result.rounds[: len(row["rounds"])]) == (row["token_ids"], row["rounds"])
-    assert not follower.is_running()
+    assert not worker.is_running()
 
 
 def short_of_host_memory(monkeypatch, folder):
     room = Footprint.of_bundle(Bundle.open(folder)).build_bytes // 2
-    monkeypatch.setattr("dflash_trt.runtime.sizing.plan.host_memory", lambda: room)
+    monkeypatch.setattr("dflash_trt.startup.machine.host_memory", lambda: room)
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -395,12 +432,17 @@ def short_of_host_memory(monkeypatch, folder):
 def test_with_little_host_memory_real_engines_are_built_without_weights(own_bundle, only_rtx, monkeypatch, quantize):
     folder = own_bundle("llama", dtype="float16", quantize=quantize)
     short_of_host_memory(monkeypatch, folder)
+    marked, mark = [], rtx.INetworkDefinition.mark_weights_refittable
+    monkeypatch.setattr(
+        rtx.INetworkDefinition, "mark_weights_refittable", lambda *given: marked.append(given[1]) or mark(*given)
+    )
     engine = (build_engines(folder, sm=89, **SMALL) / "target.engine").read_bytes()
     bundle = Bundle.open(folder)
     (engines,) = engine_sets(bundle)
     inputs = prepared_graph(bundle, "target", engines.record, lowered=False).graph.inputs
     names = [value.name for value in inputs if value.name.startswith("stored_at")]
     assert len(names) >= 2 * bundle.manifest.target.layers and all(name.encode() in engine for name in names)
+    assert set(names) <= set(marked)
 
 
 def test_engines_without_weights_get_them_as_they_load(own_bundle, monkeypatch):
@@ -408,4 +450,14 @@ def test_engines_without_weights_get_them_as_they_load(own_bundle, monkeypatch):
     short_of_host_memory(monkeypatch, folder := own_bundle())
     engines = build_engines(folder, kv_inject="native", max_model_len=512, max_num_seqs=1)
     assert (engines / "target.engine").stat().st_size < 0.6 * (folder / "target.weights").stat().st_size
-    check_recorded_rounds(Models.open(Bundle.open(folder), "tensorrt"), "qwen3")
+    check_recorded_rounds(models_of(folder, "tensorrt"), "qwen3")
+
+
+def test_a_tensorrt_that_cannot_refit_is_found_out_before_the_whole_build(own_bundle, monkeypatch, tmp_path):
+    monkeypatch.setenv("DFLASH_TRT_CACHE", str(tmp_path / "cache"))
+    tensorrt.install(monkeypatch)
+    short_of_host_memory(monkeypatch, folder := own_bundle())
+    monkeypatch.setattr(tensorrt.Refitter, "get_all_weights", lambda refitter: [])
+    monkeypatch.setattr("dflash_trt.startup.building.build_engine_set", None)
+    with pytest.raises(DFlashError, match=r"cannot take target\.weights"):
+        build_engines(folder, kv_inject="native", **SMALL)

@@ -12,16 +12,13 @@ import torch
 
 from dflash_trt import DFlashError, build_engines
 from dflash_trt.bundle.engine_sets import engine_sets
-from dflash_trt.bundle.limits import PoolWishes
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode.plan import Plan
 from dflash_trt.engines import plugin
-from dflash_trt.ops import trials
-from dflash_trt.runtime.loading import Models
 from tests.support.attention_cases import TOLERANCES, assert_equals_torch, make_case
 from tests.support.driving import Driver, same_answer
-from tests.support.pairs import PAIRS, ROOT, recorded
-from tests.support.stand_ins import plugins, tensorrt
+from tests.support.pairs import PAIRS, ROOT, SPARSE, models_of, recorded
+from tests.support.stand_ins import cuda, plugins, tensorrt
 
 lean = pytest.importorskip("tensorrt_lean")
 pytest.importorskip("triton")
@@ -126,7 +123,8 @@ def test_the_kernels_that_are_stored_in_an_engine(pytestconfig):
 
 
 @pytest.fixture
-def unverified(monkeypatch):
+def unverified(monkeypatch, tmp_path):
+    monkeypatch.setenv("DFLASH_TRT_CACHE", str(tmp_path / "cache"))  # so that no test takes another's timings
     monkeypatch.setattr("dflash_trt.verify.checks.check_engines", lambda *_: None)  # minutes, in the interpreter
 
 
@@ -141,13 +139,28 @@ def test_the_plugins_for_experts_beside_recurrent_layers_and_sinks(
     build_engines(folder, kv_inject="plugin", **SMALL)
     count = 1 + sum(row["rounds"][:2])
     plugins.calls.clear()
-    result = Driver(Models.open(Bundle.open(folder), "tensorrt")).answer(row["prompt_ids"], limit=count)
+    result = Driver(models_of(folder, "tensorrt")).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
     assert (
         plugins.calls["DeltaStep", is_stored] == 3 * 2 * (name == "qwen3_5_moe")
         and plugins.calls["PagedKvAttend", is_stored]
     )
     assert (plugins.calls["ExpertLists", is_stored], plugins.calls["RoutedProduct", is_stored]) == (3 * 4, 3 * 8)
+
+
+@interpreted
+@pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.exhaustive(but=["True"])
+def test_the_plugin_for_sparse_attention(own_bundle, monkeypatch, unverified, is_stored):
+    tensorrt.install(monkeypatch, "10.14.1" if is_stored else "10.8.0")
+    folder, row = own_bundle(SPARSE), recorded(SPARSE)[0]
+    build_engines(folder, kv_inject="plugin", **SMALL)
+    plugins.calls.clear()
+    result = Driver(models_of(folder, "tensorrt")).answer(
+        row["prompt_ids"], limit=(count := 1 + sum(row["rounds"][:2]))
+    )
+    assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:2])
+    assert plugins.calls["PagedKvAttendSparse", is_stored] == 3
 
 
 @interpreted
@@ -161,7 +174,7 @@ def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, un
     build_engines(folder, kv_inject="plugin", **SMALL)
     count = 1 + sum(row["rounds"][:4])
     plugins.calls.clear()
-    models = Models.open(Bundle.open(folder), "tensorrt")
+    models = models_of(folder, "tensorrt")
     result = Driver(models).answer(row["prompt_ids"], limit=count)
     assert (result.token_ids, result.rounds) == (row["token_ids"][:count], row["rounds"][:4])
     # The target's layers in prefill, and both models' in each round. Only the oldest release cannot store a plugin.
@@ -171,7 +184,6 @@ def test_recorded_rounds_with_the_plugin_in_the_loop(own_bundle, monkeypatch, un
 
 
 @interpreted
-@pytest.mark.exhaustive
 def test_a_hybrid_with_an_int8_pool_in_the_plugin_gives_torchs_answer(own_bundle, monkeypatch, unverified):
     """Its prompt is longer than any round, so the plugin carries the memory."""
     tensorrt.install(monkeypatch)
@@ -180,11 +192,11 @@ def test_a_hybrid_with_an_int8_pool_in_the_plugin_gives_torchs_answer(own_bundle
         folder, kv_inject="plugin", max_model_len=64, max_num_seqs=2, max_total_tokens=64, kv_cache_dtype="int8"
     )
     with pytest.raises(DFlashError, match="built for --kv-cache-dtype int8"):
-        Models.open(Bundle.open(folder), "tensorrt")
+        models_of(folder, "tensorrt")
     ours, torchs = (
-        Driver(
-            Models.open(Bundle.open(folder), backend, pool=PoolWishes(None, "int8")), Plan(20, branching=True)
-        ).answer(prompt, limit=5, logprobs=0)
+        Driver(models_of(folder, backend, kv_cache_dtype="int8"), Plan(20, branching=True)).answer(
+            prompt, limit=5, logprobs=0
+        )
         for backend in ("tensorrt", "torch")
     )
     assert same_answer(ours, torchs)
@@ -203,7 +215,7 @@ def test_a_build_takes_the_faster_right_attention(
 ):
     tensorrt.install(monkeypatch)
     clock = iter([9, 9, *(time for time in times for _ in range(2))])  # a round and a chunk, first on torch
-    monkeypatch.setattr(trials, "seconds", lambda run: next(clock))
+    cuda.replace_everywhere(monkeypatch, "graph_seconds", lambda run: next(clock))
     if is_broken:
         monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None)
         clock = cycle([1])
@@ -211,13 +223,29 @@ def test_a_build_takes_the_faster_right_attention(
     build_engines(folder, **SMALL)
     assert engine_sets(Bundle.open(folder))[0].record.kv_inject == chosen and not list(folder.glob(".*"))
     for form in ("stored in the engine", "run from Python"):
-        assert (f"Leaving out our plugin, {form}: its results are off" in caplog.text) == is_broken
+        assert (f"Going on without tensorrt with our plugin, {form}. Its results are off" in caplog.text) == is_broken
+
+
+@interpreted
+def test_a_stored_plugin_whose_cache_gets_two_addresses_gives_way_to_the_one_that_copies(
+    own_bundle, monkeypatch, unverified, caplog
+):
+    def without_earlier_rows(kernel, attributes, inputs, run=plugins._run_stored):
+        """The kernel writes its rows into a new tensor, which TensorRT then takes for the whole cache."""
+        is_cache = [kernel.name.endswith("KvInject") and name.endswith("_cache") for name in kernel.inputs]
+        return run(kernel, attributes, [own * (not lost) for own, lost in zip(inputs, is_cache, strict=True)])
+
+    tensorrt.install(monkeypatch)
+    monkeypatch.setattr(plugins, "_run_stored", without_earlier_rows)
+    folder = own_bundle()
+    build_engines(folder, **SMALL)
+    record = engine_sets(Bundle.open(folder))[0].record
+    assert (record.kv_inject, record.embedded) == ("plugin", False) and "engine. Its results are off" in caplog.text
 
 
 def test_without_triton_a_build_is_native_or_says_what_it_needs(own_bundle, monkeypatch, unverified):
     tensorrt.install(monkeypatch)
-    monkeypatch.setattr(plugin, "register", plugin.register.__wrapped__)
-    monkeypatch.setattr(plugin, "find_spec", lambda name: None)
+    monkeypatch.setattr("dflash_trt.startup.machine.find_spec", lambda name: None)
     folder = own_bundle()
     with pytest.raises(DFlashError, match="needs Triton"):
         build_engines(folder, kv_inject="plugin", **SMALL)

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
-from dflash_trt.backends.abilities import Abilities
 from dflash_trt.backends.base import Backend, copy_all
+from dflash_trt.backends.capabilities import Capabilities
 from dflash_trt.backends.onnxruntime.fused_experts import fuse_experts
+from dflash_trt.backends.onnxruntime.gemm_problem import OURS, CpuGemmProblem
 from dflash_trt.backends.onnxruntime.native.library import native_library
 from dflash_trt.backends.onnxruntime.native.matrices import Narrow
 from dflash_trt.backends.onnxruntime.native.rewriting import Operators
-from dflash_trt.backends.onnxruntime.product_trial import OURS, HostProductTrial
 from dflash_trt.backends.onnxruntime.sessions import new_session
 from dflash_trt.backends.onnxruntime.steady_attention import SUM_BLOCK, make_steady
 from dflash_trt.backends.onnxruntime.widened_fp4 import widen_fp4
@@ -38,44 +38,43 @@ _Binding = tuple[Any, list[Tensor], list[Tensor]]  # ONNX Runtime's, and the buf
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
 
-    def __init__(self, bundle: Bundle, limits: Limits, threads: int) -> None:
-        super().__init__(manifest := bundle.manifest, limits, torch.device("cpu"))
+    def __init__(self, bundle: Bundle, limits: Limits, threads: int, graphs: Sequence[str] = ()) -> None:
+        manifest, graphs = bundle.manifest, graphs or bundle.manifest.graphs
+        super().__init__(manifest, limits, torch.device("cpu"), graphs=graphs)
         self.threads = threads
         library = native_library() if manifest.dtype == "float32" else None
         self._operators = Operators(library, threads) if library else None
-        self._products: dict[torch.dtype, HostProductTrial] = {}
-        self._may_round = manifest.quantization in (INT8.name, INT4.name) and _can_be_steady(manifest)
+        self._gemms: dict[torch.dtype, CpuGemmProblem] = {}
+        self._allows_integer_kernels = manifest.quantization in (INT8.name, INT4.name) and _can_be_steady(manifest)
         self._has_our_attention = bool(library) and manifest.traits.attends_in_our_node
-        with progress_bar(
-            "Loading", len(manifest.graphs), unit="graph", leave=False, iterable=manifest.graphs
-        ) as graphs:
-            self._sessions = {graph: self._session(bundle, graph) for graph in graphs}
+        with progress_bar("Loading", None, unit="graph", leave=False, iterable=graphs) as counted:
+            self._sessions = {graph: self._session(bundle, graph) for graph in counted}
         self._bindings: dict[object, _Binding] = {}
-        is_steadied = self.abilities.rounds_activations and manifest.dtype == "float32"
+        is_steadied = self.capabilities.quantizes_activations and manifest.dtype == "float32"
         if is_steadied and not self._has_our_attention:
             # Attention has several rows even in a plain step, if heads share their keys.
             min_rows = 1 if manifest.target.heads > manifest.target.kv_heads else 2
-            self.abilities = replace(self.abilities, tree_barrier=SUM_BLOCK, min_rows=min_rows)
+            self.capabilities = replace(self.capabilities, tree_barrier=SUM_BLOCK, min_rows=min_rows)
         self._pads_odd_rows = is_steadied and not self._odd_rows_are_steady()
 
     def _session(self, bundle: Bundle, graph: str) -> Any:
         model, manifest = read_graph(bundle, graph), bundle.manifest
         if self._operators:
-            self._operators.take_products(model, StoredWeights(bundle, graph), self._is_faster_with_ours)
+            self._operators.take_gemms(model, StoredWeights(bundle, graph), self._is_faster_with_ours)
         if self._operators and self._has_our_attention:
             self._operators.take_attention(model)
-        elif graph == "target" and self._may_round and manifest.dtype == "float32":
+        elif graph == "target" and self._allows_integer_kernels and manifest.dtype == "float32":
             make_steady(model, manifest.target)
         fuse_experts(model, manifest.target.hidden_size)
         RemoveUnusedNodesPass()(model)
         widen_fp4(model)
-        for tidy in (RemoveUnusedNodesPass, NameFixPass):
-            tidy()(model)
-        if self._may_round and any(node.op_type == "DequantizeLinear" for node in model.graph):
-            self.abilities = Abilities(rounds_activations=True)
+        RemoveUnusedNodesPass()(model)
+        NameFixPass()(model)
+        if self._allows_integer_kernels and any(node.op_type == "DequantizeLinear" for node in model.graph):
+            self.capabilities = Capabilities(quantizes_activations=True)
         library = self._operators.library if self._operators else None
         try:
-            return new_session(model, bundle.folder, self.threads, library, self._may_round)
+            return new_session(model, bundle.folder, self.threads, library, self._allows_integer_kernels)
         except Exception as error:  # its error types share no base
             raise DFlashError(
                 f"ONNX Runtime {ort.__version__} cannot load {bundle.path(f'{graph}.onnx')}: {str(error)[:300]}. "
@@ -83,11 +82,13 @@ class OnnxRuntimeBackend(Backend):
             ) from None
 
     def _is_faster_with_ours(self, matrix: Narrow) -> bool:
-        """The first matrix of each type stands trial for them all."""
+        """Whether autotuning chooses our GEMM for the matrix. The first matrix of each type is tuned for them all."""
         assert self._operators is not None
         _, outputs, inputs = matrix.values.shape
-        trial = HostProductTrial(matrix.dtype, outputs, inputs, self.threads, self._operators.library, self._may_round)
-        return self.candidate_for(self._products.setdefault(matrix.dtype, trial)) == OURS
+        problem = CpuGemmProblem(
+            matrix.dtype, outputs, inputs, self.threads, self._operators.library, self._allows_integer_kernels
+        )
+        return self.candidate_for(self._gemms.setdefault(matrix.dtype, problem)) == OURS
 
     @property
     def description(self) -> str:
@@ -127,7 +128,7 @@ class OnnxRuntimeBackend(Backend):
             torch.set_num_threads(usual)
 
     def _odd_rows_are_steady(self) -> bool:
-        """Some CPUs' integer kernels take rows in pairs, and sum a row that is left over in another order."""
+        """Whether a row left over from pairs keeps its bits. Some CPUs' integer kernels sum it in another order."""
         rows = torch.randn(6, self.manifest.target.hidden_size, generator=torch.Generator().manual_seed(0))
         in_pairs = self._run("head", [rows], ())[0].clone()
         return all(torch.equal(self._run("head", [rows[:count]], ())[0], in_pairs[:count]) for count in (1, 3, 5))
@@ -145,19 +146,20 @@ class OnnxRuntimeBackend(Backend):
 
 
 def _with_first_row_again(rows: Tensor, *layout: Tensor) -> list[Tensor]:
-    """The head's or the target's inputs with one more row, which no other row sees."""
+    """Give the head's or the target's inputs with one more row, which no other row sees."""
     order = [*range(rows.shape[-2]), 0]
     if not layout:
         return [rows[order]]
-    position, depth, ancestors, span = layout
-    return [rows[:, order], position, depth[:, order], F.pad(ancestors[:, order], (0, 1)), span]
+    position, depth, ancestors, span, *placed = layout
+    padded = [rows[:, order], position, depth[:, order], F.pad(ancestors[:, order], (0, 1)), span]
+    return padded + [placement[:, order] for placement in placed]
 
 
 def _can_be_steady(manifest: Manifest) -> bool:
-    """The last bits that rings, recurrent layers and experts give depend on where the rounds end.
+    """Whether the target can give the same last bits wherever the rounds end.
 
-    So do those of a matrix with zeros, which a checkpoint that came quantised may have. Integer kernels round the
-    activations, and would make those bits matter.
+    Rings, recurrent layers and experts cannot. Nor can a matrix with zeros, which a checkpoint that came quantised
+    may have. Integer kernels round the activations, and would make those bits matter.
     """
     target = manifest.target
     has_plain_caches = all(isinstance(state, Cache) for state in manifest.state["target"])

@@ -45,21 +45,21 @@ def fuse_experts(model: ir.Model, hidden_size: int) -> None:
 
 
 def _scores(g: Builder, given: Mapping[str, ir.Value], sizes: ExpertSizes) -> ir.Value:
-    """These operators route by themselves. From such scores they make our choices, with shares that add up to 1."""
+    """Give scores from which ONNX Runtime's own routing makes our choices, with shares that add up to 1."""
     shape = g.op("Concat", g.size(given["x"], 0), g.constant([sizes.count]), axis=0)
     logs = g.op("Log", g.op("Max", given["shares"], g.constant(_LEAST_SHARE, FLOAT)))
     return g.op("ScatterElements", g.op("Expand", g.constant(_NOT_CHOSEN, FLOAT), shape), given["chosen"], logs, axis=1)
 
 
 def _settings(sizes: ExpertSizes) -> dict[str, Any]:
-    """A fusion of 1 means that gate and up rows alternate. The gate is a·sigmoid(alpha·a)·(b + beta)."""
+    """Give the node's attributes. Fusion 1 alternates gate and up rows. The gate is a·sigmoid(alpha·a)·(b + beta)."""
     settings: dict[str, Any] = {"k": sizes.chosen, "normalize_routing_weights": 1, "swiglu_fusion": 1}
     settings |= {"activation_type": "swiglu", "activation_alpha": sizes.alpha, "activation_beta": 0.0}
     return settings | ({"activation_beta": 1.0, "swiglu_limit": sizes.limit} if sizes.activation == "clamped" else {})
 
 
 def _suit_qmoe(first: StoredMatrix, second: StoredMatrix) -> bool:
-    """It has no kernel for floats, and rounds the activations if 8-bit weights are in groups."""
+    """Whether QMoE suits both stacks. It has no kernel for floats, and rounds activations for grouped 8-bit weights."""
     has_whole_rows = not first.group_size and not second.group_size
     return first.kind == second.kind and (first.kind is INT4 or (first.kind is INT8 and has_whole_rows))
 
@@ -67,7 +67,7 @@ def _suit_qmoe(first: StoredMatrix, second: StoredMatrix) -> bool:
 def _quantised(
     g: Builder, graph: ir.Graph, stack: StoredMatrix, shape: tuple[int, int, int], group: int
 ) -> list[ir.Value | None]:
-    """A stack's codes, scales and zeros as QMoE takes them. `group` is 0 if each row has one scale."""
+    """Give a stack's codes, scales and zeros as QMoE takes them. `group` is 0 if each row has one scale."""
     experts, outputs, _ = shape
     scale = g.cast(stack.scale, FLOAT)
     # It takes unsigned codes around the middle of their range, which differ from signed ones in the top bit.
@@ -78,7 +78,7 @@ def _quantised(
         return [codes, g.reshape(scale, experts, outputs), None]
 
     def regrouped(by_group: ir.Value) -> ir.Value:
-        """Both stacks must have one size of group, so larger ones repeat their values."""
+        """Repeat a larger group's values, since both stacks must have one size of group."""
         repeats = g.constant([1, 1, (stack.group_size or 0) // group])
         return g.reshape(g.op("Tile", g.unsqueeze(by_group, 2), repeats), experts, outputs, -1)
 

@@ -9,7 +9,10 @@ import onnxruntime as ort
 from dflash_trt.backends.onnxruntime.native.library import Library
 
 
-def session_options(threads: int) -> Any:
+def new_session(
+    model: ir.Model, folder: Path, threads: int, library: Library | None, quantizes_activations: bool
+) -> Any:
+    """Start a session on the CPU for a model whose weights are in `folder`."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
@@ -17,15 +20,9 @@ def session_options(threads: int) -> Any:
     # Each graph has its own workers, which must stop spinning when the next graph starts.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    return options
-
-
-def new_session(model: ir.Model, folder: Path, threads: int, library: Library | None, rounds_activations: bool) -> Any:
-    """The model's weights are in that folder."""
-    options = session_options(threads)
     if library:
         options.register_custom_ops_library(str(library.path))
-    if not rounds_activations:
+    if not quantizes_activations:
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
     return ort.InferenceSession(ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"])

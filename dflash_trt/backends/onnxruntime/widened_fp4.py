@@ -1,4 +1,4 @@
-"""ONNX Runtime has no kernel for fp4. Twice each value is a whole number, so int8 holds it exactly."""
+"""Widening fp4, for which ONNX Runtime has no kernel. Twice each value is a whole number, so int8 holds it exactly."""
 
 import onnx_ir as ir
 
@@ -11,7 +11,7 @@ _DOUBLED = [[int(2 * FP4_VALUES[half]) for half in (byte & 15, byte >> 4)] for b
 
 
 def widen_fp4(model: ir.Model) -> None:
-    """The nodes that this adds have constant inputs, so they run once, as the session starts."""
+    """Turn fp4 codes into int8. The added nodes have constant inputs, so they run once, as the session starts."""
     for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
         g, (codes, scale) = Builder(), node.inputs
         if codes and scale and codes.shape and codes.dtype == CODE_TYPES[FP4.name]:

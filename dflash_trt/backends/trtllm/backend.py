@@ -9,11 +9,12 @@ from torch import Tensor
 
 from dflash_trt.backends.tensorrt.backend import TensorRtBackend
 from dflash_trt.backends.trtllm.library import TAPS_OUTPUT, TRTLLM_FOLDER, import_trtllm
-from dflash_trt.backends.verifier import Verifier
+from dflash_trt.backends.verifier import NO_PICTURES, PictureRows, Verifier
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import mapped, read_json_object
 from dflash_trt.base.validation import Foreign, checked
 from dflash_trt.bundle.engine_sets import EngineSet
+from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.cache.stores import JUNK_ROWS
 from dflash_trt.engines.dtypes import torch_dtype
@@ -42,7 +43,7 @@ class _EngineConfig(Foreign):
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Every input that is not named host_* goes through here. The engine reads the others on the CPU."""
+    """Copy an input to the device. Only those named host_* stay behind, since the engine reads them on the CPU."""
     return tensor.to(device)
 
 
@@ -58,31 +59,34 @@ class PagedCache:
         self.pages = torch.arange(slots * pages).view(slots, pages)
 
     def offsets(self, slots: slice) -> Tensor:
-        """int32 [1, B, 2, pages]: where each page's K and V start, counted in slabs of one layer's K."""
+        """Give where each page's K and V start, as int32 [1, B, 2, pages], counted in slabs of one layer's K."""
         keys = self.pages[slots] * (2 * self.pool.shape[1])
         return torch.stack([keys, keys + 1], dim=1)[None].int()
 
-    def can_rewind(self, held: int, length: int) -> bool:
+    def can_rewind(self, num_cached: int, length: int) -> bool:
         return True
 
     def rows(self, place: int, start: int, end: int) -> list[Tensor]:
-        """The whole pages that hold them. A slot's pages are adjacent."""
+        """Give the whole pages that hold those rows. A slot's pages are adjacent."""
         first, size = int(self.pages[place, 0]), self.pool.shape[4]
         return [self.pool[first + start // size : first + -(-end // size)]]
 
     def point(self, slot: int, length: int) -> list[Tensor]:
         return []
 
-    def set_pages(self, slot: int, pages: Tensor) -> None:
-        """To the code above, this is a dense cache."""
+    def by_slot(self) -> list[Tensor]:
+        return [self.pages]
 
-    def restart(self, slot: int, held: int, source: int, length: int) -> None:
+    def set_block_table(self, slot: int, pages: list[int]) -> None:
+        """Do nothing, since the scheduler takes this for a dense cache."""
+
+    def restart(self, slot: int, num_cached: int, source: int, length: int) -> None:
         if source != slot:
             self.pool[self._rows(slot, 0, length)] = self.pool[self._rows(source, 0, length)]
         capacity = self.pages.shape[1] * self.pool.shape[4]
-        self.pool[self._rows(slot, length, min(max(length, held + JUNK_ROWS), capacity))] = 0
+        self.pool[self._rows(slot, length, min(max(length, num_cached + JUNK_ROWS), capacity))] = 0
 
-    def swap(self, first: int, second: int, held: int) -> None:
+    def swap(self, first: int, second: int, num_cached: int) -> None:
         self.pages[[first, second]] = self.pages[[second, first]]
 
     def _rows(self, slot: int, start: int, end: int) -> tuple[Any, ...]:
@@ -91,21 +95,22 @@ class PagedCache:
 
 
 class TrtLlmBackend(TensorRtBackend):
-    def __init__(self, manifest: Manifest, engines: EngineSet, device: torch.device) -> None:
+    def __init__(
+        self, manifest: Manifest, engines: EngineSet, limits: Limits, device: torch.device, graphs: Sequence[str]
+    ) -> None:
         # Its lengths become kernel arguments, which a CUDA graph would freeze.
-        super().__init__(
-            manifest, engines, device, cuda_graphs=False, graphs=[g for g in manifest.graphs if g != "target"]
-        )
+        graphs = [graph for graph in graphs if graph != "target"]
+        super().__init__(manifest, engines, limits, device, cuda_graphs=False, graphs=graphs)
         # A context request is causal. The engine is built for chains of the usual depth, and gives no other logits.
-        self.abilities = replace(
-            self.abilities, verifies_trees=False, longest_chain=manifest.depth + 1, scores_prompts=False
+        self.capabilities = replace(
+            self.capabilities, verifies_trees=False, longest_chain=manifest.depth + 1, scores_prompts=False
         )
 
     @property
     def description(self) -> str:
         return f"trtllm with {super().description}"
 
-    def own_target(self, slots: int) -> Verifier:
+    def verifier(self, slots: int) -> Verifier:
         return TrtLlmVerifier(self, slots)
 
 
@@ -127,36 +132,42 @@ class TrtLlmVerifier(Verifier):
 
         verified, device = slots * (backend.manifest.depth + 1), backend.device
         self._logits = torch.empty(verified, self._settings.vocab_size, device=device)
-        self._taps = torch.empty(
-            max(backend.limits.prefill_rows, verified),
-            backend.manifest.tap_width,
-            dtype=backend.dtype,
-            device=device,
-        )
+        most_rows = max(backend.limits.prefill_rows, verified)
+        self._taps = torch.empty(most_rows, backend.manifest.tap_width, dtype=backend.dtype, device=device)
         self._fixed = self._fixed_inputs(slots)
         with mapped(path.with_name("rank0.engine")) as data:
             self._session = import_trtllm("runtime").Session.from_serialized_engine(data)
         self._check_tensors()
 
     def prefill(
-        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
+        self,
+        slots: slice,
+        tokens: Tensor,
+        position: Tensor,
+        count: Tensor,
+        span: Tensor,
+        wants_logits: bool,
+        committed: int | None = None,
+        pictures: PictureRows = NO_PICTURES,
     ) -> tuple[Tensor | None, Tensor]:
         logits, taps = self._run(self._inputs(slots, position.tolist(), tokens, last_rows=count.tolist()))
         return logits if wants_logits else None, taps.unflatten(0, tokens.shape)
 
-    def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+    def step(
+        self, tree: Tree, position: Tensor, span: Tensor, placement: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         logits, taps = self._run(self._inputs(slice(len(position)), position.tolist(), tree.tokens))
         return logits.unflatten(0, tree.tokens.shape), taps.unflatten(0, tree.tokens.shape)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Its engine has the head in it."""
+        """Give the step's result as it is, since the engine has the head in it."""
         return hidden
 
     def commit(self, position: Tensor, path: Path) -> None:
-        """A chain's rows are in place, and the next step's start leaves out those that were rejected."""
+        """Do nothing: a chain's rows are in place, and the next step's start leaves out those that were rejected."""
 
     def _fixed_inputs(self, slots: int) -> dict[str, Tensor]:
-        layers = self._settings.layers
+        layers, indirection = self._settings.layers, torch.zeros(slots, 1, self._max_length, dtype=torch.int32)
         return {
             "host_kv_cache_pool_pointers": torch.tensor([[self.state.pool.data_ptr(), 0]]),
             "host_kv_cache_pool_mapping": _int32([[0, layer] for layer in range(layers)]),
@@ -164,15 +175,13 @@ class TrtLlmVerifier(Verifier):
             "host_sink_token_length": _int32([0]),
             "host_runtime_perf_knobs": torch.full((16,), -1),
             "host_context_progress": torch.tensor([0]),
-            "cache_indirection": upload(
-                torch.zeros(slots, 1, self._max_length, dtype=torch.int32), self._backend.device
-            ),
+            "cache_indirection": upload(indirection, self._backend.device),
         }
 
     def _inputs(
         self, slots: slice, starts: list[int], tokens: Tensor, last_rows: list[int] | None = None
     ) -> dict[str, Tensor]:
-        """For tokens [B, T] that follow `starts` cached ones in each slot. Rollback is a smaller start.
+        """Give the inputs for tokens [B, T] that follow `starts` cached ones in each slot. Rollback is a smaller start.
 
         Logits are asked for every row, or for each slot's row `last_rows`, counted from 1.
         """
@@ -206,7 +215,7 @@ class TrtLlmVerifier(Verifier):
         return logits, taps
 
     def _check_tensors(self) -> None:
-        """The engine itself checks almost nothing, so any difference from what is expected stops here."""
+        """Refuse an engine whose tensors are not the expected ones, since it checks almost nothing itself."""
         engine = self._session.engine
         sample = self._inputs(slice(1), [0], torch.zeros(1, 1, dtype=torch.long))
         outputs = {"logits": self._logits, TAPS_OUTPUT: self._taps}

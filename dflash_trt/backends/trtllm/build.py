@@ -1,6 +1,7 @@
 """A TensorRT-LLM engine of the target, built from its checkpoint, with the taps as a further output."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ _YARN_FIELDS_IGNORED = ("attention_factor", "mscale", "mscale_all_dim")
 
 
 def refuse_unsupported(manifest: Manifest) -> None:
-    """Each of these builds without complaint and then computes something else."""
+    """Refuse a target that TensorRT-LLM would build without complaint and then compute wrongly."""
     target, rope = manifest.target, manifest.target.rope
     if manifest.dtype == "float32" or manifest.is_quantised:
         raise DFlashError(
@@ -40,7 +41,7 @@ def refuse_unsupported(manifest: Manifest) -> None:
 
 
 def _miscomputed(target: TargetSettings) -> str | None:
-    """What it would compute wrongly without a word, if anything."""
+    """Name what TensorRT-LLM would compute wrongly in this target without a word, if anything."""
     is_qwen3 = target.family == "qwen3"
     faults = {
         "sliding windows": target.windows,
@@ -84,7 +85,7 @@ def build_target(manifest: Manifest, model: str | Path | None, limits: Limits, e
 
 
 def _write_readable_checkpoint(folder: Path, checkpoint: Checkpoint, target: TargetSettings, limits: Limits) -> None:
-    """Links to the weights, and the config in the spelling of Transformers 4.
+    """Write links to the weights, and the config in the spelling of Transformers 4.
 
     That release takes a base of 10,000 for `rope_parameters`, and the tables are made on loading.
     """
@@ -110,20 +111,17 @@ def _tap(network: Any, taps: tuple[int, ...], layers: int) -> None:
     seen: dict[int, Any] = {}
     concat = import_trtllm("functional").concat
 
-    def wrap(index: int, forward: Any) -> Any:
-        def tapped(*arguments: Any, **keywords: Any) -> Any:
-            result = forward(*arguments, **keywords)
-            hidden = result[0] if isinstance(result, tuple) else result
-            seen[index] = network.transformer.ln_f(hidden) if index == layers - 1 else hidden
-            if index == max(taps):
-                concat([seen[tap] for tap in taps], dim=1).mark_output(TAPS_OUTPUT, network.config.dtype)
-            return result
-
-        return tapped
+    def tapped(index: int, forward: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = forward(*arguments, **keywords)
+        hidden = result[0] if isinstance(result, tuple) else result
+        seen[index] = network.transformer.ln_f(hidden) if index == layers - 1 else hidden
+        if index == max(taps):
+            concat([seen[tap] for tap in taps], dim=1).mark_output(TAPS_OUTPUT, network.config.dtype)
+        return result
 
     for index in set(taps):
         layer = network.transformer.layers[index]
-        layer.forward = wrap(index, layer.forward)
+        layer.forward = partial(tapped, index, layer.forward)
 
 
 def _build_config(depth: int, limits: Limits, timing_cache: Path) -> Any:

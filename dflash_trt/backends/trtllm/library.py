@@ -16,7 +16,7 @@ TAPS_OUTPUT = "dflash_taps"
 
 
 def trtllm_obstacle() -> str | None:
-    """Judged from the package's metadata, since importing it starts MPI and needs a GPU."""
+    """Say why TensorRT-LLM cannot be used, from its metadata, since importing it starts MPI and needs a GPU."""
     remedy = 'in an environment of its own, run `pip install ".[trtllm]"` in the checkout'
     try:
         version = metadata.version("tensorrt_llm")

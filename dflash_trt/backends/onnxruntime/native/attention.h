@@ -81,10 +81,10 @@ INLINE void fetch_ahead(const float *rows, int64_t values) {
 // Turns scores [keys, vectors] into weights, and gives their totals. `sinks` hold -inf if there are none.
 INLINE void weigh(Floats *scores, int64_t keys, int vectors, const Floats *sinks, Floats *totals) {
     for (int vector = 0; vector < vectors; vector++) {
-        Floats best = where(sinks[vector] > -1e30f, sinks[vector], (Floats){0} - 1e30f), *own = scores + vector;
-        for (int64_t key = 0; key < keys; key++) best = where(own[key * vectors] > best, own[key * vectors], best);
+        Floats best = where(sinks[vector] > -1e30f, sinks[vector], (Floats){0} - 1e30f), *col = scores + vector;
+        for (int64_t key = 0; key < keys; key++) best = where(col[key * vectors] > best, col[key * vectors], best);
         Floats total = exponential(sinks[vector] - best);
-        for (int64_t key = 0; key < keys; key++) total += own[key * vectors] = exponential(own[key * vectors] - best);
+        for (int64_t key = 0; key < keys; key++) total += col[key * vectors] = exponential(col[key * vectors] - best);
         totals[vector] = where(total == 0, total + 1, total);  // an idle slot may see nothing
     }
 }

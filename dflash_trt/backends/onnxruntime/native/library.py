@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from dflash_trt.base.digests import is_intact, write_digest
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder, fingerprint
 from dflash_trt.base.machine import processor_name
@@ -46,12 +47,13 @@ class Library:
 
 @cache
 def native_library(target: str = _FOR_THIS_PROCESSOR) -> Library | None:
-    """None if it cannot be had, which only costs speed and memory."""
+    """Give our kernels' library, compiling it if need be, or None if that fails, which only costs speed and memory."""
     sources = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]"))]
     path = cache_folder() / "kernels" / f"{fingerprint(sources, _FLAGS, target, _processor_features())}.so"
     try:
-        if not path.exists():
+        if not is_intact(path):
             _compile(path, target)
+            write_digest(path)
         return Library(path, ctypes.CDLL(str(path)).panel_outputs())
     except (OSError, DFlashError) as error:
         log.warning("Our kernels for the CPU are not used, so expect about half the speed. %.300s", error)
@@ -69,7 +71,7 @@ def _compile(path: Path, target: str) -> None:
 
 
 def _processor_features() -> list[str]:
-    """Machines with different processors may share one cache, and virtual ones may even share a name."""
+    """Give the processor's name and features. Different ones may share a cache, and virtual ones even a name."""
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return [processor_name(), next((line for line in lines if line.startswith(("flags", "Features"))), "")]

@@ -23,7 +23,7 @@ class Narrow:
 
     @classmethod
     def of(cls, matrix: Tensor | Packed, experts: int) -> "Narrow | None":
-        """From [experts * outputs, inputs]. Only a sample has been seen to fit, and `in_panels` checks the rest."""
+        """Narrow a matrix [experts * outputs, inputs] if a sample of it fits. `in_panels` checks the rest."""
         if isinstance(matrix, Packed):
             if matrix.scale.shape[1] > 1 or matrix.zero is not None or matrix.kind not in (INT8.name, FP8.name):
                 return None
@@ -32,16 +32,16 @@ class Narrow:
                 return cls(codes.view(torch.float8_e4m3fn), torch.bfloat16, scales)
             return None if matrix.inputs % 2 else cls(codes.view(torch.int8), torch.int8, scales * 2.0**-24)
         sample = matrix[:64, :64]
-        exact = (own for own in (torch.bfloat16, torch.float16) if torch.equal(sample.to(own).float(), sample))
+        exact = (kind for kind in (torch.bfloat16, torch.float16) if torch.equal(sample.to(kind).float(), sample))
         return cls(matrix.unflatten(0, (experts, -1)), dtype) if (dtype := next(exact, None)) else None
 
     def in_panels(self, panel: int) -> Tensor | None:
-        """[experts, panels, inputs, panel], or None if any weight would change."""
+        """Give the weights as [experts, panels, inputs, panel], or None if any would change."""
         experts, outputs, inputs = self.values.shape
         panels = _empty((experts, ceil_div(outputs, panel), inputs, panel), self.dtype)
         step = max(1, _WEIGHTS_AT_ONCE // (inputs * panel))
-        for own, matrix in zip(panels, self.values, strict=True):
-            for destination, rows in zip(own.split(step), matrix.split(step * panel), strict=True):
+        for expert_panels, matrix in zip(panels, self.values, strict=True):
+            for destination, rows in zip(expert_panels.split(step), matrix.split(step * panel), strict=True):
                 narrowed = rows.to(self.dtype)
                 if rows.dtype == torch.float32 and not torch.equal(narrowed.float(), rows):
                     return None
@@ -55,7 +55,7 @@ class Narrow:
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """NumPy asks for huge pages, through which weights stream faster."""
+    """Allocate an aligned tensor through NumPy, which asks for huge pages. Weights stream faster from those."""
     size = int(np.prod(shape)) * dtype.itemsize
     room = torch.from_numpy(np.empty(size + 64, np.uint8))
     return room[-room.data_ptr() % 64 :][:size].view(dtype).view(shape)

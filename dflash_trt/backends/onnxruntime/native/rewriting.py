@@ -16,7 +16,7 @@ from dflash_trt.ops.experts.graph import EXPERTS_NODE, Product, expert_inputs, e
 
 
 class Operators:
-    """It holds what its nodes point to, so it must outlive their sessions."""
+    """A writer of our operators into graphs. It holds what their nodes point to, so it must outlive their sessions."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library, self._threads = library, threads
@@ -29,7 +29,7 @@ class Operators:
             outputs = self._node(g, "Attend", inputs, len(node.outputs), AttentionSettings(spec.epsilon, spec.scale))
             _replace(model, node, g, outputs)
 
-    def take_products(self, model: ir.Model, read: StoredWeights, is_wanted: Callable[[Narrow], bool]) -> None:
+    def take_gemms(self, model: ir.Model, read: StoredWeights, is_wanted: Callable[[Narrow], bool]) -> None:
         def held(name: str | None, experts: int = 1) -> Matrix | None:
             if not (name and read.has(name)):
                 return None
@@ -39,7 +39,7 @@ class Operators:
         for node in [node for node in model.graph if node.op_type == "MatMul"]:
             x, weight = node.inputs
             if weight and (weight.name or "").endswith(".weight") and (matrix := held(weight.name)):
-                _replace(model, node, g := Builder(), [self.product(g, matrix, x)])
+                _replace(model, node, g := Builder(), [self.gemm(g, matrix, x)])
         for node in [node for node in model.graph if node.op_type == EXPERTS_NODE]:
             given, sizes = expert_inputs(node), expert_sizes(node)
             stacks = {given[name]: held(given[name].name, sizes.count) for name in ("gate_up", "down")}
@@ -54,11 +54,11 @@ class Operators:
         scales = None if narrow.scales is None else narrow.scales.data_ptr()
         return Matrix(panels.data_ptr(), scales, STORAGES[narrow.dtype], *narrow.values.shape, self._threads)
 
-    def product(self, g: Builder, matrix: Matrix, *inputs: ir.Value | None) -> ir.Value:
+    def gemm(self, g: Builder, matrix: Matrix, *inputs: ir.Value | None) -> ir.Value:
         return self._node(g, "Product", list(inputs), 1, matrix)[0]
 
     def _routed(self, stacks: dict[ir.Value, Any], g: Builder, product: Product) -> ir.Value:
-        return self.product(g, stacks[product.stack], product.rows, product.chosen)
+        return self.gemm(g, stacks[product.stack], product.rows, product.chosen)
 
     def _node(
         self, g: Builder, name: str, inputs: list[Any], outputs: int, settings: ctypes.Structure

@@ -1,4 +1,4 @@
-// The one loop behind products and attention, in the compiler's own vectors, so it serves AVX2, AVX-512 and Arm.
+// The one loop behind GEMMs and attention, in the compiler's own vectors, so it serves AVX2, AVX-512 and Arm.
 //
 // Every result is a single chain of multiply-adds in float32, in the order of its terms. So it has the same bits
 // however many rows, threads or tiles there are, and a term of zero changes nothing.

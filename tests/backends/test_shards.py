@@ -8,11 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from dflash_trt import DFlashError, Options, export_bundle
 from dflash_trt.bundle.graphs import StoredWeights
-from dflash_trt.bundle.limits import PoolWishes
 from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.bundle.shares import shared_among
+from dflash_trt.bundle.shards import sharded
 from dflash_trt.decode.plan import Plan
-from dflash_trt.runtime.loading import Models
 from dflash_trt.runtime.sizing.plan import Footprint
 from tests.models.test_families import GEMMA, GRANITE, SIZES
 from tests.support import device_checks
@@ -22,10 +20,12 @@ from tests.support.pairs import (
     PAIRS,
     REFERENCE,
     SEQUENTIAL,
+    SPARSE,
     WITH_EXPERTS,
     WITH_WINDOWS,
     copy_pair,
     edit_json,
+    models_of,
     recorded,
 )
 from tests.support.stand_ins import threaded_ranks
@@ -40,16 +40,16 @@ def _in_threads(monkeypatch):
 
 @contextmanager
 def opened(folder, ranks, length=256, slots=3, **pool):
-    models = Models.open(shared_among(Bundle.open(folder), ranks), "torch", length, slots, pool=PoolWishes(**pool))
+    models = models_of(sharded(Bundle.open(folder), ranks), "torch", length, slots, **pool)
     with closing(models.backend):
         yield models
 
 
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    [*((name, 2) for name in (*PAIRS, HYBRID, *WITH_EXPERTS, *WITH_WINDOWS, *SEQUENTIAL)), ("qwen3", 4)],
+    [*((name, 2) for name in (*PAIRS, HYBRID, SPARSE, *WITH_EXPERTS, *WITH_WINDOWS, *SEQUENTIAL)), ("qwen3", 4)],
 )
-@pytest.mark.exhaustive(but=["dflash2-2", "qwen3_5-2", "qwen3_next-2", "gpt_oss-2", "qwen3-4"])
+@pytest.mark.exhaustive(but=["dflash2-2", "qwen3_5-2", "qwen3_next-2", "qwen4-2", "gpt_oss-2", "qwen3-4"])
 def test_recorded_tokens_and_rounds_as_chains_and_as_trees_in_a_batch(exported, name, ranks):
     with opened(exported(name), ranks) as models:
         device_checks.check_recorded_rounds(models, name)
@@ -90,10 +90,10 @@ def test_families_without_a_recorded_pair(tmp_path, family, fields):
 
 
 def test_a_rank_holds_what_the_plan_says(exported):
-    bundle = shared_among(Bundle.open(exported(HYBRID)), 2)
+    bundle = sharded(Bundle.open(exported(HYBRID)), 2)
     read, module = StoredWeights(bundle, "target"), bundle.manifest.module("target")
     held = sum(read(name).untyped_storage().nbytes() for name, _ in module.named_parameters())
-    planned, whole = (Footprint.of_bundle(bundle).among(ranks).of_a_follower().weights_bytes for ranks in (2, 1))
+    planned, whole = (Footprint.of_bundle(bundle).among(ranks).of_a_worker().weights_bytes for ranks in (2, 1))
     assert held == pytest.approx(planned, rel=0.001) and planned < 0.51 * whole
 
 
@@ -107,7 +107,7 @@ def test_sampling_grammars_the_pool_and_the_host_tier(exported, name):
         with opened(exported(name), ranks, max_total_tokens=256) as models, models.start("tree", lookup=True) as engine:
             results = list(engine.generate_many(prompts, sampled))
             results += engine.generate_many([[*prompt, 5] for prompt in prompts], Options(regex="([a-m]{5} ){4}"))
-            assert engine.load().set_aside and engine.load().hits["host"]
+            assert engine.load().preemptions and engine.load().hits["host"]
         return [result.token_ids for result in results]
 
     assert answers(2) == answers(1)
@@ -119,7 +119,7 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(run, exported):
             said = run(*arguments, "--tensor-parallel-size", 3, status=1).stderr
             assert "3 ranks cannot share its 4 attention heads. This model takes 1, 2 or 4." in said
     with pytest.raises(DFlashError, match="use --backend torch"):
-        Models.open(shared_among(Bundle.open(exported()), 2), "onnxruntime")
+        models_of(sharded(Bundle.open(exported()), 2), "onnxruntime")
 
 
 def test_verify_bench_and_the_measured_policy(run, exported, tmp_path):

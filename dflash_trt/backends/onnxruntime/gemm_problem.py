@@ -1,4 +1,4 @@
-"""The trial of our product against ONNX Runtime's own, on this processor."""
+"""Tuning our GEMM against ONNX Runtime's own, on this processor."""
 
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,7 +14,7 @@ from dflash_trt.backends.onnxruntime.native.matrices import Narrow
 from dflash_trt.backends.onnxruntime.native.rewriting import Operators
 from dflash_trt.backends.onnxruntime.sessions import new_session
 from dflash_trt.base.onnx_builder import FLOAT, OPSET, Builder
-from dflash_trt.ops.operation import TORCH, Case, Random, Trial
+from dflash_trt.ops.operation import TORCH, Case, Problem, Random
 from dflash_trt.quant.kinds import INT8
 from dflash_trt.quant.packed import Packed
 
@@ -22,15 +22,17 @@ OURS, THEIRS = "our kernel", "onnxruntime"
 ROUND_ROWS, PROMPT_ROWS = 4, 96  # a CPU's trees are small, and so are the prompts that it is given
 TRIED_WEIGHTS = 1 << 24  # more than a core's caches hold
 
+INT8_ERROR = 0.04  # in a row of results, relative to its size
+
 
 @dataclass(frozen=True)
-class HostProductTrial(Trial):
+class CpuGemmProblem(Problem):
     dtype: torch.dtype  # that holds the weights
     outputs: int
     inputs: int
     threads: int
     library: Library
-    rounds_activations: bool  # if ONNX Runtime's integer kernels may
+    quantizes_activations: bool  # if ONNX Runtime's integer kernels may
 
     # Ours holds half the bytes of float32, and rounds nothing. So it is taken unless it is clearly slower.
     on_the_host = ((OURS, 1.0), (THEIRS, 1.2))
@@ -38,11 +40,11 @@ class HostProductTrial(Trial):
     def __str__(self) -> str:
         return f"a matrix of {self.outputs} x {self.inputs} in {str(self.dtype).removeprefix('torch.')}"
 
-    def may_round(self, candidate: str) -> bool:
-        return candidate == THEIRS and self.rounds_activations
+    def rounding_error(self, candidate: str) -> float:
+        return INT8_ERROR if candidate == THEIRS and self.quantizes_activations else 0
 
     def cases(self, dtype: torch.dtype, device: torch.device) -> list[Case]:
-        """The same rows through many such matrices, side by side."""
+        """Give cases that run the same rows through many such matrices, side by side."""
         random, copies = Random(device), max(1, min(TRIED_WEIGHTS // (self.outputs * self.inputs), 16))
         weights = (random.below(255, copies * self.outputs, self.inputs, dtype=torch.int16) - 127).to(torch.int8)
         operators = Operators(self.library, self.threads)
@@ -63,21 +65,20 @@ class HostProductTrial(Trial):
             stored.append(ir.val(f"weight{len(stored)}", const_value=ir.tensor(tensor.contiguous().numpy())))
             return stored[-1]
 
-        def product(codes: Tensor) -> ir.Value:
+        def gemm(codes: Tensor) -> ir.Value:
             is_integer, ones = self.dtype == torch.int8, torch.ones(self.outputs)
             if candidate == OURS:
                 packed = Narrow.of(Packed(INT8.name, codes.view(torch.uint8), ones[:, None]), 1)
                 matrix = operators.held(packed if packed and is_integer else Narrow(codes[None], self.dtype))
                 assert matrix is not None
-                return operators.product(g, matrix, x)
+                return operators.gemm(g, matrix, x)
             if is_integer:
-                return g.op(
-                    "MatMul", x, g.op("DequantizeLinear", initializer(codes.T), initializer(ones), dtype=FLOAT, axis=1)
-                )
+                weight = g.op("DequantizeLinear", initializer(codes.T), initializer(ones), dtype=FLOAT, axis=1)
+                return g.op("MatMul", x, weight)
             return g.op("MatMul", x, initializer(codes.T.float()))
 
-        outputs = list(map(product, weights.split(self.outputs)))
-        graph = ir.Graph(
-            [x], outputs, nodes=g.nodes, initializers=stored, opset_imports={"": OPSET, DOMAIN: 1}, name="trial"
-        )
-        return new_session(ir.Model(graph, ir_version=10), Path(), self.threads, self.library, self.rounds_activations)
+        outputs = list(map(gemm, weights.split(self.outputs)))
+        opsets = {"": OPSET, DOMAIN: 1}
+        graph = ir.Graph([x], outputs, nodes=g.nodes, initializers=stored, opset_imports=opsets, name="gemm")
+        model = ir.Model(graph, ir_version=10)
+        return new_session(model, Path(), self.threads, self.library, self.quantizes_activations)

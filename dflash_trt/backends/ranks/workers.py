@@ -9,54 +9,69 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dflash_trt.backends.ranks.peers import Peers
+from dflash_trt.backends.ranks.group import TensorParallelGroup
+from dflash_trt.base.device import Event
 from dflash_trt.base.errors import DFlashError
 
-FOLLOWER = "dflash_trt.backends.follower"
-STARTED, READY, ALIVE = "started", "ready", "alive"  # anything else that a follower says is why it has failed
+WORKER_MODULE = "dflash_trt.backends.worker"
+STARTED, READY, ALIVE = "started", "ready", "alive"  # anything else that a worker says is why it has failed
 HEARTBEAT_S = 0.5
-SILENCE_S = 5  # after which a follower is taken to hang
+SILENCE_S = 5  # after which a worker is taken to hang
 STUCK_S = 60  # after which work on a GPU is
 
 
-class Followers:
-    """If one fails, all are ended, and `on_failure` is called. They also end with the process, however that ends."""
+@dataclass(frozen=True)
+class Handle:
+    """A key for an object of which each worker keeps its own."""
 
-    def __init__(self, orders: list[object], device: torch.device) -> None:
-        """Each gets one of the `orders`, which say what it is to load."""
+    key: int = field(default_factory=count().__next__)
+
+
+class Workers:
+    """The processes of the other ranks. They all end if one fails, and with this process, however that ends."""
+
+    def __init__(self, orders: Sequence[object], device: torch.device) -> None:
+        """Start a worker for each of the `orders`, which say what it is to load."""
         self._watch = watch = _Watch(len(orders))
-        self.close = weakref.finalize(self, watch.end)
         self._turn = threading.RLock()
-        self._dropped: deque[int] = deque()
+        self._dropped: deque[Handle] = deque()
         try:
             for connection, order in zip(watch.connections, orders, strict=True):
                 with suppress(OSError):  # it has died already, and the watch says why
-                    connection.send((watch.folder, order))
+                    connection.send(order)
             watch.wait_until_all(STARTED)
-            self.peers = watch.peers = Peers.meet(watch.folder, 0, 1 + len(orders), device)
+            self.tp_group = watch.tp_group = TensorParallelGroup.meet(watch.folder, 0, 1 + len(orders), device)
         except BaseException:
             self.close()
             raise
 
     def wait_until_ready(self) -> None:
         self._watch.wait_until_all(READY)
-        shutil.rmtree(self._watch.folder, ignore_errors=True)  # so that not even `kill -9` leaves it behind
+
+    def close(self) -> None:
+        """End the processes, the group, and only then its store, which NCCL polls for as long as the group lasts."""
+        self._watch.end()
+        if self._watch.tp_group:
+            self._watch.tp_group.close()
+        shutil.rmtree(self._watch.folder, ignore_errors=True)
 
     def on_failure(self, tell: Callable[[Exception], None]) -> None:
-        """`tell` is a method, whose object this does not keep alive."""
+        """Have the method `tell` called if a worker fails. This does not keep its object alive."""
         self._watch.listeners.append(weakref.WeakMethod(tell))
 
-    def forget_with(self, owner: object, key: int) -> None:
-        """Followers drop what they keep under that key, once the owner has gone."""
-        weakref.finalize(owner, self._dropped.append, key)
+    def forget_with(self, owner: object, handle: Handle) -> None:
+        """Have the workers drop what they keep under that handle, once the owner has gone."""
+        weakref.finalize(owner, self._dropped.append, handle)
 
     @contextmanager
     def doing(self, call: object) -> Iterator[None]:
@@ -73,39 +88,39 @@ class Followers:
                     raise DFlashError(watch.failure) from None
                 raise
 
-    def expect(self, event: torch.cuda.Event) -> None:
-        """The GPU is to reach it soon."""
+    def expect(self, event: Event) -> None:
+        """Have the watch report a failure unless the GPU reaches the event soon."""
         self._watch.expected = event, time.monotonic()
 
 
 class _Watch(threading.Thread):
-    def __init__(self, count: int) -> None:
+    def __init__(self, workers: int) -> None:
         super().__init__(name="dflash-trt-ranks", daemon=True)
         self.folder, self.failure = Path(tempfile.mkdtemp(prefix="dflash-trt-")), ""
         self.connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._stages, self._changed = [""] * count, threading.Condition()
+        self._stages, self._changed = [""] * workers, threading.Condition()
         self.has_failed, self._has_ended = threading.Event(), False
         self.listeners: list[weakref.WeakMethod[Any]] = []
-        self.peers: Peers | None = None
-        self.expected: tuple[torch.cuda.Event, float] | None = None
-        for _ in range(count):
+        self.tp_group: TensorParallelGroup | None = None
+        self.expected: tuple[Event, float] | None = None
+        # With these, the workers import what this process has.
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+        for _ in range(workers):
             ours, theirs = Pipe()
             with theirs:
-                command = [sys.executable, "-m", FOLLOWER, str(theirs.fileno())]
+                command = [sys.executable, "-m", WORKER_MODULE, str(theirs.fileno()), str(self.folder)]
                 # In a session of their own, Ctrl-C does not reach them, so the first rank can drain.
-                options: dict[str, Any] = {
-                    "stdin": subprocess.DEVNULL,
-                    "start_new_session": True,
-                    "env": _environment(),
-                }
-                self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], **options))
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True, env=variables
+                )
+            self._processes.append(process)
             self.connections.append(ours)
         self.start()
 
     def wait_until_all(self, stage: str) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.failure or all(own in (stage, READY) for own in self._stages))
+            self._changed.wait_for(lambda: self.failure or set(self._stages) <= {stage, READY})
         if self.failure:
             raise DFlashError(self.failure)
 
@@ -121,11 +136,11 @@ class _Watch(threading.Thread):
                 tell(DFlashError(failure))
             self.has_failed.set()
             self.end()
-            if self.peers:
-                self.peers.abort()
+            if self.tp_group:
+                self.tp_group.abort()
 
     def _listen(self, heard: list[float]) -> str | None:
-        """Gives what has gone wrong, if anything has."""
+        """Wait briefly for the workers' messages, and say what has gone wrong, if anything has."""
         now = time.monotonic()  # before the wait, so that a pause of this process is not taken for their silence
         speaking = wait(self.connections, HEARTBEAT_S)
         for index, connection in enumerate(self.connections):
@@ -151,14 +166,8 @@ class _Watch(threading.Thread):
         return None if message in (STARTED, READY, ALIVE) else f"has failed: {message}"
 
     def end(self) -> None:
-        """They hold nothing that must be saved."""
+        """Kill the processes, which hold nothing that must be saved."""
         self._has_ended = True
         for process in self._processes:
             process.kill()
             process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _environment() -> dict[str, str]:
-    """In which they import what this process has."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
