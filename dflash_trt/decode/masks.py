@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ class Constraint:
     Drafts are tried on a second matcher, since an error that one causes cannot be taken back.
     """
 
-    def __init__(self, matcher: Any, vocab_size: int, stop_ids: frozenset[int], can_roll_back: bool) -> None:
-        self._matcher, self._stop_ids, self._can_roll_back = matcher, stop_ids, can_roll_back
+    def __init__(self, matcher: Any, vocab_size: int, can_roll_back: bool) -> None:
+        self._matcher, self._stop_ids, self._can_roll_back = matcher, frozenset[int](), can_roll_back
+        self._is_shared = False  # with other answers, until this one advances
         self._for_drafts: Any = None
         self.next_mask = np.empty(mask_bytes(vocab_size), np.uint8)
         self._pending: Future[None] | None = None
@@ -29,23 +31,29 @@ class Constraint:
         self._fill(self._matcher, self.next_mask)
         self._is_slow = False  # the first takes longer, and says nothing about the others
 
+    def for_an_answer(self, stop_ids: frozenset[int]) -> "Constraint":
+        """Give a copy at the same place. It takes no memory for a matcher while it waits in the queue."""
+        other = copy(self)
+        other._stop_ids, other._is_shared, other.next_mask = stop_ids, True, self.next_mask.copy()
+        return other
+
     @property
     def error(self) -> str | None:
-        """Why the grammar cannot go on, as when it has passed one of llguidance's limits."""
+        """Say why the grammar cannot go on, as when it has passed one of llguidance's limits."""
         if not (self.is_ready() and self._matcher.is_error()):
             return None
         reason = self._matcher.get_error().partition("\n")[0]
         return _DEAD_END if reason.startswith("NoExtension") else reason
 
-    def is_ready(self, within: float | None = 0.0) -> bool:
+    def is_ready(self, within: float = 0.0) -> bool:
         """Whether `next_mask` is there, or comes within that many seconds."""
         return not (self._pending and wait([self._pending], within).not_done)
 
     def advance(self, tokens: list[int]) -> None:
         """Follow tokens that were emitted."""
         if tokens[-1] not in self._stop_ids:
-            self.is_ready(within=None)
-            self._pending = _SLOW_WORK.submit(self._advance, tokens) if self._is_slow else None
+            must_queue = self._is_slow or not self.is_ready()  # the one thread for slow work keeps the order
+            self._pending = _SLOW_WORK.submit(self._advance, tokens) if must_queue else None
             if not self._pending:
                 self._advance(tokens)
 
@@ -76,6 +84,8 @@ class Constraint:
             visit(self._for_drafts, 0)
 
     def _advance(self, tokens: list[int]) -> None:
+        if self._is_shared:
+            self._matcher, self._is_shared = self._matcher.deep_copy(), False
         self._matcher.consume_tokens(tokens)
         if self._for_drafts is not None:
             self._for_drafts.consume_tokens(tokens)

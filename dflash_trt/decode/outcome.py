@@ -1,5 +1,6 @@
 """The one small record that the host reads of a round."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isfinite
 
@@ -13,7 +14,7 @@ from dflash_trt.ops.slots import Slots
 def record(
     slots: Slots, count: Tensor, draft_sum: Tensor | None, tokens: Tensor, best: Tensor, logits: Tensor | None
 ) -> Tensor:
-    """[B, n, fields] in float32, which holds every token id exactly.
+    """Pack a round's results as [B, n, fields] in float32, which holds every token id exactly.
 
     The sum of the drafts' logits [B] and the target's best logits [B, n] show the host any overflow.
     """
@@ -31,7 +32,7 @@ class TokenLogprobs:
 
     @classmethod
     def read(cls, row: list[float]) -> "TokenLogprobs":
-        """From a row of `sampling.log_probabilities`."""
+        """Read a row of `sampling.log_probabilities`."""
         half = len(row) // 2
         return cls(row[0], list(zip(map(int, row[1 + half :]), row[1 : 1 + half], strict=True)))
 
@@ -49,10 +50,22 @@ class Outcome:
     @classmethod
     def read(cls, rows: list[list[float]]) -> "Outcome":
         count, draft_sum, match_start, match_length = rows[0][:4]
-        rows, logprobs = rows[: int(count)], []
-        for row in rows:
-            logprobs += [TokenLogprobs.read(row[6:])] if row[6:] else []
-        finite = all(isfinite(row[4]) for row in rows)
-        return cls(
-            [int(row[5]) for row in rows], finite, isfinite(draft_sum), logprobs, (int(match_start), int(match_length))
-        )
+        rows = rows[: int(count)]
+        tokens, finite = [int(row[5]) for row in rows], all(isfinite(row[4]) for row in rows)
+        logprobs = [TokenLogprobs.read(row[6:]) for row in rows if row[6:]]
+        return cls(tokens, finite, isfinite(draft_sum), logprobs, (int(match_start), int(match_length)))
+
+
+@dataclass
+class Pending:
+    """The record of a step that has been launched, on its way to the host."""
+
+    slots: Sequence[int]  # of the record's rows
+    wait: Callable[[], Tensor]
+    note_counts: Callable[[list[int]], None] = lambda counts: None  # is told how many tokens each slot has emitted
+
+    def outcomes(self) -> dict[int, Outcome]:
+        """Wait for the step, and give each slot's outcome."""
+        outcomes = [Outcome.read(rows) for rows in self.wait().tolist()]
+        self.note_counts([len(outcome.tokens) for outcome in outcomes])
+        return dict(zip(self.slots, outcomes, strict=True))

@@ -4,20 +4,21 @@ import torch
 from torch import Tensor
 
 from dflash_trt.bundle.limits import PREFILL_ROWS
-from dflash_trt.decode.decoder import Chunk, Decoder
+from dflash_trt.decode.decoder import Decoder
+from dflash_trt.decode.prefill import Chunk
 from dflash_trt.ops.tree.layout import Path
 from dflash_trt.ops.tree.trees import chain_of
 
 
-def prefill_anew(decoder: Decoder, slot: int, tokens: list[int]) -> None:
+def prefill_anew(decoder: Decoder, slot: int, tokens: list[int], chunk_rows: int = PREFILL_ROWS) -> None:
     """Make the slot hold these tokens and no others."""
     decoder.restart(slot)
-    for start in range(0, len(tokens), PREFILL_ROWS):
-        decoder.prefill(slot, [Chunk(start, tokens[start : start + PREFILL_ROWS])])
+    for start in range(0, len(tokens), chunk_rows):
+        decoder.prefill({slot: Chunk(start, tokens[start : start + chunk_rows])})
 
 
 def answer_logits(decoder: Decoder, prompt: list[int], answer: list[int]) -> Tensor:
-    """[len(answer), V]: what the target predicts for each of the answer's tokens. This overwrites slot 0."""
+    """Give the target's logits [len(answer), V] for each of the answer's tokens. This overwrites slot 0."""
     backend, position = decoder.backend, decoder.slots.length[:1]
     fed, rows, parts = [prompt[-1], *answer[:-1]], backend.manifest.depth + 1, []
     with backend.active():

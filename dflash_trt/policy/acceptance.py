@@ -15,28 +15,28 @@ NO_MATCH: Odds = (0.0, 0.0)
 
 
 def expected_tokens(plans: list[Plan], depth: int, odds: Odds) -> np.ndarray:
-    """[plans, qualities], for a drafter of that depth."""
+    """Give the tokens [plans, qualities] that a round is expected to emit, with a drafter of that depth."""
     table = np.empty((len(plans), len(QUALITIES)))
     kinds = [(plan.branching, plan.lookup, plan.runs_drafter) for plan in plans]
     for kind in set(kinds):
-        own = [index for index, other in enumerate(kinds) if other == kind]
-        rows, (branching, lookup, runs_drafter) = np.array([plans[index].rows for index in own]), kind
+        indices = [index for index, other in enumerate(kinds) if other == kind]
+        rows, (branching, lookup, runs_drafter) = np.array([plans[index].rows for index in indices]), kind
         for column, quality in enumerate(QUALITIES):
             chances = _by_rank(quality, rows.max() - 1 if branching else 1) if runs_drafter else []
             totals = _totals(chances, depth, odds if lookup else NO_MATCH, rows.max(), branching)
-            table[own, column] = np.array(totals)[rows - 1]
+            table[indices, column] = np.array(totals)[rows - 1]
     return table
 
 
 def _by_rank(quality: float, count: int) -> list[float]:
-    """The chance of each of the drafter's candidates. Those after the first follow Zipf's law."""
+    """Give the chance of each of the drafter's candidates. Those after the first follow Zipf's law."""
     chances = [quality, *(0.6 * quality * (1 - quality) / rank for rank in range(1, count))]
     # The chances cannot add up to more than 1. The last ranks give way, so that a larger tree never seems worse.
     return np.diff(np.cumsum([0.0, *chances]).clip(max=1)).tolist()
 
 
 def _totals(chances: list[float], depth: int, odds: Odds, rows: int, branching: bool) -> list[float]:
-    """The sum of the chances of the best one row, two rows and so on. A chain cannot go back to an earlier parent."""
+    """Sum the chances of the best row, the best two and so on. A chain cannot go back to an earlier parent."""
     first, later = odds
     reached: list[float] = []
     # Each entry is (minus a row's chance, its depth, its rank or else -1 on the continuation, its parent's chance).

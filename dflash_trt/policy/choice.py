@@ -4,14 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dflash_trt.decode.plan import PLAIN, Plan
-from dflash_trt.ops.lookup.lookup import LONGEST_MATCH
 from dflash_trt.ops.rows import DECODE_ROWS
-from dflash_trt.ops.sampling.sampling import Needs
-from dflash_trt.policy.acceptance import QUALITIES, expected_tokens
+from dflash_trt.ops.sampling.sampling import SamplingFeatures
+from dflash_trt.ops.slots import LONGEST_MATCH
+from dflash_trt.policy.acceptance import NO_MATCH, QUALITIES, Odds, expected_tokens
 from dflash_trt.policy.costs import Corrections, Costs
 from dflash_trt.policy.matches import Match
 
@@ -43,7 +44,7 @@ class Quality:
         return int(np.abs(self.surplus).argmin())
 
     def add(self, surplus: np.ndarray, loss: float, patience: float) -> None:
-        """One drafting round. Losses add up to a streak, which ends when gains have made up for them."""
+        """Add a drafting round's evidence. Losses add up to a streak, which ends when gains have made up for them."""
         self.surplus, self._streak = self.surplus + surplus, self._streak + surplus
         self._lost += min(loss, patience / 2)  # one round is no streak
         if self._lost > patience:  # the text has changed
@@ -60,31 +61,30 @@ class Track:
     quality: Quality | None = None  # until the policy first sees the request
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     tracks: list[Track]  # of the requests that are decoding
     slots: int  # that the round covers
     length: int  # of the longest of them
-    needs: Needs = field(default_factory=Needs)
-    can_draft: bool = True  # not past the drafter's positions
+    features: SamplingFeatures = field(default_factory=SamplingFeatures)
     largest_tree: int = DECODE_ROWS  # that the backend can verify in this round
 
     def allows(self, plan: Plan) -> bool:
-        return (self.can_draft or not plan.runs_drafter) and not (plan.branching and plan.rows > self.largest_tree)
+        return not (plan.branching and plan.rows > self.largest_tree)
 
 
 class Policy(Protocol):
     plans: list[Plan]  # all that a round may run
 
     def choose(self, batch: Batch) -> Plan:
-        """One that the batch allows."""
+        """Choose the next round's plan, among those that the batch allows."""
 
     def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
-        """What became of the round after `choose`."""
+        """Learn from a batch's round, perhaps after the next was chosen. A request that had ended emits nothing."""
 
 
 class Fixed:
-    """Takes the first of its plans that is allowed."""
+    """A policy that takes the first of its plans that is allowed."""
 
     def __init__(self, *plans: Plan) -> None:
         self.plans = list(dict.fromkeys([*plans, PLAIN]))
@@ -97,15 +97,15 @@ class Fixed:
 
 
 class Adaptive:
-    """Takes the plan whose expected tokens most exceed what its time is worth.
+    """A policy that takes the plan whose expected tokens most exceed what its time is worth.
 
     A request's match and the drafter's quality on it predict every plan's acceptance. So a round of any plan is
     evidence about all of them. A request starts from what others of about its length have shown, since a drafter
-    fails beyond the lengths that it was trained on.
+    without a window fails beyond the lengths that it was trained on.
     """
 
     def __init__(self, plans: list[Plan], costs: Costs, depth: int) -> None:
-        self.plans, self._costs = [plan for plan in plans if costs.of(plan, 1, 0) < np.inf], costs
+        self.plans = [plan for plan in plans if costs.of(plan, 1, 0) < np.inf]
         self._index = {plan: index for index, plan in enumerate(self.plans)}
         self._runs_drafter = np.array([plan.runs_drafter for plan in self.plans])
         self._expected = cache(partial(expected_tokens, self.plans, depth))
@@ -113,23 +113,26 @@ class Adaptive:
         self._shared: dict[int, Quality] = defaultdict(lambda: Quality.guessed(FIRST_GUESS, 8))
         self._corrections: dict[object, Corrections] = defaultdict(lambda: Corrections(len(self.plans)))
         self._allowance, self._probes = 0.0, np.zeros(len(self.plans))
+        # What each batch's choice rested on: its requests' tables of expected tokens, and the plans' relative costs.
+        self._forecasts: WeakKeyDictionary[Batch, tuple[list[np.ndarray], np.ndarray]] = WeakKeyDictionary()
 
     def choose(self, batch: Batch) -> Plan:
-        self._qualities = [self._quality_of(track, batch) for track in batch.tracks]
-        self._tables = [self._expected(_odds(track.match)) for track in batch.tracks]
-        by_request = [table[:, quality.index] for table, quality in zip(self._tables, self._qualities, strict=True)]
+        qualities = [self._quality_of(track, batch) for track in batch.tracks]
+        tables = [self._expected(_odds(track.match)) for track in batch.tracks]
+        by_request = [table[:, quality.index] for table, quality in zip(tables, qualities, strict=True)]
         tokens = sum(by_request) / len(by_request)
 
         costs = self._costs_for(batch) * self._corrections_for(batch).factors
-        self._relative_costs = costs = costs / costs[self._index[PLAIN]]
-        if not batch.can_draft or batch.largest_tree < DECODE_ROWS:
+        costs = costs / costs[self._index[PLAIN]]
+        self._forecasts[batch] = tables, costs
+        if batch.largest_tree < DECODE_ROWS:
             costs = np.where(list(map(batch.allows, self.plans)), costs, np.inf)
         speeds = tokens / costs
         best = int(speeds.argmax())
         return self.plans[self._probe(best, costs - tokens / speeds[best])]
 
     def _probe(self, best: int, losses: np.ndarray) -> int:
-        """Now and then another plan than the best. `losses` are the time that each would waste, in plain rounds."""
+        """Give the best plan, or now and then another. `losses` are the time that each would waste, in plain rounds."""
         self._allowance += PROBE_BUDGET
         prices = (losses + PROBE_BUDGET) * (1 + self._probes)  # so that the near misses take turns
         prices[best] = np.inf
@@ -142,18 +145,21 @@ class Adaptive:
         return other
 
     def observe(self, batch: Batch, plan: Plan, emitted: list[int], seconds: float) -> None:
-        index = self._index[plan]
+        index, (tables, relative_costs) = self._index[plan], self._forecasts[batch]
+        qualities = [self._quality_of(track, batch) for track in batch.tracks]
         self._corrections_for(batch).add(index, seconds / self._costs_for(batch)[index])
         shared = self._shared_for(batch)
         shared.surplus = SHARED_MEMORY * shared.surplus
-        for quality in self._qualities:
+        for quality in qualities:
             quality.surplus = MEMORY * quality.surplus
-        if not plan.runs_drafter:
+        if not (plan.runs_drafter and any(emitted)):
             return
 
-        surpluses = [count - table[index] for count, table in zip(emitted, self._tables, strict=True)]
-        for quality, surplus, count in zip(self._qualities, surpluses, emitted, strict=True):
-            quality.add(surplus, self._relative_costs[index] - count, PATIENCE)
+        surpluses = []
+        for quality, table, count in zip(qualities, tables, emitted, strict=True):
+            if count:
+                surpluses.append(count - table[index])
+                quality.add(surpluses[-1], relative_costs[index] - count, PATIENCE)
         shared.add(np.mean(surpluses, axis=0), 1 if max(emitted) <= 1 else -np.inf, SHARED_PATIENCE)
 
     def _quality_of(self, track: Track, batch: Batch) -> Quality:
@@ -165,16 +171,16 @@ class Adaptive:
         return self._shared[(batch.length // 512).bit_length()]
 
     def _corrections_for(self, batch: Batch) -> Corrections:
-        return self._corrections[batch.slots, batch.needs, (batch.length // 2048).bit_length()]
+        return self._corrections[batch.slots, batch.features, (batch.length // 2048).bit_length()]
 
     def _costs_for(self, batch: Batch) -> np.ndarray:
         return self._table_costs(batch.slots, batch.length // 128 * 128)
 
 
-def _odds(match: Match) -> tuple[float, float]:
-    """Rounded, so that few tables are ever worked out. What counts for a long match is how seldom it ends."""
+def _odds(match: Match) -> Odds:
+    """Give a match's odds, rounded so that few tables are needed. For a long match, round how seldom it ends."""
     if not match.length:
-        return 0.0, 0.0
+        return NO_MATCH
     first, later = match.chance_at(match.length), match.chance_at(LONGEST_MATCH)
     return min(round(first, 1), 0.95), 1 - 2.0 ** max(-5, round(np.log2(1 - later + 1e-6)))
 
@@ -196,7 +202,7 @@ FEWEST = Sizes((), (16,), (16,), (4, 16))  # each is captured for every span
 
 
 def candidate_plans(depth: int, largest_tree: int, sizes: Sizes = MANY, lookup_rows: int = 0) -> list[Plan]:
-    """For a drafter of that depth, which is 0 if there is none. Lookup may fill up to `lookup_rows` rows."""
+    """List the plans to try with a drafter of that depth, 0 for none. Lookup may fill up to `lookup_rows` rows."""
     trees = [rows for rows in sizes.trees if rows <= largest_tree]
     chains = {rows for rows in (*sizes.chains, depth + 1) if 1 < rows <= depth + 1 and (sizes.chains or not trees)}
     if not lookup_rows:

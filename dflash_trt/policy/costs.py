@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import suppress
 from statistics import fmean
 from typing import Annotated
 
@@ -10,16 +9,15 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
+from dflash_trt.base.device import device_identity
 from dflash_trt.base.machine import processor_name
+from dflash_trt.base.memo import Memo
 from dflash_trt.base.progress import log
-from dflash_trt.base.validation import Record, checked
-from dflash_trt.base.versions import VERSION
+from dflash_trt.base.validation import Record
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.rows import DECODE_ROWS
-from dflash_trt.ops.sampling.sampling import Needs
+from dflash_trt.ops.sampling.sampling import SamplingFeatures
 
 SHORT, LONG = 128, 2048
 LONG_ON_A_GPU = 32768  # at 2,048 tokens, attention would be lost in the noise there
@@ -40,7 +38,7 @@ class Costs(Record):
     seconds: dict[str, tuple[tuple[Seconds, Seconds], ...]]  # [plan][batch][length], for the first batches
 
     def of(self, plan: Plan, batch: int, length: int) -> float:
-        """Linear in the length, and between the batches measured."""
+        """Estimate a round's seconds, linearly in the length and between the batches measured."""
         table = self.seconds.get(str(plan), ())
         if not table or batch > self.batches[len(table) - 1]:
             return np.inf
@@ -58,16 +56,16 @@ class Corrections:
     """
 
     def __init__(self, plans: int) -> None:
-        self._own, self._drift, self._last_plan = np.zeros(plans), 0.0, -1
+        self._errors, self._drift, self._last_plan = np.zeros(plans), 0.0, -1
         self.comparisons = np.zeros(plans)  # how often each plan has been held against another, of late
 
     @property
     def factors(self) -> np.ndarray:
-        return np.exp(self._own)
+        return np.exp(self._errors)
 
     def add(self, plan: int, ratio: float) -> None:
-        """A round took `ratio` times as long as the table says."""
-        error = math.log(min(max(ratio, 1 / LARGEST_RATIO), LARGEST_RATIO)) - self._own[plan] - self._drift
+        """Learn from a round that took `ratio` times as long as the table says."""
+        error = math.log(min(max(ratio, 1 / LARGEST_RATIO), LARGEST_RATIO)) - self._errors[plan] - self._drift
         if self._last_plan < 0:
             self._drift += error
         elif plan == self._last_plan:
@@ -77,7 +75,7 @@ class Corrections:
             pair, signs = [plan, self._last_plan], np.array([1.0, -1.0])
             doubts = 1 / (1 + self.comparisons[pair])
             shifts = signs * doubts / (1 + doubts.sum()) * np.clip(error, -1, LARGEST_ERROR)
-            self._own[pair] += shifts
+            self._errors[pair] += shifts
             self._drift -= shifts[1]
             self.comparisons[pair] = np.minimum(self.comparisons[pair] + 1, MOST_COMPARISONS)
             self._centre()
@@ -89,8 +87,8 @@ class Corrections:
         Otherwise a plan that was measured too fast would keep its lead over every plan that it keeps from being tried.
         """
         compared = self.comparisons > 0
-        mean = self._own[compared].mean()
-        self._own[compared] -= mean
+        mean = self._errors[compared].mean()
+        self._errors[compared] -= mean
         self._drift += mean
 
 
@@ -98,26 +96,15 @@ def cached_costs(decoder: Decoder, plans: list[Plan], max_length: int) -> Costs:
     backend, slots = decoder.backend, decoder.slot_count
     batches = tuple(sorted({min(slots, 1 << power) for power in range(slots.bit_length() + 1)}))
     lengths = (min(SHORT, max_length), min(LONG_ON_A_GPU if backend.runner.stream else LONG, max_length))
-    machine = (
-        processor_name(),
-        backend.description,
-        backend.identity,
-        backend.runner.captures,
-        torch.__version__,
-        VERSION,
-    )
-    key = fingerprint(backend.manifest.model_dump(), backend.limits.kv_cache_dtype, machine, plans, batches, lengths)
-    path = cache_folder() / "costs" / f"{key}.json"
-    with suppress(DFlashError):
-        costs = checked(Costs, read_json_object(path), path)
+    machine = processor_name(), device_identity(backend.device), backend.description, backend.identity
+    rounds = backend.manifest.model_dump(), backend.limits.kv_cache_dtype, backend.runner.captures, plans
+    memo = Memo(Costs, machine, rounds, batches, lengths)
+    if costs := memo.read():
         whole = all(len(table) <= len(batches) for table in costs.seconds.values())
         if whole and (costs.batches, costs.lengths) == (batches, lengths) and costs.of(PLAIN, slots, 0) < np.inf:
             return costs
     log.info("Measuring what each kind of round costs here, once.")
-    costs = measure(decoder, plans, batches, lengths)
-    with suppress(DFlashError):  # a read-only home only means measuring again
-        write_json(path, costs.model_dump())
-    return costs
+    return memo.write(measure(decoder, plans, batches, lengths))
 
 
 def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengths: tuple[int, ...]) -> Costs:
@@ -131,8 +118,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         decoder.slots.history.copy_(torch.randint(vocab_size, decoder.slots.history.shape, generator=rng))
         decoder.slots.length.fill_(length)  # our kernel and TensorRT-LLM go by this, not by the span
         started = time.perf_counter()
-        decoder.launch(plan, Needs(), batch, length)
-        decoder.collect()
+        decoder.launch(plan, SamplingFeatures(), batch, length).outcomes()
         return max(time.perf_counter() - started, 1e-9)
 
     tables: dict[str, list[tuple[float, float]]] = {}
@@ -149,7 +135,7 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
         # Interleaved, so that a slow moment touches all plans alike.
         again = [[seconds(plan, batch, short) for plan in plans] for _ in range(REPEATS[batch > 1] - 1)]
         near = dict(zip(plans, _typical([first, *again]), strict=True))
-        for kind in filter(None, ([plan for plan in plans if plan.runs_drafter == own] for own in (False, True))):
+        for kind in filter(None, ([plan for plan in plans if plan.runs_drafter == drafts] for drafts in (False, True))):
             # What a long context adds grows with the rows, so the two ends of each kind tell enough.
             ends = list(dict.fromkeys([kind[0], kind[-1]]))
             added = [min(seconds(plan, batch, long) for _ in range(2)) - near[plan] for plan in ends]
@@ -162,5 +148,5 @@ def measure(decoder: Decoder, plans: list[Plan], batches: tuple[int, ...], lengt
 
 
 def _typical(runs: list[list[float]]) -> list[float]:
-    """Each column's mean without its slowest, which may be a warm-up. The fastest alone would favour a lucky plan."""
+    """Average each column without its slowest, which may be a warm-up. The fastest alone would favour a lucky plan."""
     return [fmean(sorted(column)[:-1]) for column in zip(*runs, strict=True)]

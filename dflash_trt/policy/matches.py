@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dflash_trt.ops.lookup.lookup import LONGEST_MATCH
+from dflash_trt.ops.slots import LONGEST_MATCH
 
 # The evidence that the engine's estimate counts as for one request, and that the first guess counts as for the engine.
 PRIOR_TRIES = 8.0
@@ -33,18 +33,18 @@ class Match:
     """One request's present match. It is judged by that request's earlier ones, and less by those of all requests."""
 
     shared: Tally = field(default_factory=Tally)
-    own: Tally = field(default_factory=Tally)
+    of_request: Tally = field(default_factory=Tally)
     start: int = 0  # where in the request's tokens the continuation begins
     length: int = 0
 
     def chance_at(self, length: int) -> float:
-        """That the next token is right, after a match of that length."""
+        """Give the chance that the next token is right, after a match of that length."""
         length = min(length, LONGEST_MATCH)
-        return self.own.chance(length, self.shared.chance(length, _first_guess(length)))
+        return self.of_request.chance(length, self.shared.chance(length, _first_guess(length)))
 
-    def chances(self, depth: int) -> list[float]:
-        """For each token of the continuation, given that those before it were right."""
-        return [self.chance_at(self.length + level) if self.length else 0.0 for level in range(depth)]
+    def chances(self) -> list[float]:
+        """Give that chance for each length. The device looks its own match up there, which may be newer than ours."""
+        return [0.0, *map(self.chance_at, range(1, LONGEST_MATCH + 1))]
 
     def judge(self, text: list[int], emitted: list[int]) -> int:
         """Learn from the tokens that came after `text`, and give how many of them the continuation foretold."""
@@ -52,7 +52,7 @@ class Match:
             return 0
         for level, token in enumerate(emitted):
             was_right = token == text[self.start + level % (len(text) - self.start)]
-            for tally in (self.own, self.shared):
+            for tally in (self.of_request, self.shared):
                 tally.add(min(self.length + level, LONGEST_MATCH), was_right)
             if not was_right:
                 return level

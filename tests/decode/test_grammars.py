@@ -15,12 +15,10 @@ from hypothesis import strategies as st
 
 from dflash_trt import Options
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.decode import masks
 from dflash_trt.ops.sampling import sampling
-from dflash_trt.runtime.loading import Models
 from tests.support.grammars import BY_TOKEN_ID, TOKEN_IDS, TRAP_FOR_DRAFTS, chain_of_arrays, chain_of_rules
-from tests.support.pairs import REFERENCE, recorded
+from tests.support.pairs import REFERENCE, models_of, recorded
 from tests.support.serving import wait_until
 
 leaves = st.sampled_from(
@@ -49,7 +47,7 @@ schemas = st.recursive(
 @pytest.fixture(scope="module")
 def engines(exported):
     """Without speculation first."""
-    models = Models.open(Bundle.open(exported()), max_num_seqs=2)
+    models = models_of(exported(), max_num_seqs=2)
     with ExitStack() as stack:
         plans = [("off", None, None), ("chain", None, None), ("tree", 12, True)]
         yield [stack.enter_context(models.start(kind, rows, lookup=lookup)) for kind, rows, lookup in plans]

@@ -162,7 +162,7 @@ def test_rows_go_to_a_long_match_and_none_to_a_missing_one():
 
     def rows(match_length):
         track.match.length = match_length
-        return policy.choose(Batch([track], 1, 100, can_draft=False)).rows
+        return policy.choose(Batch([track], 1, 100)).rows
 
     assert rows(0) == 1 and rows(1) <= 2 and rows(16) >= 6
     for _ in range(50):
@@ -182,7 +182,7 @@ def test_costs_are_measured_once_and_again_if_the_file_is_damaged(exported, monk
     answer()
     answer()
     assert len(calls) == 1
-    (path,) = tmp_path.glob("costs/*")
+    (path,) = tmp_path.glob("results/Costs-*")
     sound = json.loads(path.read_text())
     a_row_too_many = {plan: [*table, table[-1]] for plan, table in sound["seconds"].items()}
     for seconds in ({}, a_row_too_many):
@@ -205,7 +205,7 @@ def cost_tables(draw):
 def test_no_table_of_costs_stops_the_policy_or_gets_an_illegal_plan(table, seed):
     rng, policy, tracks = random.Random(seed), Adaptive(PLANS, table, 7), [Track() for _ in range(7)]
     for _ in range(100):
-        slots, limits = rng.randint(1, 7), {"can_draft": rng.random() < 0.9, "largest_tree": rng.choice([2, 7, 32])}
+        slots, limits = rng.randint(1, 7), {"largest_tree": rng.choice([2, 7, 32])}
         batch = Batch(tracks[:slots], slots, rng.choice([1, 500, 200_000]), **limits)
         plan = policy.choose(batch)
         assert batch.allows(plan) and table.of(plan, slots, batch.length) < float("inf")
