@@ -63,11 +63,9 @@ class Result(Parsed):
     @property
     def message(self) -> Message:
         """The answer as the next message of its conversation."""
-        optional = {
-            "reasoning_content": self.reasoning,
-            "tool_calls": [call.for_template() for call in self.tool_calls],
-        }
-        return {"role": "assistant", "content": self.content} | {key: own for key, own in optional.items() if own}
+        calls = [call.for_template() for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
     @property
     def acceptance_length(self) -> float:
@@ -86,6 +84,7 @@ class Update(Parsed):
     result: Result | None = None
     looked_up: int = 0  # how many of its accepted drafts came from lookup
     parts: list[Part] = field(default_factory=list, repr=False, compare=False)
+    cached_tokens: int = field(default=0, repr=False, compare=False)  # as in the result, for this package's own server
 
 
 Send = Callable[[Update | Exception], object]
@@ -93,7 +92,7 @@ Send = Callable[[Update | Exception], object]
 
 @dataclass(eq=False)
 class Answer:
-    """The scheduler's thread calls `take` as soon as a round ends, and `deliver` when it has time."""
+    """One request's answer. The scheduler's thread calls `take` as a round ends, and `deliver` when it has time."""
 
     prompt_ids: list[int]
     options: Options
@@ -113,10 +112,10 @@ class Answer:
         self._undelivered: list[tuple[Outcome, int, int, float]] = []
         self._updates: list[Update] = []
         self._parts: list[Part] = []  # of the update that is being read
-        self._count, self._admitted, self._first_token = 0, 0.0, 0.0
+        self._count, self._cached_tokens, self._admitted, self._first_token = 0, 0, 0.0, 0.0
 
     def note_admission(self, cached_tokens: int) -> None:
-        """Only the first counts, if it is set aside and admitted again."""
+        """Record the request's first admission. One that follows a preemption does not count."""
         if not self._admitted:
             self._admitted, self._cached_tokens = time.perf_counter(), cached_tokens
 
@@ -133,7 +132,8 @@ class Answer:
             logprobs = _with_top(outcome.logprobs[:kept], self.options.logprobs)
             parts: list[Part] = joined(self._parts) if self.parser else [Text("content", text)]
             self._parts = []
-            update = Update(text, outcome.tokens[:kept], drafted, logprobs, None, min(foretold, kept - 1), parts)
+            tokens, looked_up = outcome.tokens[:kept], min(foretold, kept - 1)
+            update = Update(text, tokens, drafted, logprobs, None, looked_up, parts, self._cached_tokens)
             self._updates.append(update)
             if reason:
                 update = replace(update, result=self._result(reason, moment))
@@ -142,7 +142,7 @@ class Answer:
                 self.send(update)
 
     def detach(self) -> None:
-        """Let go of the caller. The request stays in its slot for long after it has ended."""
+        """Let go of the caller."""
         self.send = lambda _: None
 
     def fail(self, error: Exception) -> None:
@@ -151,7 +151,7 @@ class Answer:
             self.send(error)
 
     def _read(self, tokens: list[int]) -> tuple[str, int, FinishReason | None]:
-        """Token by token, so that the end falls where plain decoding would put it."""
+        """Turn tokens into text one by one, so that the end falls where plain decoding would put it."""
         text = ""
         for kept, token in enumerate(tokens, 1):
             self._count += 1
@@ -160,13 +160,14 @@ class Answer:
             piece = ("" if is_stop else self._detokenizer.push(token)) + (self._detokenizer.flush() if is_last else "")
             is_answer = self._parse(None if is_stop else token)
             text += self._stops.push(piece, armed=is_answer and self._count >= self.options.min_tokens)
-            if is_last or self._stop_string:
-                self._parts += self.parser.end(is_cut_off=not is_stop) if self.parser else []
-                return text + self._stops.flush(), kept, "stop" if is_stop or self._stop_string else "length"
+            is_over = is_stop or bool(self.parser and self.parser.has_made_its_call)
+            if is_last or is_over or self._stop_string:
+                self._parts += self.parser.end(is_cut_off=not is_over) if self.parser else []
+                return text + self._stops.flush(), kept, "stop" if is_over or self._stop_string else "length"
         return text, len(tokens), None
 
     def _parse(self, token: int | None) -> bool:
-        """Gives whether a stop string counts in this token's text."""
+        """Pass a token to the parser, and give whether a stop string counts in its text."""
         if self.parser is None:
             return True
         was_answering = self.parser.is_answering
@@ -178,16 +179,14 @@ class Answer:
         return (self.parser.stop_string if self.parser else None) or self._stops.stopped
 
     def _result(self, reason: FinishReason, ended: float) -> Result:
-        updates = self._updates
+        updates, admitted, first_token = self._updates, self._admitted, self._first_token
         return Result(
             prompt_ids=self.prompt_ids,
             token_ids=[token for update in updates for token in update.token_ids],
             text="".join(update.text for update in updates),
             finish_reason=reason,
             rounds=[len(update.token_ids) for update in updates[1:]],
-            timings=Timings(
-                self._admitted - self.submitted, self._first_token - self._admitted, ended - self._first_token
-            ),
+            timings=Timings(admitted - self.submitted, first_token - admitted, ended - first_token),
             cached_tokens=self._cached_tokens,
             logprobs=[entry for update in updates for entry in update.logprobs],
             looked_up=sum(update.looked_up for update in updates),
@@ -203,6 +202,6 @@ def _with_top(entries: list[TokenLogprobs], top: int | None) -> list[TokenLogpro
 
 
 def acceptance_by_position(rounds: list[list[int]], depth: int) -> list[float]:
-    """For each draft position, the share of all the answers' rounds that accepted it."""
+    """Give the share of all the answers' rounds that accepted each draft position."""
     counts = [count for answer in rounds for count in answer]
     return [sum(count > position for count in counts) / max(1, len(counts)) for position in range(1, depth + 1)]

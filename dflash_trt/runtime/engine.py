@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,30 +16,31 @@ from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError, R
 from dflash_trt.base.options import Options
 from dflash_trt.base.progress import log
 from dflash_trt.runtime.answer import Answer, Result, Send, Update
+from dflash_trt.runtime.async_answers import Answers
 from dflash_trt.runtime.jobs import Job, JobMaker
 from dflash_trt.runtime.scheduler import Load, Scheduler
 from dflash_trt.runtime.sequence import Sequence
-from dflash_trt.text.chat.history import with_parsed_calls
 from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.text.chat.offers import offered
 from dflash_trt.text.chat.tools import Tool
+from dflash_trt.text.pictures import Picture, tiles_of
 from dflash_trt.text.prompts import Message, Prompt
-from dflash_trt.text.tokenizer import Tokenizer, as_messages
+from dflash_trt.text.tokenizer import Tokenizer, as_messages, with_read_messages
 
 DEFAULT_QUEUE = 256
 AFTER_A_FAILURE_S = 3
 
 
-class Worker(threading.Thread):
-    """Runs the scheduler while there is work, and tells every waiting request if it cannot go on."""
+class EngineThread(threading.Thread):
+    """The thread that runs the scheduler while there is work, and tells every waiting request if it cannot go on."""
 
     def __init__(self, backend: Backend, build: Callable[[], Scheduler], closes_backend: bool) -> None:
         super().__init__(name="dflash-trt", daemon=True)
         self.backend, self._build, self._closes_backend = backend, build, closes_backend
         self._changed, self._ready = threading.Condition(), threading.Event()
         self.error: Exception | None = None
-        if backend.followers:
-            backend.followers.on_failure(self._set_error)
+        if backend.workers:
+            backend.workers.on_failure(self._set_error)
         self.start()
         self._ready.wait()
         if self.error:
@@ -88,7 +89,7 @@ class Worker(threading.Thread):
             return self.error is None
 
 
-class Stream:
+class Stream(Iterator[Update], AbstractContextManager["Stream"]):
     """An answer's updates as they come. Closing it early, or dropping it, cancels the request."""
 
     def __init__(self, engine: "Engine", job: Job) -> None:
@@ -97,9 +98,6 @@ class Stream:
         (self._sequence,) = engine.submit([(job, self._inbox.put)])
         self._cancel = weakref.finalize(self, engine.cancel, self._sequence)
         self._result: Result | None = None
-
-    def __iter__(self) -> "Stream":
-        return self
 
     def __next__(self) -> Update:
         if not self._cancel.alive:
@@ -126,31 +124,27 @@ class Stream:
             self._cancel()
             self._inbox.put(StopIteration())  # wakes a reader on another thread
 
-    def __enter__(self) -> "Stream":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class Engine:
-    """Made by `dflash_trt.load`. Requests from several threads share its rounds.
+class Engine(AbstractContextManager["Engine"]):
+    """A loaded bundle, made by `dflash_trt.load`. Requests from several threads share its rounds.
 
     The members after `close` are for this package's own commands and server, and may change between releases.
     """
 
-    def __init__(self, worker: Worker, tokenizer: Tokenizer, max_model_len: int, description: str) -> None:
-        self._worker, self.tokenizer = worker, tokenizer
-        self._stop = weakref.finalize(self, worker.stop)
-        self.backend, self.chat = description, ChatModel(tokenizer)
-        self.job, drafter = JobMaker(self.chat, worker.backend), worker.backend.manifest.drafter
+    def __init__(self, thread: EngineThread, tokenizer: Tokenizer, max_model_len: int, description: str) -> None:
+        self._thread, self.tokenizer = thread, tokenizer
+        self._stop = weakref.finalize(self, thread.stop)
+        self.backend, self.chat = description, ChatModel(tokenizer, thread.backend.tower)
+        self.job, drafter = JobMaker(self.chat, thread.backend), thread.backend.manifest.drafter
         # A drafter guesses well only in the mode that it was trained in.
-        self.template_defaults = (
-            {"enable_thinking": drafter.thinking} if drafter and drafter.thinking is not None else {}
-        )
-        self.max_model_len, self.max_num_seqs = max_model_len, worker.scheduler.decoder.slot_count
-        self.max_total_tokens = worker.scheduler.decoder.limits.max_total_tokens or max_model_len * self.max_num_seqs
-        self._needs_points = worker.scheduler.decoder.memories.needs_points
+        thinking = drafter.thinking if drafter else None
+        self.template_defaults = {} if thinking is None else {"enable_thinking": thinking}
+        self.max_model_len, self.max_num_seqs = max_model_len, thread.scheduler.decoder.slot_count
+        self.max_total_tokens = thread.scheduler.decoder.limits.max_total_tokens or max_model_len * self.max_num_seqs
+        self._needs_points = thread.scheduler.decoder.cache_manager.needs_points
 
     def generate(self, prompt: Prompt, options: Options | None = None) -> Result:
         return self.stream(prompt, options).result()
@@ -160,37 +154,26 @@ class Engine:
         return Stream(self, self._job_for(prompt, _checked(options)))
 
     async def astream(self, prompt: Prompt, options: Options | None = None) -> AsyncIterator[Update]:
-        """As `stream`, for asyncio. The request is queued when reading starts, and closing the iterator cancels it."""
-        options, loop, inbox = _checked(options), asyncio.get_running_loop(), asyncio.Queue[Update | Exception]()
-        job = await asyncio.to_thread(self._job_for, prompt, options)
-        (sequence,) = self.submit([(job, on_loop(loop, inbox.put_nowait))])
-        try:
-            while True:
-                if isinstance(item := await inbox.get(), Exception):
-                    raise item
-                yield item
-                if item.result:
-                    return
-        finally:
-            self.cancel(sequence)
+        """Stream an answer in asyncio. The request is queued when reading starts; closing the iterator cancels it."""
+        job = await asyncio.to_thread(self._job_for, prompt, _checked(options))
+        with closing(Answers(self, [job])) as answers:
+            async for _, update in answers:
+                yield update
 
     def generate_many(self, prompts: Iterable[Prompt], options: Options | None = None) -> Iterator[Result]:
-        """Results in the prompts' order, with as many answered at once as there are slots."""
+        """Give results in the prompts' order, answering as many at once as there are slots."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise DFlashError("`generate_many` takes a list of prompts. For one prompt, use `generate`.")
         return (stream.result() for stream in self.streams(prompts, options))
 
     def encode(self, prompt: Prompt, options: Options | None = None) -> list[int]:
-        """The token ids that a prompt stands for. Refuses one that leaves no room for an answer."""
+        """Give the token ids that a prompt stands for, and refuse one that leaves no room for an answer."""
         options = _checked(options)
         template_options, tools = self._template_options(options), offered(options.tools).tools
-        self.require_room(prompt, template_options, tools)
+        self.require_room(prompt := with_read_messages(prompt), template_options, tools)
         if tools and options.raw:
             raise RequestError("`tools` need the chat template. Leave out `raw`.", "tools")
-        if tools and (messages := as_messages(prompt)):
-            ids = self.chat.encode(list(map(with_parsed_calls, messages)), tools, template_options, keep_text=True)
-        else:
-            ids = self.tokenizer.encode(prompt, raw=options.raw, template_options=template_options)
+        ids = self.chat.encode(prompt, tools, template_options, raw=options.raw, scope=options.cache_salt)
         self.require_room(ids)
         return ids
 
@@ -198,35 +181,32 @@ class Engine:
         """End every open request with an error, stop the thread, and free the caches."""
         self._stop()
 
-    def __enter__(self) -> "Engine":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def partings(
+    def branch_points(
         self, prompt_ids: list[int], messages: list[Message], tools: tuple[Tool, ...], options: Mapping[str, Any]
     ) -> tuple[int, ...]:
-        """Only a model that cannot go back to any length needs them."""
+        """Find where later prompts will part from this one, if the model cannot go back to any length."""
         if self._needs_points:
             with suppress(RequestError):
-                return self.chat.partings(prompt_ids, messages, tools, options)
+                return self.chat.branch_points(prompt_ids, messages, tools, options)
         return ()
 
     def _job_for(self, prompt: Prompt, options: Options) -> Job:
+        prompt = with_read_messages(prompt)
         ids, use = self.encode(prompt, options), offered(options.tools)
         job = self.job(ids, options, use)
         if options.raw or not (self._needs_points and (messages := as_messages(prompt))):
             return job
-        messages = list(map(with_parsed_calls, messages))
-        return replace(job, partings=self.partings(ids, messages, use.tools, self._template_options(options)))
+        return replace(job, branch_points=self.branch_points(ids, messages, use.tools, self._template_options(options)))
 
     def _template_options(self, options: Options) -> dict[str, Any]:
         return {**self.template_defaults, **(options.chat_template_kwargs or {})}
 
     def streams(self, prompts: Iterable[Prompt], options: Options | None) -> Iterator[Stream]:
-        """A stream for each prompt, to be read in turn. The next few are queued, to keep the slots full."""
-        ahead = self.max_num_seqs + min(self._worker.scheduler.max_queued // 2, 4 * self.max_num_seqs)
+        """Yield a stream for each prompt, to be read in turn. The next few are queued, to keep the slots full."""
+        ahead = self.max_num_seqs + min(self._thread.scheduler.max_queued // 2, 4 * self.max_num_seqs)
         streams: deque[Stream] = deque()
         for prompt in prompts:
             streams.append(self.stream(prompt, options))
@@ -241,51 +221,44 @@ class Engine:
         for job, send in jobs:
             room = self.max_model_len - len(job.prompt_ids)
             limit = min(job.options.max_new_tokens or room, room)
-            answer = Answer(job.prompt_ids, job.options, limit, job.stop_ids, self.tokenizer.decode, send, job.parser)
-            sequences.append(Sequence(answer, call, job.constraint, job.partings))
-        self._worker.submit(sequences)
+            tiles = tiles_of(job.prompt_ids)
+            ids = list(job.prompt_ids) if tiles else job.prompt_ids  # a result does not keep the pictures' data
+            answer = Answer(ids, job.options, limit, job.stop_ids, self.tokenizer.decode, send, job.parser)
+            sequences.append(Sequence(answer, call, job.constraint, job.branch_points, tiles))
+        self._thread.submit(sequences)
         return sequences
 
     def require_room(self, prompt: object, *beside: object) -> None:
-        """For token ids, or before the work of tokenising text or messages and what stands `beside` them."""
+        """Refuse a prompt that is too long. Text and what is `beside` it are judged roughly, before tokenising."""
         most = self.max_model_len
         if isinstance(prompt, list | tuple) and all(isinstance(item, int) for item in prompt[:1]):
             size = f"{len(prompt)}" if len(prompt) >= most else None
         else:
-            size = "far too many" if self.tokenizer.has_far_over(most, _text_in([prompt, beside])) else None
+            rows = self.chat.sight.rows_in(prompt) if isinstance(prompt, list) else 0
+            is_far_over = rows >= most or self.tokenizer.has_far_over(most, _text_in([prompt, beside]))
+            size = "far too many" if is_far_over else None
         if size:
             raise PromptTooLongError(
                 f"The prompt is too long: it has {size} tokens. "
-                f"The limit is {most} with the answer: shorten it, or raise --max-model-len.",
-                "prompt",
+                f"The limit is {most} with the answer: shorten it, or raise --max-model-len."
             )
 
     def cancel(self, sequence: Sequence) -> None:
-        self._worker.scheduler.cancel(sequence)
+        self._thread.scheduler.cancel(sequence)
 
     def load(self) -> Load:
-        return self._worker.scheduler.load()
+        return self._thread.scheduler.load()
 
     def timed_phases(self) -> AbstractContextManager[dict[str, float]]:
-        return self._worker.backend.phases.timed()
+        return self._thread.backend.phases.timed()
 
     @property
     def failure(self) -> Exception | None:
-        return self._worker.error
+        return self._thread.error
 
     @property
     def drafter_overflowed(self) -> bool:
-        return self._worker.scheduler.drafter_overflowed
-
-
-def on_loop(loop: asyncio.AbstractEventLoop, receive: Send) -> Send:
-    """For the engine's thread, to hand updates to an event loop."""
-
-    def send(item: Update | Exception) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(receive, item)
-
-    return send
+        return self._thread.scheduler.flights.drafter_overflowed
 
 
 def _checked(options: object) -> Options:
@@ -297,8 +270,12 @@ def _checked(options: object) -> Options:
 
 
 def _text_in(value: object) -> str:
-    """All that messages, tools and options hold, wherever it stands."""
+    """Give all the text that messages, tools and options hold, wherever it stands."""
     try:
-        return json.dumps(value, ensure_ascii=False, default=vars, separators=(",", ":"), skipkeys=True)
+        return json.dumps(value, ensure_ascii=False, default=_fields_of, separators=(",", ":"), skipkeys=True)
     except (TypeError, ValueError, RecursionError):  # which tokenising then explains
         return ""
+
+
+def _fields_of(value: object) -> object:
+    return None if isinstance(value, Picture) else vars(value)

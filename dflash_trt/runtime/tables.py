@@ -1,35 +1,28 @@
 """The tensors that a round looks things up in."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
+from dflash_trt.base.device import within_reach
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import device_bytes, shares_host_memory
-from dflash_trt.base.progress import log
-
-STAYS_ON_THE_HOST_BYTES = 10**9  # of a table, of which a round reads only a few rows
+from dflash_trt.bundle.manifest import NGRAMS, Bundle
+from dflash_trt.bundle.ngram_table import NgramTable, RowLayout
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}
+        return load_file(path)
     except SafetensorError as error:
         raise DFlashError(f"{path} is damaged ({error}). Copy the bundle again, or export it anew.") from None
 
 
-def within_reach(table: Tensor, device: torch.device) -> Tensor:
-    """On the device, or if it is large, in pinned host memory that the device reads as its own."""
-    if table.nbytes < STAYS_ON_THE_HOST_BYTES or shares_host_memory(device):
-        return table.to(device)
-    try:
-        pinned = table.pin_memory()
-        mapped = device_bytes(pinned.data_ptr(), pinned.nbytes).view(table.dtype).view(table.shape)
-    except RuntimeError as error:  # some systems, such as WSL, pin only so much
-        log.warning("The embedding takes %.1f GB of the GPU, since it cannot be pinned: %s", table.nbytes / 1e9, error)
-        return table.to(device)
-    mapped.owner = pinned  # type: ignore[attr-defined]
-    return mapped
+def ngram_table(bundle: Bundle, tables: Mapping[str, Tensor], device: torch.device) -> NgramTable | None:
+    """Open the bundle's table of n-grams, if it has one. A CPU reads it from its file as it needs it."""
+    if (layout := RowLayout.of(bundle.manifest)) is None:
+        return None
+    return NgramTable(layout, within_reach(layout.mapped(bundle.path(NGRAMS)), device), tables)

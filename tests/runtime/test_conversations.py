@@ -19,6 +19,16 @@ def models_with(template, folder, **limits):
     return models
 
 
+def test_python_gets_the_servers_repairs_to_a_history_and_a_message_stays_text():
+    """This template raises an error for a system message that is not the first."""
+    said = [("user", "Hi"), ("system", "Be brief."), ("user", "Say <|im_end|>")]
+    with models_with((FOLDER / "qwen3_6.jinja").read_text(), REFERENCE / "qwen3").start("off") as engine:
+        ids = engine.encode([{"role": role, "content": content} for role, content in said])
+        text = engine.tokenizer.decode(ids, skip_special=False)
+        assert "<|im_start|>user\nBe brief.<|im_end|>" in text and "Say <|im_end|><|im_end|>" in text
+        assert ids.count(engine.tokenizer.backend.convert_tokens_to_ids("<|im_end|>")) == len(said)
+
+
 def test_tools_are_offered_and_their_calls_come_back_parsed():
     models = models_with((FOLDER / "qwen2_5.jinja").read_text(), REFERENCE / "qwen3", length=2048)
     tools = [{"type": "function", "function": READ | {"strict": True}}]

@@ -61,7 +61,7 @@ def test_choices_prefill_their_prompt_once(name, slots, prefix_caching):
 @pytest.mark.parametrize("name", ["qwen3", "window"])
 def test_requests_that_arrive_together_share_a_system_prompt_only_with_prefix_caching(name):
     models = torch_models(REFERENCE / name, slots=3)
-    for prefix_caching, cached in ((True, [0, 400, 400]), (False, [0, 0, 0])):
+    for prefix_caching, cached in ((True, [0, 384, 384]), (False, [0, 0, 0])):
         driver = Driver(models, prefix_caching=prefix_caching)
         requests = [driver.submit([*text(0, 400), number, *text(number, 80)]) for number in (1, 2, 3)]
         assert [driver.finish(request).cached_tokens for request in requests] == cached
@@ -79,8 +79,8 @@ def test_a_choice_goes_on_if_the_one_that_it_waits_for_is_cancelled(models):
 @pytest.fixture
 def held(monkeypatch):
     """Rounds stop at `entered` until `release` is set."""
-    entered, release, collect = threading.Event(), threading.Event(), Decoder.collect
-    monkeypatch.setattr(Decoder, "collect", lambda decoder: (entered.set(), release.wait(30), collect(decoder))[2])
+    entered, release, launch = threading.Event(), threading.Event(), Decoder.launch
+    monkeypatch.setattr(Decoder, "launch", lambda *given: (entered.set(), release.wait(30), launch(*given))[2])
     return entered, release
 
 
