@@ -1,20 +1,53 @@
-"""Export and build. Each imports only its own stage, so a deployed runtime loads no exporter."""
+"""The public functions. Each imports only its own stage, so a deployed runtime loads no exporter."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import find_gpu
-from dflash_trt.base.progress import log
-from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
-from dflash_trt.bundle.hashes import file_records
-from dflash_trt.bundle.limits import DEFAULT_SERVING_SLOTS, Limits, PoolWishes
-from dflash_trt.bundle.manifest import DRAFTER_GRAPHS, GRAPH_SUFFIXES, Bundle, Dtype, is_bundle
-from dflash_trt.bundle.shares import shared_among
-from dflash_trt.checkpoints.known import named_drafter
-from dflash_trt.quant.kinds import QUANTIZE_CHOICES
-from dflash_trt.runtime.sizing.plan import Footprint
+from dflash_trt.backends.deployment import Deployment
+from dflash_trt.base.device import default_dtype, find_gpu, gpu_count, is_gpu
+from dflash_trt.base.errors import require_choice
+from dflash_trt.bundle.limits import LimitArgs, Limits
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.bundle.shards import sharded
+from dflash_trt.engines.library import FULL, RTX, TensorRt, installed_flavours
+from dflash_trt.runtime.engine import DEFAULT_QUEUE, Engine
+from dflash_trt.startup.args import ENGINE_BACKENDS, EngineArgs
+from dflash_trt.startup.autotune import Tuner
+from dflash_trt.startup.buildable import engines_to_build
+from dflash_trt.startup.launch import first_that_works, start_engine
+from dflash_trt.startup.machine import Machine
+from dflash_trt.startup.preparing import bundle_for
+
+
+def load(
+    bundle: str | Path,
+    *,
+    draft: str | Path | None = None,
+    quantize: str | None = None,
+    backend: str = "auto",
+    speculation: str = "auto",
+    verify_rows: int | None = None,
+    lookup: bool | None = None,
+    max_model_len: int | None = None,
+    max_num_seqs: int | None = None,
+    max_queued: int = DEFAULT_QUEUE,
+    prefix_caching: bool = True,
+    threads: int | None = None,
+    cuda_graphs: bool = True,
+    max_total_tokens: int | None = None,
+    kv_cache_dtype: str = "auto",
+    cache_ram: float | None = None,
+    quantize_activations: bool = False,
+    tensor_parallel_size: int = 1,
+    revision: str | None = None,
+    draft_revision: str | None = None,
+    chat_template: str | Path | None = None,
+    draft_window: int | None = None,
+    language_model_only: bool = False,
+) -> Engine:
+    """Load a bundle, or a model by its hub id or folder. The arguments are the command line's flags."""
+    args = EngineArgs.from_flags(locals())
+    return start_engine(bundle_for(bundle, args), args)
 
 
 def export_bundle(
@@ -29,6 +62,8 @@ def export_bundle(
     revision: str | None = None,
     draft_revision: str | None = None,
     trust_own_definition: bool = False,
+    draft_window: int | None = None,
+    language_model_only: bool = False,
 ) -> Path:
     """Write a target and its drafter, each a folder or a hub id, as a bundle, and give its folder.
 
@@ -36,45 +71,13 @@ def export_bundle(
     `dtype` defaults to bfloat16 with a GPU that has it, float16 with an older one, and float32 with none.
     An earlier bundle at `output` is replaced only once the new one is whole and checked.
     """
-    options = {"block_size": block_size, "draft_vocab": draft_vocab, "quantize": quantize}
+    from dflash_trt.startup.exporting import export_pair
+
+    dtype = dtype or default_dtype(find_gpu())
+    options: dict[str, Any] = {"block_size": block_size, "draft_vocab": draft_vocab, "quantize": quantize}
+    options |= {"draft_window": draft_window, "language_model_only": language_model_only}
     revisions = {"revision": revision, "draft_revision": draft_revision}
-    return export_pair(model, draft, output, dtype or default_dtype(), (), trust_own_definition, **options, **revisions)
-
-
-def export_pair(
-    model: str | Path,
-    draft: str | Path | None,
-    output: str | Path,
-    dtype: str,
-    relatives: Iterable[Bundle],
-    trust_own_definition: bool = False,
-    **options: Any,
-) -> Path:
-    """`relatives` were made from the same files of the target, and one may lend its weights. `options` are `Pair`'s."""
-    from dflash_trt.export.pair import Pair
-    from dflash_trt.export.writer import write_files
-    from dflash_trt.verify.checks import check_export, compiling_our_kernels
-    from dflash_trt.verify.expected import write_expected
-
-    _require_choice("dtype", dtype, get_args(Dtype))
-    _require_choice("quantize", options.get("quantize"), QUANTIZE_CHOICES)
-    output = Path(output).expanduser()
-    remove_abandoned(output.resolve().parent)
-    require_replaceable(output, is_bundle(output), "a bundle")
-    pair = Pair(model, named_drafter(draft), **options)
-    manifest = pair.manifest(dtype)
-    earlier = next((other for other in relatives if other.manifest.stores_the_target_as(manifest)), None)
-    require_space(output, Footprint.of(manifest).weights_bytes, "the bundle")
-
-    with staged_folder(output) as folder:
-        with compiling_our_kernels(manifest):
-            write_files(folder, pair, manifest, earlier)
-        log.info("Comparing the target with Transformers, and checking the graphs.")
-        write_expected(Bundle(folder, manifest), pair.model, pair.tokenizer, trust_own_definition)
-        manifest.model_copy(update={"files": file_records(folder)}).write(folder)
-        check_export(Bundle.open(folder))
-        carry_over(output, folder, ours=[graph + suffix for graph in DRAFTER_GRAPHS for suffix in GRAPH_SUFFIXES])
-    return output
+    return export_pair(model, draft, output, dtype, (), trust_own_definition, **options, **revisions)
 
 
 def build_engines(
@@ -95,21 +98,22 @@ def build_engines(
     `sm` names another GPU's compute capability, such as 89. `model` is the target's checkpoint, for a
     TensorRT-LLM build on a machine where the bundle's recorded source is not to be found.
     """
-    from dflash_trt.verify.building import Builds
+    from dflash_trt.startup.building import build
 
-    _require_choice("kv_inject", kv_inject, ("plugin", "native"))
-    _require_choice("target_backend", target_backend, ("tensorrt", "trtllm"))
-    opened = shared_among(Bundle.open(bundle), tensor_parallel_size)
-    slots = DEFAULT_SERVING_SLOTS if max_num_seqs is None else max_num_seqs
-    limits = Limits.resolve(opened.manifest.target, max_model_len, slots, PoolWishes(max_total_tokens, kv_cache_dtype))
-    return Builds(opened, limits, find_gpu(), target_backend, sm, kv_inject, model).build()
-
-
-def default_dtype() -> str:
-    gpu = find_gpu()
-    return "float32" if not gpu else "bfloat16" if gpu.sm >= 80 else "float16"
-
-
-def _require_choice(name: str, value: str | None, choices: tuple[str, ...]) -> None:
-    if value and value not in choices:
-        raise DFlashError(f"`{name}` is {value!r}. Choose from {', '.join(choices)}.")
+    require_choice("`kv_inject`", kv_inject or "plugin", ("plugin", "native"))
+    require_choice("`target_backend`", target_backend, ENGINE_BACKENDS)
+    opened, machine = sharded(Bundle.open(bundle), tensor_parallel_size), Machine.here("tensorrt")
+    wanted = LimitArgs(max_model_len, max_num_seqs, max_total_tokens, kv_cache_dtype)
+    limits, gpu = Limits.from_args(opened.manifest.target, wanted), machine.gpu
+    is_absent = not gpu or sm not in (None, gpu.sm)  # only TensorRT-RTX builds for such a GPU
+    flavour = FULL if target_backend == "trtllm" else RTX if is_absent and RTX in installed_flavours() else None
+    tensorrt = TensorRt.installed(flavour)
+    planned = engines_to_build(opened, machine, tensorrt, target_backend, lambda _: limits, sm, kv_inject)
+    deployments = [Deployment(target_backend, machine.device, engines.record.limits, engines) for engines in planned]
+    opened.require_intact()
+    if is_absent or (is_gpu(machine.device) and gpu_count() < tensor_parallel_size):
+        built = build(opened, deployments[0], can_run=False, model=model)
+    else:
+        built = first_that_works(opened, deployments, Tuner(opened, machine), lambda checked: checked, model)
+    assert built.engines is not None
+    return built.engines.folder

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
-
-import torch
+from itertools import chain
 
 from dflash_trt.backends.base import Backend, explaining_memory_errors
-from dflash_trt.backends.choice import Route
+from dflash_trt.backends.deployment import Deployment
 from dflash_trt.backends.onnxruntime.native.library import native_library
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.machine import default_threads
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.engine_sets import EngineSet
 from dflash_trt.bundle.limits import Limits
 from dflash_trt.bundle.manifest import EXPECTED, Bundle, Manifest
 from dflash_trt.runtime.loading import Models
@@ -26,28 +24,23 @@ MAX_EXPORT_CHECK_BYTES = 1 << 30  # ONNX Runtime holds all weights in memory, wh
 
 
 def findings(bundle: Bundle, models: Models) -> list[Finding]:
-    """Everything checked, up to and including the first fault."""
+    """Run all checks, and give their findings up to and including the first fault."""
+    expected = read_tensors(bundle.path(EXPECTED))
+    with models.backend.active():
+        checks = GraphChecks(models, expected)
+        of_graphs, logit_error = list(checks.run()), checks.logit_error
+    del checks  # and its caches, before the rounds take their own
     found = []
-    for finding in _all_findings(bundle, models):
+    for finding in chain(of_graphs, check_rounds(models, expected["tokens"][:CONTEXT].tolist(), logit_error)):
         found.append(finding)
         if finding.verdict == "fault":
             break
     return found
 
 
-def _all_findings(bundle: Bundle, models: Models) -> Iterator[Finding]:
-    expected = read_tensors(bundle.path(EXPECTED))
-    with models.backend.active():
-        checks = GraphChecks(models, expected)
-        found, logit_error = list(checks.run()), checks.logit_error
-    del checks  # and its caches, before the rounds take their own
-    yield from found
-    yield from check_rounds(models, expected["tokens"][:CONTEXT].tolist(), logit_error)
-
-
 @contextmanager
 def compiling_our_kernels(manifest: Manifest) -> Iterator[None]:
-    """Tracing keeps only one core busy, so another compiles what `check_export` and a first start will need."""
+    """Compile the CPU's kernels during the block, for `check_export` and a first start. Tracing leaves cores idle."""
     with ThreadPoolExecutor(1) as pool:
         if _suits_onnxruntime(manifest):
             pool.submit(native_library)
@@ -69,10 +62,9 @@ def check_export(bundle: Bundle) -> None:
     _require_sound(bundle, OnnxRuntimeBackend(bundle, Limits(640, 1), default_threads()), "The exported graphs")
 
 
-def check_engines(bundle: Bundle, engines: EngineSet, device: torch.device) -> None:
+def check_engines(bundle: Bundle, deployment: Deployment) -> None:
     log.info("Verifying the engines on this GPU.")
-    route = Route(engines.record.target_backend, device, engines.record.limits, engines)
-    with explaining_memory_errors(), closing(route.open(bundle, None, True, False)) as backend:
+    with explaining_memory_errors(), closing(deployment.open(bundle)) as backend:
         _require_sound(bundle, backend, "The engines")
 
 

@@ -1,7 +1,7 @@
 """Checking whole rounds through an engine, once each graph is known to be right."""
 
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dflash_trt.base.options import Options
 from dflash_trt.decode.scoring import answer_logits
@@ -10,28 +10,26 @@ from dflash_trt.runtime.loading import Models
 from dflash_trt.verify.graphs import Finding
 
 GREEDY = Options(max_new_tokens=12, ignore_eos=True)
-SAMPLED = dataclasses.replace(GREEDY, temperature=0.8, top_p=0.9, presence_penalty=0.5, seed=1)
+SAMPLED = replace(GREEDY, temperature=0.8, top_p=0.9, presence_penalty=0.5, seed=1)
 
 
 def check_rounds(models: Models, probe: list[int], logit_error: float) -> Iterator[Finding]:
-    """`logit_error` is the rounding error that the graphs have shown."""
-    limits = dataclasses.replace(
-        models.limits, max_model_len=max(models.limits.max_model_len, 64)
-    )  # no cache is smaller
-    models, runner = dataclasses.replace(models, limits=limits), models.backend.runner
+    """Check an engine's answers. `logit_error` is the rounding error that the graphs have shown."""
+    limits = replace(models.limits, max_model_len=max(models.limits.max_model_len, 64))  # no cache is smaller
+    models, runner = replace(models, limits=limits), models.backend.runner
     prompts = [probe[: len(probe) - shorter] for shorter in range(3)]
     greedy, sampled = _answers(models, prompts)
     yield _judge_tokens(models, greedy, logit_error)
-    if runner.captures and not runner.failed:
+    if runner.captures and not runner.failed_stages:
         with runner.without_graphs():
             launched = _answers(models, prompts)
         yield _judge_graphs([*greedy, *sampled], [*launched[0], *launched[1]])
 
 
 def _answers(models: Models, prompts: list[list[int]]) -> tuple[list[Result], list[Result]]:
-    """Greedy and sampled answers, from chains, and then from trees with lookup."""
+    """Generate greedy and sampled answers, from chains, and then from trees with lookup."""
     greedy, sampled = list[Result](), list[Result]()
-    for speculation in ("chain", "tree") if models.backend.abilities.verifies_trees else ("chain",):
+    for speculation in ("chain", "tree") if models.backend.capabilities.verifies_trees else ("chain",):
         with models.start(speculation, lookup=speculation == "tree" or None, prefix_caching=False) as engine:
             greedy += engine.generate_many(prompts, GREEDY)
             sampled += engine.generate_many(prompts, SAMPLED) if models.backend.runner.captures else []
@@ -39,7 +37,7 @@ def _answers(models: Models, prompts: list[list[int]]) -> tuple[list[Result], li
 
 
 def _judge_tokens(models: Models, results: list[Result], logit_error: float) -> Finding:
-    """Each token must be the target's best when the text is simply fed to it, but for rounding."""
+    """Check that each token is the target's best when the text is simply fed to it, but for rounding."""
     decoder, gap = models.decoder(drafting=False, slots=1), 0.0
     for result in results:
         logits = answer_logits(decoder, result.prompt_ids, result.token_ids)
@@ -54,12 +52,11 @@ def _judge_tokens(models: Models, results: list[Result], logit_error: float) -> 
 
 
 def _judge_graphs(replayed: list[Result], launched: list[Result]) -> Finding:
-    """Both ran the same shapes, so they differ only where an engine has chosen another kernel and met a near-tie."""
+    """Compare answers with and without CUDA graphs. The shapes are the same, so only near-ties may differ."""
     check = "CUDA graphs on and off"
     differing = sum((a.token_ids, a.rounds) != (b.token_ids, b.rounds) for a, b in zip(replayed, launched, strict=True))
     if not differing:
         return Finding("round", check, "ok", "the same tokens and rounds")
     # A graph that has frozen a value spoils all three answers of its kind.
-    return Finding(
-        "round", check, "near-tie" if differing < 3 else "fault", f"{differing} of {len(replayed)} answers differ"
-    )
+    detail = f"{differing} of {len(replayed)} answers differ"
+    return Finding("round", check, "near-tie" if differing < 3 else "fault", detail)

@@ -23,10 +23,9 @@ from dflash_trt.models.layers.weighted import Source
 from dflash_trt.models.targets.base import Target
 from dflash_trt.ops.tree import trees
 from dflash_trt.ops.tree.layout import Path
-from dflash_trt.runtime.loading import Models
-from dflash_trt.verify import checks, expected, reference, rounds
+from dflash_trt.verify import checks, expected, rounds
 from dflash_trt.verify.checks import findings
-from tests.support.pairs import REFERENCE, copy_pair, edit_tensors, recorded, rehash
+from tests.support.pairs import REFERENCE, copy_pair, edit_tensors, models_of, recorded, rehash
 from tests.support.stand_ins import cuda, tensorrt
 
 PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
@@ -111,7 +110,7 @@ def test_every_built_shape_and_cuda_graphs_are_checked(own_bundle, monkeypatch):
     build_engines(bundle.folder, kv_inject="native", max_model_len=256, max_num_seqs=2)
 
     def last_finding():
-        models = Models.open(bundle, "tensorrt", max_num_seqs=2)
+        models = models_of(bundle, "tensorrt", max_num_seqs=2)
         cuda.enable_graphs(monkeypatch, models.backend)
         return findings(bundle, models)[-1]
 
@@ -190,7 +189,7 @@ def test_verify_finds_such_a_fault_from_the_stored_results(run, tmp_path, monkey
 
 
 def test_the_stored_results_are_those_of_transformers_with_large_weights_streamed(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "LARGE_WEIGHT", 1000)
+    monkeypatch.setattr("dflash_trt.models.layers.weighted.LARGE_WEIGHT", 1000)
     pair = REFERENCE / "llama"
     stored = load_file(
         export_bundle(pair / "target", pair / "drafter", tmp_path / "b", dtype="float32") / "expected.safetensors"
@@ -260,7 +259,7 @@ def test_the_checks_hold_one_state_at_a_time(exported, monkeypatch):
     monkeypatch.setattr(Backend, "new_state", counted)
     gc.disable()  # nothing may wait for it
     try:
-        assert findings(bundle, Models.open(bundle))[-1].verdict == "ok"
+        assert findings(bundle, models_of(bundle))[-1].verdict == "ok"
     finally:
         gc.enable()
     assert most == [1] * 4

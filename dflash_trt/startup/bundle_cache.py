@@ -12,8 +12,9 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import explaining_write_errors, remove_abandoned, remove_folder
-from dflash_trt.bundle.manifest import Bundle
-from dflash_trt.checkpoints.checkpoint import is_hub_id
+from dflash_trt.bundle.manifest import Bundle, Manifest
+from dflash_trt.checkpoints.checkpoint import COMPAT_TOKENIZER, is_hub_id
+from dflash_trt.models.drafters.mtp import MTP
 
 _TARGET_NOTE = "target-files.json"
 _NAMING = 2  # part of every name since release 0.2.0. With another, all models would be exported again
@@ -31,33 +32,37 @@ class Variant:
     quantize: str | None = None
     revision: str | None = None
     draft_revision: str | None = None
+    language_model_only: bool = False
+    draft_window: int | None = None
 
     @property
     def flags(self) -> list[str]:
-        """Those that are given."""
-        return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value]
+        """The flags that are given, of those that cannot apply to a bundle."""
+        names = ("draft", "quantize", "revision", "draft_revision")
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name)]
 
 
 @dataclass(frozen=True)
 class CachedBundle:
-    """Its folder is named MODEL-SETTINGS.FILES. The last part changes when a local checkpoint's files do."""
+    """A bundle in the cache, named MODEL-SETTINGS.FILES. The last part changes when a local checkpoint's files do."""
 
     folder: Path
 
     @classmethod
     def of(cls, model: str, variant: Variant, dtype: str) -> "CachedBundle":
         draft, revisions = variant.draft, [variant.revision, variant.draft_revision]
-        sources = [
-            source if is_hub_id(source) else Path(source).expanduser().resolve() for source in (model, draft) if source
-        ]
+        sources = [_located(model), *([] if draft is None else [draft if draft == MTP else _located(draft)])]
         label = re.sub(r"[^\w.-]", "_", Path(sources[0]).name, flags=re.ASCII).lstrip(".")[:80]
-        settings = fingerprint(sources, variant.quantize, dtype, _NAMING, *revisions * any(revisions))[:8]
+        # Later flags are part of a name only if they are given, so that earlier names stay as they are.
+        later = [*revisions * any(revisions), *["language model only"] * variant.language_model_only]
+        later += [] if variant.draft_window is None else [f"window {variant.draft_window}"]
+        settings = fingerprint(sources, variant.quantize, dtype, _NAMING, *later)[:8]
         files = fingerprint([_files_of(source) for source in sources if isinstance(source, Path)])[:8]
         return cls(bundles_folder() / f"{label}-{settings}.{files}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Only one process at a time exports it, builds for it or removes it."""
+        """Hold the bundle's lock, so that only one process at a time exports it, builds for it or removes it."""
         lock = FileLock(self.folder.with_name(f".{self.folder.stem}.lock"))
         with explaining_write_errors(self.folder):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +81,7 @@ class CachedBundle:
             lock.release()
 
     def remove_outdated(self) -> None:
-        """Those that were made from earlier files of the same checkpoints."""
+        """Remove the bundles that were made from earlier files of the same checkpoints."""
         for other in cached_bundles():
             if other != self and other.folder.stem == self.folder.stem:
                 other.remove()
@@ -92,11 +97,14 @@ class CachedBundle:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
 
     @property
-    def model(self) -> str | None:
-        """None if it is damaged."""
+    def manifest(self) -> Manifest | None:
+        """The bundle's manifest, or None if the bundle is damaged or from a newer release."""
         with suppress(DFlashError):
-            return Bundle.open(self.folder).manifest.target_source.name
+            return Bundle.open(self.folder).manifest
         return None
+
+    def is_called(self, names: set[str]) -> bool:
+        return self.folder.name in names or bool((manifest := self.manifest) and manifest.target_source.name in names)
 
 
 def cached_bundles() -> list[CachedBundle]:
@@ -104,18 +112,19 @@ def cached_bundles() -> list[CachedBundle]:
 
 
 def cached_as(name: str) -> list[CachedBundle]:
-    """By a model's name or folder, or by the name of a folder in the cache."""
+    """Find cached bundles by a model's name or folder, or by the name of a folder in the cache."""
     names = {name, str(Path(name).expanduser().resolve())}
-    return [cached for cached in cached_bundles() if names & {cached.folder.name, cached.model}]
+    return [cached for cached in cached_bundles() if cached.is_called(names)]
 
 
 def target_identity(model: str) -> str:
-    """It changes when a local checkpoint's files do. For a hub id, the manifest has the commit."""
+    """Give a fingerprint that changes when a local checkpoint's files do. For a hub id, the manifest has the commit."""
     return fingerprint(model if is_hub_id(model) else _files_of(Path(model).expanduser().resolve()))
 
 
-def bundles_of_target(identity: str) -> Iterator[Bundle]:
-    """The undamaged ones that were exported from those files, with any drafter."""
+def bundles_of_target(model: str) -> Iterator[Bundle]:
+    """Yield the undamaged bundles that were exported from the model's files, with any drafter."""
+    identity = target_identity(model)  # only when the first is asked for, and so after an export has opened the files
     for cached in cached_bundles():
         with suppress(DFlashError):
             if read_json_object(cached.folder / _TARGET_NOTE).get("files") == identity:
@@ -123,7 +132,16 @@ def bundles_of_target(identity: str) -> Iterator[Bundle]:
                 yield bundle
 
 
+def _located(source: str) -> str | Path:
+    return source if is_hub_id(source) else Path(source).expanduser().resolve()
+
+
 def _files_of(checkpoint: Path) -> list[tuple[str, int, int]]:
     folder = checkpoint.parent if checkpoint.is_file() else checkpoint
-    paths = sorted(path for path in folder.glob("*") if path.suffix in (".json", ".safetensors", ".jinja", ".pt"))
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+    found = [*folder.glob("*"), *folder.glob(f"{COMPAT_TOKENIZER}/*")]
+    paths = sorted(path for path in found if path.suffix in (".json", ".safetensors", ".jinja", ".pt"))
+    return [
+        (path.relative_to(folder).as_posix(), path.stat().st_size, path.stat().st_mtime_ns)
+        for path in paths
+        if path.is_file()
+    ]

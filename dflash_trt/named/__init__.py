@@ -1,1 +1,0 @@
-"""Running a model by its name: its bundle in the cache, and limits that suit the device."""

@@ -1,0 +1,1 @@
+"""From the engine's arguments to a running engine: `resolve` decides, `autotune` ranks and `launch` starts."""
