@@ -1,23 +1,23 @@
 """The HTTP routes."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from dflash_trt.base.errors import DFlashError, PromptTooLongError, RequestError
-from dflash_trt.base.validation import checked_request
+from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.versions import VERSION
 from dflash_trt.serve import tokens, transport
-from dflash_trt.serve.answers import Answers
-from dflash_trt.serve.dialects.base import Call, Exchange, Reply
+from dflash_trt.serve.access import HEALTH, METRICS, Access
+from dflash_trt.serve.answering import answer
+from dflash_trt.serve.bodies import read_json
+from dflash_trt.serve.dialects.base import Call
 from dflash_trt.serve.dialects.chat import ChatCall
 from dflash_trt.serve.dialects.completions import CompletionCall
 from dflash_trt.serve.dialects.messages import MessagesCall
@@ -25,6 +25,7 @@ from dflash_trt.serve.dialects.responses import ResponsesCall
 from dflash_trt.serve.logs import RequestLog
 from dflash_trt.serve.service import Service
 from dflash_trt.serve.transport import json_response
+from dflash_trt.serve.visits import Visit, visiting
 from dflash_trt.text.chat.tools import Json
 
 DIALECTS: dict[str, type[Call]] = {
@@ -41,10 +42,9 @@ TOKEN_ROUTES = {
 Handler = Callable[..., Awaitable[Response]]
 
 
-def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[str] = ()) -> FastAPI:
+def create_app(service: Service, access: Access) -> FastAPI:
     async def authorise(request: Request) -> None:
-        if api_key and request.scope["route"].path not in transport.PROBES:
-            transport.require_key(request, api_key)
+        request.state.key = access.admit(request, request.scope["route"].path)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(authorise)])
     card = {
@@ -54,12 +54,12 @@ def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[
         "max_model_len": service.engine.max_model_len,
     }
 
-    @app.get("/health")
+    @app.get(HEALTH)
     async def health() -> Response:
         service.require_available()
         return Response()
 
-    @app.get("/metrics")
+    @app.get(METRICS)
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
@@ -73,22 +73,23 @@ def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response({"id": _known(service, name), **card})
+        return json_response({"id": service.known_name(name), **card})
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         return json_response(tokens.tokenizer_info(service))
 
+    visits: set[Visit] = set()
     for path, kind in DIALECTS.items():
-        app.post(path)(_answering(service, kind))
+        app.post(path)(_answering(service, kind, visits))
     for path, work in TOKEN_ROUTES.items():
-        app.post(path)(_tokenising(service, work))
+        app.post(path)(_tokenising(service, work, visits))
     for error in (DFlashError, HTTPException):
         app.add_exception_handler(error, transport.error_response)
-    if allowed_origins:
+    if access.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=allowed_origins,
+            allow_origins=access.origins,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["x-request-id"],
@@ -97,85 +98,29 @@ def create_app(service: Service, api_key: str | None, allowed_origins: Sequence[
     return app
 
 
-def _tokenising(service: Service, work: Callable[[Service, object], Json]) -> Handler:
+def _tokenising(
+    service: Service, work: Callable[[Service, Visit, object], Awaitable[Json]], visits: set[Visit]
+) -> Handler:
     async def handle(request: Request) -> Response:
-        body = await transport.read_body(request, service)
-        return await asyncio.to_thread(lambda: json_response(work(service, transport.parse_body(body))))
+        with visiting(request, visits) as visit:
+            body = await read_json(visit, service)
+            found = await visit.wait_for(work(service, visit, body), service.require_available)
+            return await service.lanes.run(visit.size, partial(json_response, found))
 
     return handle
 
 
-def _answering(service: Service, kind: type[Call]) -> Handler:
+def _answering(service: Service, kind: type[Call], visits: set[Visit]) -> Handler:
     async def handle(request: Request, until_sent: UntilSent) -> Response:
-        body = await transport.read_body(request, service)
-        call = await asyncio.to_thread(lambda: checked_request(kind, transport.parse_body(body)))
-        try:
-            reply = await asyncio.to_thread(_prepare, service, call)
-        except PromptTooLongError as error:
-            if not (call.stream and (text := call.overflow_as_a_stream(transport.described(error)))):
-                raise
-            transport.note_refusal(request, error)
-            return Response(text, media_type="text/event-stream")
-        answers = await until_sent.enter_async_context(service.answering(reply.exchange.jobs))
-        request.state.exchange = reply.exchange
-        if call.stream:
-            events = _events(request, reply, answers)
-            return StreamingResponse(events, media_type="text/event-stream", headers={"cache-control": "no-cache"})
-        watcher = asyncio.create_task(_close_when_client_leaves(request, answers))
-        until_sent.callback(watcher.cancel)
-        try:
-            async for index, update in answers:
-                reply.exchange.count(index, update)
-                reply.add(index, update)
-        except RuntimeError as error:  # the request or the engine has failed, and the log says why
-            return transport.error_response(request, error)
-        return json_response(reply.whole())
+        return await answer(service, kind, until_sent.enter_context(visiting(request, visits)), until_sent)
 
     return handle
-
-
-def _prepare(service: Service, call: Call) -> Reply:
-    query, name = call.query(), _known(service, call.model)
-    return call.reply(Exchange(name, query, service.jobs(query), service.engine.chat))
-
-
-async def _events(request: Request, reply: Reply, answers: Answers) -> AsyncIterator[str]:
-    # The opening waits for the first token, since clients time that by the first event.
-    events = reply.opening()
-    try:
-        async for index, update in answers:
-            reply.exchange.count(index, update)
-            if new := reply.add(index, update):
-                yield reply.as_text(events + new)
-                events = []
-        events += reply.closing()
-    except (DFlashError, RuntimeError) as error:
-        transport.note_refusal(request, error)
-        events += reply.failure(transport.described(error))
-    yield reply.as_text(events, is_last=True)
-
-
-async def _close_when_client_leaves(request: Request, answers: Answers) -> None:
-    """A StreamingResponse does this for itself."""
-    while not await request.is_disconnected():
-        await asyncio.sleep(0.1)
-    answers.close(RequestError("The client has left."))
 
 
 async def _until_sent() -> AsyncIterator[AsyncExitStack]:
-    """FastAPI ends this once the response has been sent, or its client has left."""
+    """Yield an exit stack that FastAPI closes once the response has been sent, or its client has left."""
     async with AsyncExitStack() as stack:
         yield stack
 
 
 UntilSent = Annotated[AsyncExitStack, Depends(_until_sent)]
-
-
-def _known(service: Service, name: str | None) -> str:
-    if name and name not in service.names:
-        raise HTTPException(
-            404,
-            f"The model {name!r:.80} is not served here. Ask for {service.names[0]!r}, "
-            "or start the server with --served-model-name.",
-        )
-    return name or service.names[0]

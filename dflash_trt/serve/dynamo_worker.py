@@ -7,27 +7,28 @@ import argparse
 import asyncio
 import os
 import sys
+import threading
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dflash_trt.base.errors import BusyError, DFlashError, RequestError
+from dflash_trt.base.errors import BusyError, DFlashError, RequestError, UnwantedError
 from dflash_trt.base.progress import log
-from dflash_trt.bundle.limits import KV_CACHE_DTYPES, PoolWishes
+from dflash_trt.bundle.limits import KV_CACHE_DTYPES
 from dflash_trt.bundle.manifest import TOKENIZER, Bundle
 from dflash_trt.cache.holdings import BLOCK_TOKENS, Removed, Stored
-from dflash_trt.named.cache import Variant
-from dflash_trt.named.opening import open_routes
-from dflash_trt.named.routes import Wishes
 from dflash_trt.ops.launch import ceil_div
 from dflash_trt.runtime.answer import Update
-from dflash_trt.runtime.loading import BACKENDS, SPECULATIONS
-from dflash_trt.runtime.sampling_defaults import checkpoints_sampling
-from dflash_trt.serve.answers import Answers
+from dflash_trt.runtime.async_answers import Answers
+from dflash_trt.runtime.generation_config import checkpoints_sampling
+from dflash_trt.runtime.loading import SPECULATIONS
+from dflash_trt.serve.dialects.content import question_in
 from dflash_trt.serve.query import Query, Thinking
 from dflash_trt.serve.service import Defaults, Service, UnavailableError, default_names
+from dflash_trt.startup.args import BACKENDS, EngineArgs
+from dflash_trt.startup.launch import start_engine
+from dflash_trt.startup.preparing import bundle_for
 
 try:
     from dynamo.common.backend import EngineConfig, LLMEngine, LlmRegistration, WorkerConfig
@@ -52,14 +53,18 @@ _SAMPLING = (
     "frequency_penalty",
     "repetition_penalty",
 )
+_GROUPS = ("sampling_options", "stop_conditions", "output_options")
 _GUIDED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 # Fields that are refused, and the value of each that asks for nothing.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "n": 1,
     "best_of": 1,
     "length_penalty": 1,
     "use_beam_search": False,
     "prompt_logprobs": None,
+    "allowed_token_ids": [],
+    "bad_words_token_ids": [],
+    "logprob_token_ids": [],
 }
 
 
@@ -70,6 +75,7 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         self._folder = str(self._bundle.path(TOKENIZER).resolve())  # a path that is not there is taken for a hub id
         self._service: Service | None = None
         self._answers: dict[str, Answers] = {}
+        self._unwanted: dict[str, threading.Event] = {}
         self._publisher: Any = None
 
     @classmethod
@@ -105,7 +111,10 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         return [PushSource(on_ready=partial(setattr, self, "_publisher"))]
 
     def _publish(self, event: Stored | Removed) -> None:
-        """On the engine's thread. What came before the publisher was only the warm-up, which fills no block."""
+        """Tell Dynamo's router of blocks that were stored or removed. This runs on the engine's thread.
+
+        What came before the publisher was only the warm-up, which fills no block.
+        """
         if (publisher := self._publisher) and isinstance(event, Stored):
             publisher.publish_stored(event.tokens, [BLOCK_TOKENS] * len(event.hashes), event.hashes, event.parent)
         elif publisher:
@@ -122,29 +131,33 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
         if (service := self._service) is None:
             raise EngineShutdown("The worker is shutting down.")
         normalize_request_token_ids(request)
+        is_unwanted = self._unwanted[context.id()] = threading.Event()
         try:
-            jobs = await asyncio.to_thread(
-                service.jobs,
-                Query(_settings(request), prompts=[list(request["token_ids"])], thinking=_thinking(request)),
-            )
+            thinking = Thinking(budget=(request.get("stop_conditions") or {}).get("max_thinking_tokens"))
+            query = Query(_settings(request), prompts=[list(request["token_ids"])], thinking=thinking)
+            jobs = await service.jobs(query, 8 * len(request["token_ids"]), is_unwanted)
             async with service.answering(jobs) as answers:
                 self._answers[context.id()] = answers
                 async for _, update in answers:
                     if context.is_stopped():
-                        raise _AbortedError
+                        raise UnwantedError
                     yield _chunk(update, service)
-        except RequestError as error:
-            raise InvalidArgument(str(error)) from None
+        except RequestError as error:  # the frontend logs what it tells the client, so that must quote nothing
+            raise InvalidArgument(error.for_log) from None
         except (UnavailableError, BusyError, RuntimeError) as error:  # another worker may still take it
             raise EngineShutdown(str(error)) from None
-        except _AbortedError:
+        except UnwantedError:
             yield {"index": 0, "token_ids": [], "finish_reason": "cancelled"}
         finally:
+            is_unwanted.set()
             self._answers.pop(context.id(), None)
+            self._unwanted.pop(context.id(), None)
 
     async def abort(self, context: Any) -> None:
+        if is_unwanted := self._unwanted.get(context.id()):
+            is_unwanted.set()
         if answers := self._answers.get(context.id()):
-            answers.close(_AbortedError())
+            answers.close(UnwantedError())
 
     async def cleanup(self) -> None:
         service, self._service = self._service, None
@@ -154,43 +167,43 @@ class DFlashWorker(LLMEngine):  # type: ignore[misc]
             service.engine.close()
 
     def _load(self) -> Service:
-        flags = self._flags
-        wishes = Wishes(flags.backend, flags.max_model_len, flags.max_num_seqs, flags.threads, default_slots=None)
-        wishes = replace(wishes, pool=PoolWishes(flags.max_total_tokens, flags.kv_cache_dtype))
-        wishes = replace(wishes, tensor_parallel_size=flags.tensor_parallel_size)
-        _, routes = open_routes(self._bundle.folder, Variant(), wishes)
-        reuse = {"cache_ram": flags.cache_ram, "listener": self._publish}
-        engine = routes.start(lambda models: models.start(flags.speculation, serving=True, is_last=True, **reuse))
+        flags, args = (
+            self._flags,
+            EngineArgs.from_flags(vars(self._flags), default_num_seqs=None, language_model_only=True),
+        )
+        engine = start_engine(bundle_for(self._bundle.folder, args), args, self._publish)
         defaults = Defaults(checkpoints_sampling(self._bundle) if flags.generation_config == "auto" else {})
         service = Service(engine, [self._name], defaults)
         service.warm_up()
         return service
 
 
-class _AbortedError(Exception):
-    """The frontend no longer wants this answer."""
-
-
 async def _exit_on_failure(service: Service) -> None:
-    """A worker that stayed registered would be sent its share of requests, and fail them all."""
-    while not service.failure:
+    """End the process if the engine fails. A worker that stayed registered would get requests, and fail them all."""
+    while not service.engine.failure:
         await asyncio.sleep(0.1)
     await asyncio.sleep(FAILURE_NOTICE_S)
-    log.error("%s", service.failure)
+    log.error("%s", service.engine.failure)
     os._exit(1)  # Dynamo's runtime would catch an exception, and go on
 
 
 def _settings(request: dict[str, Any]) -> dict[str, Any]:
-    """Any group, and any value in one, may be null. The frontend matches stop strings itself."""
-    groups = (request.get(name) or {} for name in ("sampling_options", "stop_conditions", "output_options"))
-    given = {name: value for group in groups for name, value in group.items() if value is not None}
+    """Turn a request into fields of Options, and refuse what is not supported.
+
+    Any group, and any value in one, may be null. The frontend matches stop strings itself.
+    """
+    extra = request.get("extra_args") or {}
+    if request.get("multi_modal_data"):
+        _refuse_media_in_the_question(extra.get("messages") or [])
+    groups = [extra.get("sampling_options"), *map(request.get, _GROUPS)]
+    given = {name: value for group in groups for name, value in (group or {}).items() if value is not None}
     for name, neutral in _UNSUPPORTED.items():
         if given.get(name, neutral) != neutral:
-            raise RequestError(f"`{name}` is not supported behind Dynamo. Leave it out.", name)
+            raise _unsupported(f"`{name}`")
     guided = {name: value for name, value in given.get("guided_decoding", {}).items() if value is not None}
     if unknown := guided.keys() - _GUIDED.keys() - {"backend"}:
-        raise RequestError(f"`{min(unknown)}` is not supported behind Dynamo. Leave it out.", "guided_decoding")
-    salt = (request.get("routing") or {}).get("cache_salt") or (request.get("nvext") or {}).get("cache_salt")
+        raise _unsupported(f"`{min(unknown)}`")
+    salt = (request.get("routing") or {}).get("cache_salt") or (extra.get("nvext") or {}).get("cache_salt")
     stops = [token for kind in ("", "_hidden", "_visible") for token in given.get(f"stop_token_ids{kind}", ())]
     return (
         {name: given.get(name) for name in (*_SAMPLING, "min_tokens", "ignore_eos", "logprobs")}
@@ -199,8 +212,16 @@ def _settings(request: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _thinking(request: dict[str, Any]) -> Thinking:
-    return Thinking(budget=(request.get("stop_conditions") or {}).get("max_thinking_tokens"))
+def _refuse_media_in_the_question(messages: list[dict[str, Any]]) -> None:
+    question = question_in([message.get("role", "") for message in messages])
+    parts = None if question is None else messages[question].get("content")
+    if isinstance(parts, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in parts):
+        raise _unsupported("A picture, sound or file")
+
+
+def _unsupported(what: str) -> RequestError:
+    message = f"{what} is not supported behind Dynamo. Leave it out."
+    return RequestError(message, for_log=message)
 
 
 def _chunk(update: Update, service: Service) -> dict[str, Any]:
@@ -235,8 +256,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--reasoning-parser", help="one of Dynamo's, such as qwen3")
     parser.add_argument("--tool-call-parser", help="one of Dynamo's, such as hermes or qwen3_coder")
     parser.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="unless a request says otherwise")
-    parser.add_argument("--generation-config", choices=["auto", "none"], default="none")
-    parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument("--generation-config", choices=["auto", "none"], default="auto")
+    parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto")
     parser.add_argument("--speculation", choices=SPECULATIONS, default="auto")
     parser.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
     parser.add_argument("--tensor-parallel-size", type=int, default=1)

@@ -4,20 +4,24 @@ import json
 import logging
 import re
 import time
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from statistics import fmean
+from typing import Any
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dflash_trt.base.progress import log, visible, without_bars
+from dflash_trt.serve.access import HEALTH, METRICS
 from dflash_trt.serve.dialects.base import Exchange
 from dflash_trt.serve.metrics import Metrics
-from dflash_trt.serve.transport import PROBES
+from dflash_trt.serve.transport import error_response
 from dflash_trt.text.chat.tools import Json
 
 _CLIENTS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -28,6 +32,10 @@ class _Lines(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
+
+    def formatException(self, ei: Any) -> str:
+        """Give an exception's frames and its kind. Its message may quote a request."""
+        return "Traceback (most recent call last):\n" + "".join(traceback.format_tb(ei[2])) + type(ei[1]).__name__
 
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
@@ -40,8 +48,8 @@ class _Lines(logging.Formatter):
 
 @contextmanager
 def service_log(as_json: bool) -> Iterator[None]:
-    """Libraries' warnings take the same form."""
-    handler, ours, root = logging.StreamHandler(), log.handlers, logging.getLogger()
+    """Write the log in the server's form within the block. Libraries' warnings take the same form."""
+    handler, previous, root = logging.StreamHandler(), log.handlers, logging.getLogger()
     handler.setFormatter(_Lines(as_json))
     log.handlers = []
     root.addHandler(handler)
@@ -52,17 +60,17 @@ def service_log(as_json: bool) -> Iterator[None]:
     finally:
         logging.captureWarnings(False)
         root.removeHandler(handler)
-        log.handlers = ours
+        log.handlers = previous
 
 
 class RequestLog:
-    """It holds a request's path, but neither its query string nor any of its messages."""
+    """Middleware that logs each request with its path, but neither its query string nor any of its messages."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), 500
+        started, status = time.perf_counter(), 0
         given = Headers(scope=scope).get(_ID_HEADERS[0], "")
         request_id = given if _CLIENTS_ID.fullmatch(given) else f"req_{uuid.uuid4().hex[:16]}"
 
@@ -75,9 +83,13 @@ class RequestLog:
 
         try:
             await self._app(scope, receive, with_its_id)
+        except Exception as error:
+            log.exception("A request has failed.")
+            if not status:
+                await error_response(Request(scope), error)(scope, receive, with_its_id)
         finally:
-            if scope["path"] not in PROBES:
-                self._note(scope, request_id, status, time.perf_counter() - started)
+            if scope["path"] not in (HEALTH, METRICS):
+                self._note(scope, request_id, status or 500, time.perf_counter() - started)
 
     def _note(self, scope: Scope, request_id: str, status: int, seconds: float) -> None:
         state, path = scope.get("state", {}), quote(scope["path"][:200], errors="replace")
@@ -101,8 +113,8 @@ def _figures(exchange: Exchange) -> Json:
         return counts
     return counts | {
         "cached_tokens": exchange.cached_tokens,
-        "first_token_seconds": round(fmean(own.timings.queue_s + own.timings.prefill_s for own in results), 4),
-        "acceptance_length": round(fmean(own.acceptance_length for own in results), 2),
+        "first_token_seconds": round(fmean(result.timings.queue_s + result.timings.prefill_s for result in results), 4),
+        "acceptance_length": round(fmean(result.acceptance_length for result in results), 2),
         "finish_reason": results[0].finish_reason,
     }
 

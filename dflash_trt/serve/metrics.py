@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from dflash_trt.runtime.answer import Update
+from dflash_trt.runtime.async_answers import Observer
 from dflash_trt.runtime.engine import Engine
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -36,19 +37,21 @@ _HISTOGRAMS = {
 
 
 class _EngineCounts(Collector):
-    """What the engine's thread counts itself."""
+    """A collector of the counts that the engine's thread keeps itself."""
 
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine, self._model = engine, model
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         load, labels = self._engine.load(), ["model_name"]
-        set_aside = CounterMetricFamily("vllm:num_preemptions", "Requests set aside for want of pages.", labels=labels)
-        set_aside.add_metric([self._model], load.set_aside)
+        preemptions = CounterMetricFamily(
+            "vllm:num_preemptions", "Requests preempted for want of pages.", labels=labels
+        )
+        preemptions.add_metric([self._model], load.preemptions)
         hits = CounterMetricFamily("vllm:prefix_cache_hits_per_tier", "Tokens reused.", labels=[*labels, "tier"])
         for tier, tokens in load.hits.items():
             hits.add_metric([self._model, tier], tokens)
-        yield from (set_aside, hits)
+        yield from (preemptions, hits)
 
 
 class Metrics:
@@ -78,8 +81,17 @@ class Metrics:
         by_source = self._make(Counter, "spec_decode_num_accepted_tokens_per_source", "Drafts accepted.", "source")
         self._by_source = {source: by_source.labels(model, source) for source in ("drafter", "lookup")}
 
-    def observe(self, update: Update, prompt_tokens: int, since: float, is_first: bool) -> None:
-        """`since` is when the request arrived or, after its first update, when it had its last."""
+    def observer(self, prompt_lengths: list[int]) -> Observer:
+        """Give the function that counts the updates of some requests, which arrive now."""
+        arrived, last_updates = time.perf_counter(), dict[int, float]()
+
+        def observe(index: int, update: Update) -> None:
+            self._observe(update, prompt_lengths[index], last_updates.get(index, arrived), index not in last_updates)
+            last_updates[index] = time.perf_counter()
+
+        return observe
+
+    def _observe(self, update: Update, prompt_tokens: int, since: float, is_first: bool) -> None:
         latency = "time_to_first_token_seconds" if is_first else "inter_token_latency_seconds"
         self._histograms[latency].observe(time.perf_counter() - since)
         self._count(generation_tokens=len(update.token_ids), prompt_tokens=prompt_tokens * is_first)

@@ -20,7 +20,7 @@ class Thinking:
 
     @classmethod
     def at(cls, effort: str | None) -> "Thinking":
-        """OpenAI's level also says whether to think."""
+        """Give the setting for one of OpenAI's levels of effort, which also says whether to think."""
         return cls(None if effort is None else effort != "none", effort)
 
     def or_else(self, other: "Thinking") -> "Thinking":
@@ -38,3 +38,5 @@ class Query:
     use: ToolUse = NO_TOOLS
     thinking: Thinking = Thinking()
     continues: bool = False  # whether the last message is the start of the answer
+    truncates: bool = False  # whether the oldest messages are left out of too long a conversation
+    owner: tuple[object, ...] = ()  # its key and its end user, whose prefixes no other may reuse

@@ -1,25 +1,42 @@
 """What a server holds: the engine, its names, defaults and metrics, and the calls in progress."""
 
 import asyncio
+import hashlib
+import json
+import math
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from threading import Event
 
-from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.base.errors import DFlashError, PromptTooLongError, RequestError
 from dflash_trt.base.options import Options
 from dflash_trt.bundle.manifest import Manifest
+from dflash_trt.runtime.async_answers import Answers
 from dflash_trt.runtime.engine import Engine
+from dflash_trt.runtime.generation_config import with_sampling_defaults
 from dflash_trt.runtime.jobs import Job
-from dflash_trt.runtime.sampling_defaults import with_sampling_defaults
-from dflash_trt.serve.answers import Answers
+from dflash_trt.serve.dialects.content import question_in
+from dflash_trt.serve.lanes import Lanes
 from dflash_trt.serve.metrics import Metrics
 from dflash_trt.serve.query import MAX_CHOICES, Query
+from dflash_trt.text.chat.history import split_after_system
+from dflash_trt.text.chat.sight import with_notes
 from dflash_trt.text.chat.tools import Json
+from dflash_trt.text.pictures import pictures_in
+
+MAX_LOGPROB_ENTRIES = 2_000_000  # in a reply, for its prompts and again for its answers
 
 
 class UnavailableError(DFlashError):
     """The server is shutting down, or its engine has failed."""
+
+
+class UnknownModelError(RequestError):
+    """A request names a model that is not served."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +47,7 @@ class Defaults:
 
 
 def default_names(typed: str | Path, manifest: Manifest) -> tuple[str, ...]:
-    """The target's hub id if it has one, and the bundle or model as its folder is named and as it was typed."""
+    """Give the names to serve: any hub id of the target, and the bundle or model by its folder and as typed."""
     source = manifest.target_source
     return tuple(
         dict.fromkeys(
@@ -43,43 +60,105 @@ class Service:
     def __init__(self, engine: Engine, names: Sequence[str], defaults: Defaults) -> None:
         self.engine, self.names, self.defaults = engine, names, defaults
         self.metrics = Metrics(engine, names[0])
+        self.lanes, self.event_lanes, self._grammar_lanes, self._picture_lanes = (Lanes() for _ in range(4))
         self.draining = False
         self.calls: set[Answers] = set()
 
     def warm_up(self) -> None:
-        """The first rounds page the weights in. No client should pay for that."""
+        """Run a few rounds to page the weights in, and ready the grammars' vocabulary, so that no client waits."""
+        with suppress(ValueError):  # a request with a grammar is then told why
+            self.engine.job.grammars.vocabulary()
         for temperature in (0.0, 1.0):
             self.engine.generate([0], Options(max_new_tokens=4, ignore_eos=True, temperature=temperature))
 
-    @property
-    def failure(self) -> Exception | None:
-        return self.engine.failure
-
     def require_available(self) -> None:
-        if self.failure or self.draining:
-            raise UnavailableError("The engine has failed." if self.failure else "The server is shutting down.")
+        if self.engine.failure or self.draining:
+            raise UnavailableError("The engine has failed." if self.engine.failure else "The server is shutting down.")
 
-    def jobs(self, query: Query) -> list[Job]:
-        """`n` for each prompt. Tokenising and compiling a grammar take a while, so this is not for the event loop."""
-        settings = query.settings | {
-            "thinking_token_budget": None if query.thinking.budget == -1 else query.thinking.budget
-        }
-        engine, options = self.engine, Options(**with_sampling_defaults(settings, self.defaults.sampling))
-        if query.n * max(1, len(query.prompts)) > MAX_CHOICES:
-            raise RequestError(f"`n` times the number of prompts must be from 1 to {MAX_CHOICES}.", "n")
-        if query.continues and (options.is_constrained or query.use.needs_grammar):
-            raise RequestError("An answer that is already begun cannot be held to a schema. Leave one out.", "messages")
-        partings: tuple[int, ...] = ()
+    def known_name(self, name: str | None) -> str:
+        if name and name not in self.names:
+            raise UnknownModelError(
+                f"The model {name!r:.80} is not served here. Ask for {self.names[0]!r}, "
+                "or start the server with --served-model-name.",
+                for_log="That model is not served here.",
+            )
+        return name or self.names[0]
+
+    async def jobs(self, query: Query, size: int, is_unwanted: Event) -> list[Job]:
+        """Make `n` jobs for each prompt of a request of that size. Only a new grammar waits for others' grammars."""
+        query = await self.with_checked_pictures(query, size)
+        maker, jobs = self.engine.job, await self.lanes.run(size, partial(self._choices, query))
+        if (grammar := jobs[0].grammar) is None:
+            return jobs
+        lanes = self.lanes if grammar in maker.grammars else self._grammar_lanes
+        return await lanes.run(len(grammar.source), partial(maker.with_constraints, jobs, is_unwanted))
+
+    async def with_checked_pictures(self, query: Query, size: int) -> Query:
+        """Decode a request's new pictures. A faulty one is refused in the question, and elsewhere leaves a note."""
+        if not (pictures := pictures_in(messages := query.messages or [])):
+            return query
+        sight, scope = self.engine.chat.sight, repr((query.owner, query.settings.get("cache_salt")))
+        await self.lanes.run(size, partial(sight.rows_in if query.truncates else self.engine.require_room, messages))
+        for picture in pictures:  # one at a time, so that other clients' come between
+            if picture.size and not picture.fault:
+                await self._picture_lanes.run(math.prod(picture.size), partial(sight.check, picture, scope))
+        if (question := question_in([message["role"] for message in messages])) is not None:
+            sight.require_whole(messages[question : question + 1])
+        return replace(query, messages=list(map(with_notes, messages)))
+
+    def _choices(self, query: Query) -> list[Job]:
+        engine, options = self.engine, self._options(query)
+        branch_points: tuple[int, ...] = ()
         if query.messages is None:
             prompts = [engine.encode(prompt, options) for prompt in query.prompts]
         else:
-            prompts = [self.encode_chat(query)]
-            engine.require_room(prompts[0])
-            partings = engine.partings(prompts[0], query.messages, query.use.tools, self._template_options(query))
-        seeds = [None if options.seed is None else (options.seed + choice) % 2**64 for choice in range(query.n)]
-        seeded = [replace(options, seed=seed) for seed in seeds]
-        jobs = (engine.job(ids, own, query.use, query.continues) for ids in prompts for own in seeded)
-        return [replace(job, partings=partings) for job in jobs]
+            query, prompts = self._fitted(query, options)
+            template = self._template_options(query)
+            branch_points = engine.branch_points(prompts[0], query.messages or [], query.use.tools, template)
+        scored = 0 if options.prompt_logprobs is None else query.n * sum(map(len, prompts))
+        if scored * (1 + (options.prompt_logprobs or 0)) > MAX_LOGPROB_ENTRIES:
+            advice = "Ask for fewer alternatives or choices."
+            raise RequestError(f"The reply would hold over {MAX_LOGPROB_ENTRIES:,} log-probabilities. {advice}", "n")
+        variants = [options]
+        for choice in range(1, query.n):  # the first scores the prompt for them all
+            seed = None if options.seed is None else (options.seed + choice) % 2**64
+            variants.append(replace(options, seed=seed, prompt_logprobs=None))
+        jobs = engine.job.choices(prompts, variants, query.use, query.continues)
+        return [replace(job, branch_points=branch_points) for job in jobs]
+
+    def _options(self, query: Query) -> Options:
+        budget = None if query.thinking.budget == -1 else query.thinking.budget
+        settings = with_sampling_defaults(query.settings | {"thinking_token_budget": budget}, self.defaults.sampling)
+        options, choices = Options(**settings), query.n * max(1, len(query.prompts))
+        if choices > MAX_CHOICES:
+            raise RequestError(f"`n` times the number of prompts must be from 1 to {MAX_CHOICES}.", "n")
+        if query.continues and (options.is_constrained or query.use.needs_grammar):
+            raise RequestError("An answer that is already begun cannot be held to a schema. Leave one out.", "messages")
+        if options.logprobs is not None:
+            most = MAX_LOGPROB_ENTRIES // (choices * (1 + options.logprobs))
+            options = replace(options, max_new_tokens=min(options.max_new_tokens or most, most))
+        if query.owner:
+            scope = json.dumps([query.owner, options.cache_salt])
+            options = replace(options, cache_salt=hashlib.sha256(scope.encode()).hexdigest())
+        return options
+
+    def _fitted(self, query: Query, options: Options) -> tuple[Query, list[list[int]]]:
+        """Give a conversation and its prompt. If it `truncates`, as few of its oldest messages go as leave room."""
+        with suppress(PromptTooLongError) if query.truncates else nullcontext():
+            self.engine.require_room(ids := self.encode_chat(query))
+            return query, [ids]
+        (system, rest), length = split_after_system(query.messages or []), self.engine.max_model_len
+        room = length - min(options.max_new_tokens or length, length // 4)
+
+        def without(count: int) -> Query:
+            return replace(query, messages=system + rest[count:], truncates=False)
+
+        def fits(count: int) -> bool:
+            with suppress(PromptTooLongError):
+                return len(self.encode_chat(without(count))) <= room
+            return False
+
+        return self._fitted(without(bisect_left(range(len(rest) - 1), True, key=fits)), options)
 
     def encode_chat(self, query: Query) -> list[int]:
         chat, messages, template = self.engine.chat, query.messages or [], self._template_options(query)
@@ -89,7 +168,8 @@ class Service:
 
     def _template_options(self, query: Query) -> Json:
         prompter, thinking = self.engine.chat.prompter, query.thinking
-        is_on = False if query.continues or thinking.budget == 0 else thinking.is_on
+        is_past_thinking = query.continues and query.messages and not query.messages[-1].get("reasoning_content")
+        is_on = False if is_past_thinking or thinking.budget == 0 else thinking.is_on
         effort = "none" if is_on is False else thinking.effort  # for a model that cannot stop thinking
         return {
             **self.engine.template_defaults,
@@ -102,9 +182,9 @@ class Service:
 
     @asynccontextmanager
     async def answering(self, jobs: Sequence[Job]) -> AsyncIterator[Answers]:
-        """Leaving the block, for any reason, frees the slots."""
+        """Submit the jobs and yield their answers. Leaving the block, for any reason, frees the slots."""
         self.require_available()
-        answers = Answers(self.engine, self.metrics, jobs)
+        answers = Answers(self.engine, list(jobs), self.metrics.observer([len(job.prompt_ids) for job in jobs]))
         self.calls.add(answers)
         try:
             yield answers

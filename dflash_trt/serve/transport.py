@@ -1,64 +1,16 @@
-"""HTTP itself: bodies, the key and errors."""
+"""Replies in JSON, and errors as the APIs word them."""
 
-import asyncio
-import hmac
 import json
 
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from dflash_trt.base.errors import BusyError, DFlashError, PromptTooLongError, RequestError
-from dflash_trt.base.files import parse_json
-from dflash_trt.serve.service import Service, UnavailableError
+from dflash_trt.base.errors import BusyError, PromptTooLongError, RequestError
+from dflash_trt.serve.service import UnavailableError, UnknownModelError
 from dflash_trt.text.chat.tools import Json
 
-MAX_BODY_BYTES = 4 << 20
-PROBES = ("/health", "/metrics")  # which need no key, and are not logged
-_STATUSES = {RequestError: 400, PromptTooLongError: 400, BusyError: 429, UnavailableError: 503}
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-
-
-def require_key(request: Request, key: str) -> None:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    offered = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    if not any(hmac.compare_digest(own.encode("latin-1"), key.encode()) for own in offered):
-        advice = "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-
-
-async def read_body(request: Request, service: Service) -> bytes:
-    """A slow upload is not waited for once the server is shutting down."""
-    service.require_available()
-    reading = asyncio.ensure_future(_whole_body(request))
-    try:
-        while not (await asyncio.wait([reading], timeout=0.1))[0]:
-            service.require_available()
-        return reading.result()
-    finally:
-        reading.cancel()
-
-
-async def _whole_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("The body was cut off.") from None
-    return bytes(body)
-
-
-def parse_body(body: bytes) -> object:
-    try:
-        return parse_json(body, "The body")
-    except DFlashError as error:
-        raise RequestError(str(error)) from None
+_STATUSES = {RequestError: 400, PromptTooLongError: 400, UnknownModelError: 404, BusyError: 429, UnavailableError: 503}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -81,8 +33,12 @@ def described(error: Exception) -> Json:
 
 
 def note_refusal(request: Request, error: Exception) -> None:
-    """For the log, which must not quote a prompt."""
-    request.state.refusal = status_of(error), getattr(error, "unquoted", None) or described(error)["message"]
+    """Keep an error's status and reason for the log, which must quote nothing that a client has sent."""
+    if isinstance(error, RequestError):
+        reason = error.for_log
+    else:
+        reason = "The request has failed." if status_of(error) == 500 else described(error)["message"]
+    request.state.refusal = status_of(error), reason
 
 
 def error_response(request: Request, error: Exception) -> Response:

@@ -217,7 +217,7 @@ def test_what_codex_and_claude_code_add(server):
 
 @pytest.mark.parametrize("path", DIALECTS)
 def test_ten_turns_come_from_the_cache(server, path):
-    history, earlier, cached, previous = [{"role": "user", "content": f"{path} {say(CALLS)}"}], 0, 0, 0
+    history, previous = [{"role": "user", "content": f"{path} {say(CALLS)}"}], 0
     for _ in range(10):
         reply = post(server, path, body_for(path, history, tools=TOOLS[path]))
         usage, result = reply["usage"], say(CALLS[: len(CALLS) // 2])
@@ -235,8 +235,8 @@ def test_ten_turns_come_from_the_cache(server, path):
             results = [{"type": "tool_result", "tool_use_id": c["id"], "content": result} for c in reply["content"]]
             history += [{"role": "assistant", "content": reply["content"]}, {"role": "user", "content": results}]
             hits, total = usage["cache_read_input_tokens"], sum(usage.values())
-        earlier, cached, previous = earlier + previous, cached + min(hits, previous), total
-    assert cached > 0.99 * earlier > 0
+        assert hits >= (previous - 1) // 32 * 32
+        previous = total
 
 
 @pytest.mark.parametrize(("path", "kind"), [(MESSAGES, "memory_20250818"), (RESPONSES, "apply_patch")])
@@ -342,7 +342,7 @@ def test_a_salt_keeps_prefixes_apart(server, path):
         body = body_for(path, [{"role": "user", "content": "salted " * 20}], max_tokens=1, cache_salt=salt)
         return int(re.search(r'"(?:cached|cache_read_input)_tokens": (\d+)', json.dumps(post(server, path, body)))[1])
 
-    assert (cached(f"a{path}"), cached(f"b{path}")) == (0, 0) and cached(f"a{path}") > 140
+    assert (cached(f"a{path}"), cached(f"b{path}")) == (0, 0) and cached(f"a{path}") >= 128
 
 
 def test_what_llama_cpps_clients_send(server):
@@ -526,3 +526,67 @@ def test_1000_hostile_requests_leave_the_server_up_and_ordinary_answers_unchange
         alone = list(map(ordinary, range(18)))
         assert all(pool.map(hostile, range(1000)))
         assert server.fetch("/health")[0] == 200 and "Traceback" not in server.log.read_text()
+
+
+def events_of(server, path, body):
+    lines = server.fetch(path, body | {"stream": True}, KEY)[1].splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def test_a_streams_first_event_knows_the_cached_tokens(server):
+    body = {"messages": [{"role": "user", "content": "twice " * 20 + RESULT}]}
+    post(server, MESSAGES, body)
+    start, *_, delta, _ = events_of(server, MESSAGES, body)
+    for name in ("input_tokens", "cache_read_input_tokens"):
+        assert start["message"]["usage"][name] == delta["usage"][name] > 0
+    chunks = events_of(server, CHAT, body | {"stream_options": {"continuous_usage_stats": True}})
+    assert len({chunk["usage"]["prompt_tokens_details"]["cached_tokens"] for chunk in chunks} - {0}) == 1
+    assert chunks[0]["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+def test_chat_counts_reasoning_tokens_as_responses_does(server):
+    counted = post(server, RESPONSES, {"input": [QUESTION]})["usage"]["output_tokens_details"]
+    streamed = events_of(server, CHAT, {"messages": [QUESTION], "stream_options": {"include_usage": True}})[-1]
+    for reply in (post(server, CHAT, {"messages": [QUESTION]}), streamed):
+        assert reply["usage"]["completion_tokens_details"] == counted != {"reasoning_tokens": 0}
+
+
+@pytest.mark.parametrize("top", [0, 2])
+def test_responses_give_the_log_probabilities_of_the_text_alone(server, top):
+    call = {"model": "tiny", "input": say("<think>think</think>think é"), "top_logprobs": top}
+    with server.client.responses.stream(**call, include=["message.output_text.logprobs"]) as events:
+        streamed = [entry for event in events if event.type == "response.output_text.delta" for entry in event.logprobs]
+        (part,) = events.get_final_response().output[1].content
+    assert bytes(byte for entry in part.logprobs for byte in entry.bytes).decode() == part.text == "think é"
+    assert [entry.logprob for entry in streamed] == [entry.logprob for entry in part.logprobs]
+    assert {len(entry.top_logprobs) for entry in part.logprobs} == {top}
+
+
+def test_responses_truncate_when_asked_and_mark_a_message_that_is_cut_off(server):
+    history = [{"role": role, "content": "x" * 900} for role in ("user", "assistant") * 6]
+    body = {"input": [*history, {"role": "user", "content": RESULT}], "instructions": "Go.", "max_output_tokens": 4}
+    assert server.fetch(RESPONSES, body, KEY)[0] == 400
+    reply = post(server, RESPONSES, body | {"truncation": "auto"})
+    assert 8192 - 1000 < reply["usage"]["input_tokens"] < 8192
+    assert [(item["status"], item["content"][0]["text"]) for item in reply["output"]] == [("incomplete", "It r")]
+
+
+def test_a_long_argument_of_a_past_call_is_not_taken_for_a_sound(server):
+    call = {"type": "tool_use", "id": "a", "name": "speak", "input": {"format": "mp3", "text": "word " * 4000}}
+    history = [QUESTION, {"role": "assistant", "content": [call]}, QUESTION]
+    assert post(server, f"{MESSAGES}/count_tokens", {"messages": history})["input_tokens"] > 4000
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_screenshots_in_a_history_are_taken(server, path):
+    data = "QUJD" * (3 << 20)
+    url = {"url": f"data:image/png;base64,{data}"}
+    part = {
+        CHAT: {"type": "image_url", "image_url": url},
+        RESPONSES: {"type": "input_image", "image_url": url["url"]},
+        MESSAGES: {"type": "image", "source": IMAGE["source"] | {"data": data}},
+    }[path]
+    history = [{"role": "user", "content": [part, part]}, {"role": "assistant", "content": "So?"}, QUESTION]
+    post(server, path, body_for(path, history, max_tokens=1))
+    status, text = server.fetch(path, body_for(path, [{"role": "user", "content": data}]), KEY)
+    assert status == 413 and "text is over the limit of 8 MiB" in text

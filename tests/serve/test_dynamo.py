@@ -3,12 +3,9 @@
 `make test-dynamo` installs Dynamo in a venv of its own and names its Python in DYNAMO_PYTHON.
 """
 
-import fcntl
 import json
 import os
 import random
-import socket
-import struct
 import subprocess
 import sys
 import time
@@ -18,6 +15,7 @@ from itertools import count
 import psutil
 import pytest
 
+from tests.support.namespace import UNSHARE, bring_up_loopback
 from tests.support.pairs import ROOT, recorded
 from tests.support.serving import Server, serving, wait_until
 
@@ -27,15 +25,10 @@ SEEDS = count()
 
 @pytest.mark.skipif("DYNAMO_PYTHON" not in os.environ, reason="run `make test-dynamo`")
 def test_two_workers_behind_the_frontend(exported):
-    command = ["unshare", "--net", "--map-root-user", sys.executable, "-m", "tests.serve.test_dynamo", exported()]
+    command = [*UNSHARE, sys.executable, "-m", "tests.serve.test_dynamo", exported()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0 and done.stdout.endswith("scenario passed\n"), done.stdout[-3000:] + done.stderr[-6000:]
-
-
-def bring_up_loopback():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "not in a namespace of its own"
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0x49))  # SIOCSIFFLAGS: up, loopback, running
+    assert "private(" not in done.stderr
 
 
 def answers(server):
@@ -55,7 +48,7 @@ def share_of_later_turns_that_come_back(front):
         earlier = len(prompt := conversations[number])
         prompt += rng.choices(range(256), k=20 if earlier else 200)
         usage = front.client.completions.create(model="tiny", prompt=prompt, max_tokens=2, temperature=0).usage
-        found += [usage.prompt_tokens_details.cached_tokens >= earlier] * bool(earlier)
+        found += [usage.prompt_tokens_details.cached_tokens >= earlier // 32 * 32] * bool(earlier)
         time.sleep(0.1)  # for the events to reach the router
     return sum(found) / len(found)
 
@@ -110,6 +103,15 @@ def scenario(bundle, launcher):
     tool = {"type": "function", "function": {"name": "count", "parameters": schema}}
     (call,) = chat(**asked, tools=[tool], tool_choice=tool).choices[0].message.tool_calls
     assert json.loads(typed.choices[0].message.content) == json.loads(call.function.arguments) == {"a": 1}
+
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    shown, answered = {"role": "user", "content": [picture]}, {"role": "assistant", "content": "So?"}
+    for fields, words in (({"messages": [shown]}, "A picture"), ({"allowed_token_ids": [1]}, "`allowed_token_ids`")):
+        status, text = front.fetch("/v1/chat/completions", asked | fields)
+        assert status == 400 and words in text
+    chat(model="tiny", messages=[shown, answered, *asked["messages"]], max_tokens=1)
+    status, text = front.fetch("/v1/chat/completions", asked | {"guided_regex": "private("})
+    assert status == 400 and "cannot be enforced" in text and "private" not in text
 
     stopped, last = worker_processes
     stopped.terminate()

@@ -1,15 +1,21 @@
 """Several ranks as real processes: a mixed load, and what becomes of them when one is lost."""
 
+import gc
 import json
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from dflash_trt import Options, load
+from dflash_trt.backends.ranks.group import TensorParallelGroup
+from dflash_trt.bundle.manifest import Bundle
+from dflash_trt.bundle.shards import sharded
 from tests.support.effort import examples
-from tests.support.pairs import recorded
+from tests.support.pairs import models_of, recorded
 from tests.support.serving import serving, wait_until
 
 FLAGS = ("--tensor-parallel-size", 2, "--speculation", "tree", "--max-num-seqs", 3)
@@ -30,8 +36,8 @@ def test_a_mixed_load_and_then_a_drain(exported):
         assert json.loads(server.fetch("/v1/completions", call)[1])["choices"][0]["text"] == expected.text
 
     with serving(exported(), *FLAGS) as server, load(exported(), speculation="off") as alone:
-        (follower,) = (first := psutil.Process(server.process.pid)).children()
-        addresses = {own.laddr.ip for process in (first, follower) for own in process.net_connections()}
+        (worker,) = (first := psutil.Process(server.process.pid)).children()
+        addresses = {own.laddr.ip for process in (first, worker) for own in process.net_connections()}
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(ask, range(examples(30))))
         server.wait_for_load(0)
@@ -39,27 +45,65 @@ def test_a_mixed_load_and_then_a_drain(exported):
         server.wait_for_load(1)
         server.process.terminate()
         assert json.loads(last.getresponse().read())["usage"]["completion_tokens"] == 200
-        assert (server.process.wait(30), has_gone(follower), addresses) == (0, True, {"127.0.0.1"})
+        assert (server.process.wait(30), has_gone(worker), addresses) == (0, True, {"127.0.0.1"})
 
 
 @pytest.mark.parametrize(("blow", "reason"), [(signal.SIGKILL, "has ended"), (signal.SIGSTOP, "has not answered")])
 @pytest.mark.exhaustive(but=["9-has ended"])
 def test_when_a_rank_is_lost_every_client_is_told_and_all_end(exported, blow, reason):
     with serving(exported(), *FLAGS) as server:
-        (follower,) = psutil.Process(server.process.pid).children()
+        (worker,) = psutil.Process(server.process.pid).children()
         waiting = [server.send("/v1/completions", ENDLESS) for _ in range(5)]
         server.wait_for_load(3, 2)
-        follower.send_signal(blow)
+        worker.send_signal(blow)
         for response in (connection.getresponse() for connection in waiting):
             assert response.status == 500 and f"Rank 1 {reason}" in response.read().decode()
-        assert server.process.wait(30) == 1 and has_gone(follower) and "Traceback" not in server.log.read_text()
+        assert server.process.wait(30) == 1 and has_gone(worker) and "Traceback" not in server.log.read_text()
 
 
-def test_killing_the_first_rank_leaves_no_orphan(exported):
+def test_closing_ends_the_graphs_then_the_group_and_then_its_store(exported, monkeypatch):
+    """A thread of gloo's that is left at the exit aborts the process, and NCCL stalls on a store that has gone."""
+
+    def gloo_threads():
+        return [path for path in Path("/proc/self/task").glob("*/comm") if "gloo" in path.read_text()]
+
+    def abort(group):
+        seen.append((len(backend.runner._kept), (store / "store").exists()))
+
+    gc.collect()
+    before, seen = gloo_threads(), []
+    backend = models_of(sharded(Bundle.open(exported()), 2), "torch").backend
+    store = Path(psutil.Process().children()[-1].cmdline()[-1])
+    assert len(gloo_threads()) > len(before)
+    backend.runner._kept.append("a graph")
+    monkeypatch.setattr(TensorParallelGroup, "abort", abort)
+    backend.close()
+    assert seen == [(0, True)] and not store.exists() and set(gloo_threads()) <= set(before)
+
+
+def test_ranks_that_have_met_take_no_stray_connection(exported):
+    def ports_of(process):
+        return {own.laddr for own in process.net_connections() if own.status == psutil.CONN_LISTEN}
+
+    before = ports_of(first := psutil.Process())
+    with load(exported(), tensor_parallel_size=2, speculation="off") as engine:
+        ports = (ports_of(first) - before) | ports_of(first.children()[-1])
+        assert len(ports) == 2
+        for address in ports:
+            with pytest.raises(TimeoutError):
+                socket.create_connection(address, timeout=0.2).close()
+        row = recorded("qwen3")[0]
+        answer = engine.generate(row["prompt_ids"], Options(max_new_tokens=4, raw=True))
+        assert list(answer.token_ids) == row["token_ids"][:4]
+
+
+def test_killing_the_first_rank_leaves_no_orphan_and_no_file(exported):
     with serving(exported(), *FLAGS) as server:
-        (follower,) = psutil.Process(server.process.pid).children()
+        (worker,) = psutil.Process(server.process.pid).children()
+        store = Path(worker.cmdline()[-1])
         connection = server.send("/v1/completions", ENDLESS)
         server.wait_for_load(1)
         server.process.kill()
-        wait_until(lambda: has_gone(follower), 10)
+        wait_until(lambda: has_gone(worker), 10)
         connection.close()
+        assert not store.exists()

@@ -115,7 +115,7 @@ def test_a_second_turn_is_served_from_the_cache(server):
     second = server.client.chat.completions.create(
         model="tiny", messages=[*messages, {"role": "assistant", "content": "No"}, *HI], max_tokens=4
     )
-    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens // 32 * 32 > 0
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_neutral_values_bad_bodies_and_other_routes(server):
     history = [*HI, {"role": "assistant", "content": None}, {"role": "assistant", "content": [{"refusal": "No"}]}, *HI]
     assert server.fetch(CHAT, {"messages": history, "max_tokens": 1} | neutral)[0] == 200
     assert [server.fetch(CHAT, body)[0] for body in (b"{", b"[]", b"\xff", b"[" * 99_999)] == [400] * 4
-    assert server.fetch(CHAT, b"", {"content-length": str(5 << 20)})[0] == 413
+    assert server.fetch(CHAT, b"", {"content-length": str((64 << 20) + 1)})[0] == 413
     assert server.fetch("/health") == (200, "") and "error" in json.loads(server.fetch("/v1/nothing")[1])
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("tiny").id] == ["tiny"]
 
@@ -176,6 +176,8 @@ def test_past_reasoning_reaches_the_template_under_either_name(name, content):
 def test_a_prompt_is_echoed_and_scored_as_lm_eval_asks(server, alone):
     ids = json.loads(server.fetch("/tokenize", {"prompt": "Hi there", "add_special_tokens": False})[1])["tokens"]
     assert json.loads(server.fetch("/detokenize", {"tokens": ids})[1]) == {"prompt": "Hi there"}
+    status, text = server.fetch("/detokenize", {"tokens": ids * 20_000})
+    assert status == 400 and "in parts" in text
     assert json.loads(server.fetch("/tokenizer_info")[1])["eos_token"] == "<|im_end|>"
     expected = alone(ids, Options(max_new_tokens=1, prompt_logprobs=0, logprobs=0))
     values = [entry.logprob for entry in expected.prompt_logprobs + expected.logprobs]

@@ -17,6 +17,8 @@ class Block:
     call: ToolCall | None
     text: str = ""  # of a call, its arguments
     id: str = field(default_factory=lambda: new_id(""))
+    logprobs: list[object] = field(default_factory=list)
+    is_cut_off: bool = False  # by the limit on tokens
 
 
 class BlockReply(Reply):
@@ -39,13 +41,16 @@ class BlockReply(Reply):
         if ending and not (parts or self.blocks):  # clients expect some block, even for an empty answer
             parts = [Text("content", "")]
         events = [event for part in parts for event in self._take(part)]
-        return events + self.closed(self.blocks[-1]) if ending else events
+        if not ending:
+            return events
+        self.blocks[-1].is_cut_off = ending == "length" and not self.blocks[-1].call
+        return events + self.closed(self.blocks[-1])
 
     def _take(self, part: Part) -> list[Json]:
         call, events = part if isinstance(part, ToolCall) else None, []
         kind, text = (part.kind, part.text) if isinstance(part, Text) else ("call", part.arguments_text)
-        if call and (own := custom_input(call, self.exchange.query.use)) is not None:
-            kind, text = "custom", own
+        if call and (tool_input := custom_input(call, self.exchange.query.use)) is not None:
+            kind, text = "custom", tool_input
         if call or not self.blocks or self.blocks[-1].kind != kind:
             events += self.closed(self.blocks[-1]) if self.blocks else []
             self.blocks.append(Block(len(self.blocks), kind, call))

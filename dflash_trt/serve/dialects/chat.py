@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -11,13 +11,12 @@ from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects import logprobs
 from dflash_trt.serve.dialects.base import Exchange, Reply, TokenLimit
 from dflash_trt.serve.dialects.choices import Alternatives, ChoicesCall, ChoicesReply
+from dflash_trt.serve.dialects.content import content_of, require_readable_question, text_of
 from dflash_trt.serve.dialects.conversation import (
     MAX_MESSAGES,
     Effort,
     ThinkingSwitch,
     listed,
-    require_only_text,
-    text_of,
 )
 from dflash_trt.serve.query import Query, Thinking
 from dflash_trt.text.chat.history import past_call
@@ -46,12 +45,18 @@ class _PastCall(Foreign):
 class _Message(Foreign):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None
+    refusal: Any = None
+    audio: Any = None
     name: str | None = None
     reasoning: Any = None
     reasoning_content: Any = None
     tool_calls: Annotated[list[_PastCall], listed(MAX_TOOLS)] = Field(default_factory=list)
     tool_call_id: str | None = None
     function_call: _Called | None = None  # the older form of a call, whose result has the role `function`
+
+    @property
+    def template_role(self) -> str:
+        return {"developer": "system", "function": "tool"}.get(self.role, self.role)
 
     def for_template(self) -> Message:
         calls = [*self.tool_calls, *([_PastCall(function=self.function_call)] if self.function_call else [])]
@@ -61,8 +66,11 @@ class _Message(Foreign):
             "tool_calls": [call.for_template() for call in calls],
             "tool_call_id": self.tool_call_id,
         }
-        role = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        return {"role": role, "content": text_of(self.content), **{k: v for k, v in optional.items() if v}}
+        return {
+            "role": self.template_role,
+            **content_of(self.content, self.refusal, self.audio and {"type": "audio"}),
+            **{k: v for k, v in optional.items() if v},
+        }
 
 
 class _Tool(Foreign):
@@ -118,8 +126,7 @@ class ChatCall(ChoicesCall):
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if self.continue_final_message:  # vLLM wants this turned off with it
             (self.model_extra or {}).pop("add_generation_prompt", None)
-        if self.messages[-1].role == "user" and [own.role for own in self.messages[-2:-1]] != ["tool"]:
-            require_only_text(self.messages[-1].content, "messages")
+        require_readable_question([(message.template_role, message.content) for message in self.messages], "messages")
         thinking = Thinking(self.enable_thinking, budget=self.thinking_token_budget)
         for other in (self.thinking.thinking(), Thinking.at(self.reasoning_effort), self.reasoning.thinking()):
             thinking = thinking.or_else(other)
@@ -152,10 +159,11 @@ class ChatCall(ChoicesCall):
 
 class _ChatReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    nothing: ClassVar[Json] = {"delta": {}}
 
     def __init__(self, exchange: Exchange, call: ChatCall) -> None:
         super().__init__(exchange, call)
-        self._calls = [0] * len(exchange.jobs)
+        self._calls = [0] * exchange.choices
 
     def opening(self) -> list[Json]:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -186,7 +194,7 @@ class _ChatReply(ChoicesReply):
         return super().whole() | self.scored_prompt(0)
 
     def _delta(self, index: int, update: Update) -> Json:
-        """A call is sent whole, since its arguments have their types only once it is complete."""
+        """Give an update's delta. A call is sent whole, since its arguments have their types only once complete."""
         calls = []
         for call in update.tool_calls:
             body = {"type": "function", "function": {"name": call.name, "arguments": call.arguments_text}}
@@ -199,5 +207,5 @@ class _ChatReply(ChoicesReply):
 
 
 def _texts(reasoning: str | None, content: str) -> Json:
-    """Clients differ in which of the two names they read the reasoning under."""
+    """Give a message's text fields, with the reasoning under both names, since clients differ in which they read."""
     return {"content": content, "reasoning": reasoning, "reasoning_content": reasoning}

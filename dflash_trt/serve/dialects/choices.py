@@ -1,9 +1,9 @@
 """What /v1/chat/completions and /v1/completions share: vLLM's fields, and a reply that is a list of choices."""
 
-import json
 import re
 from abc import abstractmethod
 from collections import Counter
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
@@ -13,15 +13,11 @@ from dflash_trt.base.files import parse_json
 from dflash_trt.base.options import MAX_LISTED_TOKENS, MAX_LOGPROBS
 from dflash_trt.base.validation import Foreign, expecting
 from dflash_trt.runtime.answer import Update
-from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
+from dflash_trt.serve.dialects.base import SAMPLING, Call, Exchange, Reply, TokenLimit, new_id, to_json
 from dflash_trt.serve.dialects.conversation import AnswerFormat, listed
 from dflash_trt.serve.dialects.logprobs import by_token_id
 from dflash_trt.text.chat.tools import Json
 
-# These go to Options under the same names, and are checked there.
-_SAMPLING = {
-    "temperature", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty", "repetition_penalty",
-}  # fmt: skip
 # These label a request or give a hint, and any answer honours them.
 _LABELS = {
     "user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "request_id", "store",
@@ -79,7 +75,7 @@ class StructuredOutputs(Foreign):
 
 
 class ChoicesCall(Call):
-    """A field that cannot be honoured is refused by name."""
+    """A request for a list of choices. A field that cannot be honoured is refused by name."""
 
     adds_special_tokens: ClassVar[bool]
 
@@ -102,11 +98,12 @@ class ChoicesCall(Call):
         neutral = _NEUTRAL | {"add_special_tokens": [self.adds_special_tokens]}
         for name, value in (self.model_extra or {}).items():
             is_a_label = name in _LABELS or _NAMED_AS_A_LABEL.fullmatch(name[:60])
-            if not (is_a_label or name in _SAMPLING or value in neutral.get(name, [])):
-                raise RequestError(f"`{name:.60}` is not supported with this value. Leave it out.", name[:60])
+            if not (is_a_label or name in SAMPLING or value in neutral.get(name, [])):
+                message = f"`{name:.60}` is not supported with this value. Leave it out."
+                raise RequestError(message, name[:60], for_log="A field is not supported.")
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("`prompt_logprobs` cannot be streamed. Leave out `stream`.", "prompt_logprobs")
-        names = _SAMPLING | {"min_tokens", "top_k", "ignore_eos", "stop_token_ids", "prompt_logprobs"}
+        names = SAMPLING | {"min_tokens", "top_k", "ignore_eos", "stop_token_ids", "prompt_logprobs"}
         settings = {name: getattr(self, name, None) for name in names} | self.structured_outputs.settings()
         settings["cache_salt"] = self.cache_salt if self.cache_prompt else new_id("")
         if settings["repetition_penalty"] is None:
@@ -122,23 +119,28 @@ class ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
+    nothing: ClassVar[Json]  # as a chunk's choice says it
 
     def __init__(self, exchange: Exchange, call: ChoicesCall) -> None:
         super().__init__(exchange)
         self._call = call
         self._head = {"id": new_id(self.id_prefix), "created": exchange.created, "model": exchange.model}
-        self._pieces: list[list[Json]] = [[] for _ in exchange.jobs]
+        self._pieces: list[list[Json]] = [[] for _ in range(exchange.choices)]
 
     @abstractmethod
     def piece(self, index: int, update: Update) -> Json | None:
-        """A chunk's choice, without its index. None if there is nothing to say yet."""
+        """Give a chunk's choice without its index, or None if there is nothing to say yet."""
 
     @abstractmethod
     def joined(self, pieces: list[Json]) -> Json:
-        """The text or message of a whole choice."""
+        """Join the pieces into the text or message of a whole choice."""
 
     def opening(self) -> list[Json]:
         return []
+
+    def sign_of_life(self) -> Json:
+        unfinished = (index for index in range(len(self._pieces)) if index not in self.exchange.results)
+        return self.chunk([{"index": next(unfinished, 0), **self.nothing, "logprobs": None, "finish_reason": None}])
 
     def add(self, index: int, update: Update) -> list[Json]:
         if (piece := self.piece(index, update)) is None:
@@ -160,7 +162,7 @@ class ChoicesReply(Reply):
         return {**self._head, "object": self.whole_kind, "choices": choices, **self._totals()}
 
     def as_text(self, events: list[Json], is_last: bool = False) -> str:
-        return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * is_last
+        return "".join(f"data: {to_json(event)}\n\n" for event in events) + "data: [DONE]\n\n" * is_last
 
     def chunk(self, choices: list[Json]) -> Json:
         chunk, wanted = {**self._head, "object": self.chunk_kind, "choices": choices}, self._call.stream_options
@@ -171,9 +173,9 @@ class ChoicesReply(Reply):
     def scored_prompt(self, index: int) -> Json:
         if (top := self._call.prompt_logprobs) is None:
             return {}
-        result, tokenizer = self.exchange.results[index], self.exchange.chat.tokenizer
+        result, tokenizer = self.exchange.results[self.exchange.first_choice(index)], self.exchange.chat.tokenizer
         scored = zip(result.prompt_ids[1:], result.prompt_logprobs, strict=True)
-        return {"prompt_logprobs": [None, *(by_token_id(tokenizer, token, entry, top) for token, entry in scored)]}
+        return {"prompt_logprobs": [None, *(partial(by_token_id, tokenizer, *pair, top) for pair in scored)]}
 
     def _usage(self) -> Json:
         exchange = self.exchange
@@ -183,10 +185,11 @@ class ChoicesReply(Reply):
             "completion_tokens": new_tokens,
             "total_tokens": exchange.prompt_tokens + new_tokens,
             "prompt_tokens_details": {"cached_tokens": exchange.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": exchange.reasoning_tokens},
         }
 
     def _totals(self) -> Json:
-        """Usage, and the speculation figures in the form that aiperf reads."""
+        """Give the usage, and the speculation figures in the form that aiperf reads."""
         if not self.exchange.rounds:
             return {"usage": self._usage()}
         drafted, accepted = zip(*self.exchange.rounds, strict=True)

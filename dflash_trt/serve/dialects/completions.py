@@ -1,7 +1,7 @@
 """/v1/completions."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -52,11 +52,12 @@ class CompletionCall(ChoicesCall):
 
 class _CompletionReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    nothing: ClassVar[Json] = {"text": ""}
     _call: CompletionCall
 
     def __init__(self, exchange: Exchange, call: CompletionCall) -> None:
         super().__init__(exchange, call)
-        self._logprobs = [ForCompletion(exchange.chat.tokenizer) for _ in exchange.jobs]
+        self._logprobs = [ForCompletion(exchange.chat.tokenizer) for _ in range(exchange.choices)]
 
     def piece(self, index: int, update: Update) -> Json | None:
         if self._call.echo:
@@ -74,7 +75,7 @@ class _CompletionReply(ChoicesReply):
         return {"text": "".join(piece["text"] for piece in pieces)}
 
     def _with_its_prompt(self, index: int, update: Update) -> Json | None:
-        """In one piece, since the prompt's log-probabilities come with the result."""
+        """Give the prompt and its answer in one piece, since the prompt's log-probabilities come with the result."""
         if (result := update.result) is None:
             return None
         if self._call.max_tokens == 0:
@@ -83,6 +84,8 @@ class _CompletionReply(ChoicesReply):
         if not isinstance(prompt, str):
             prompt = self.exchange.chat.tokenizer.decode(result.prompt_ids, skip_special=False)
         if (top := self._call.logprobs) is not None:
-            scored = [TokenLogprobs(entry.logprob, entry.top[:top]) for entry in result.prompt_logprobs]
+            scored = self.exchange.results[self.exchange.first_choice(index)].prompt_logprobs
+            if (self._call.prompt_logprobs or 0) > top:
+                scored = [TokenLogprobs(entry.logprob, entry.top[:top]) for entry in scored]
             logprobs = self._logprobs[index](result.prompt_ids + result.token_ids, [None, *scored, *result.logprobs])
         return {"text": prompt + result.text, "logprobs": logprobs, "finish_reason": result.finish_reason}

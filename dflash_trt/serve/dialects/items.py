@@ -4,14 +4,15 @@ from typing import Annotated, Any, Literal
 
 from dflash_trt.base.errors import RequestError
 from dflash_trt.base.validation import Foreign, checked_request
-from dflash_trt.serve.dialects.conversation import MAX_MESSAGES, listed, require_only_text, text_of
+from dflash_trt.serve.dialects.content import as_json, content_of, require_readable_question, text_of
+from dflash_trt.serve.dialects.conversation import MAX_MESSAGES, listed
 from dflash_trt.text.chat.history import past_call
 from dflash_trt.text.chat.tools import Json
 from dflash_trt.text.prompts import Message
 
 
 class Item(Foreign):
-    """A session that began at another provider holds the calls of its tools too, under types of their own."""
+    """An item of `input`. A session begun at another provider holds its tools' calls too, under their own types."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
@@ -35,6 +36,26 @@ class Item(Foreign):
     def is_a_result(self) -> bool:
         return self.type.endswith("_output")
 
+    @property
+    def template_role(self) -> str:
+        """The role of its message. What a provider's own tools did is the assistant's, and its notices the system's."""
+        if self.type == "message":
+            return "system" if self.role == "developer" else self.role
+        if self.is_a_result:
+            return "tool"
+        return "assistant" if self.type == "reasoning" or self.type.endswith("_call") else "system"
+
+    def text(self) -> str:
+        if self.type == "message":
+            return text_of(self.content)
+        return as_json(self.model_dump(exclude_unset=True, exclude={"id", "call_id"}))
+
+    def text_and_pictures(self) -> Message:
+        if self.is_a_result and self.output is not None:
+            has_failed = (self.model_extra or {}).get("status") == "failed"
+            return content_of(self.output, prefix="Error: " if has_failed else "")
+        return content_of(self.content if self.type == "message" else self.text())
+
     def as_call(self) -> Json:
         others = self.model_extra or {}
         arguments = others.get("action", others.get("operation", self.arguments))
@@ -50,28 +71,24 @@ def items_of(given: object) -> list[Item]:
     items = checked_request(_Input, {"input": [{"content": given}] if isinstance(given, str) else given}).input
     if any(item.type == "item_reference" for item in items):
         raise RequestError("Nothing is stored, so `input` cannot refer to an item. Send the item itself.", "input")
-    last = items[-1]
-    if (last.type, last.role) == ("message", "user") and not any(item.is_a_result for item in items[-2:]):
-        require_only_text(last.content, "input")
+    for kind in (item.type for item in items if item.type in ("configuration_update", "compaction_trigger")):
+        raise RequestError(f"An item of type `{kind}` is not supported. Leave it out.", "input")
+    turns = [(item.template_role, item.content) for item in items if item.type != "additional_tools"]
+    require_readable_question(turns, "input")
     return items
 
 
 def as_messages(items: list[Item]) -> list[Message]:
-    """Items that only their provider can read, such as a web search, are left out."""
     messages: list[Message] = []
     for item in items:
-        if item.is_a_call or item.type == "reasoning" or (item.type, item.role) == ("message", "assistant"):
+        if (role := item.template_role) == "assistant":
             # One turn of the model comes as several items, of which its reasoning is the first.
             if not messages or messages[-1]["role"] != "assistant" or item.type == "reasoning":
                 messages.append({"role": "assistant", "content": ""})
             _add_to_turn(messages[-1], item)
-        elif item.is_a_result:
-            result = text_of(item.tools if item.output is None else item.output)
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
-        elif item.type == "message":
-            messages.append(
-                {"role": "system" if item.role == "developer" else item.role, "content": text_of(item.content)}
-            )
+        elif item.type != "additional_tools":
+            answered = {"tool_call_id": item.call_id} if role == "tool" else {}
+            messages.append({"role": role, **item.text_and_pictures(), **answered})
     if not messages:
         raise RequestError("`input` holds no message. Add one.", "input")
     return messages
@@ -83,7 +100,7 @@ def _add_to_turn(turn: Message, item: Item) -> None:
     elif item.is_a_call:
         turn.setdefault("tool_calls", []).append(item.as_call())
     else:
-        turn["content"] += text_of(item.content)
+        turn["content"] += item.text()
 
 
 def prefix_of(namespace: str) -> str:

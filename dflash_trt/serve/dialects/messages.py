@@ -10,14 +10,13 @@ from dflash_trt.base.options import MAX_TOOLS
 from dflash_trt.base.validation import Foreign
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
 from dflash_trt.serve.dialects.blocks import Block, BlockReply
+from dflash_trt.serve.dialects.content import as_json, content_of, require_readable_question
 from dflash_trt.serve.dialects.conversation import (
     MAX_MESSAGES,
     AnswerFormat,
     Effort,
     ThinkingSwitch,
     listed,
-    require_only_text,
-    text_of,
 )
 from dflash_trt.serve.query import Query, Thinking
 from dflash_trt.text.chat.history import past_call
@@ -26,9 +25,9 @@ from dflash_trt.text.chat.tools import Json, Tool, ToolUse
 from dflash_trt.text.prompts import Message
 
 # Clients add fields with every release, so unknown ones are ignored. These would change the answer.
-_UNSUPPORTED = ("mcp_servers", "container")
+_UNSUPPORTED = ("mcp_servers", "container", "compaction", "thread", "resumption")
 # The client runs these tools, but only Anthropic's own models know their parameters.
-_UNDESCRIBED_TOOLS = ("bash_", "text_editor_", "memory_", "computer_")
+_UNDESCRIBED_TOOLS = ("bash_", "text_editor_", "memory_", "computer_", "browser_")
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "content": ("text_delta", "text"),
@@ -45,6 +44,11 @@ class _Block(Foreign):
     tool_use_id: str = ""
     content: Any = None
 
+    def result(self) -> Message:
+        others = self.model_extra or {}
+        has_failed = others.get("is_error") or others.get("status") == "failed"
+        return content_of(self.content, prefix="Error: " if has_failed else "")
+
 
 def _as_blocks(content: object) -> object:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -54,18 +58,18 @@ _Blocks = Annotated[list[_Block], listed(MAX_MESSAGES), BeforeValidator(_as_bloc
 
 
 def _as_parts(blocks: list[_Block]) -> list[Json]:
-    return [block.model_dump(include={"type", "text"}) for block in blocks]
+    return [block.model_dump(exclude_unset=True) for block in blocks]
 
 
 class _Message(Foreign):
     role: Literal["system", "user", "assistant"]
-    content: _Blocks
+    content: _Blocks = Field(default_factory=list)
 
     def for_template(self) -> Iterator[Message]:
-        """Tools' results come inside the user's message, and are turns of their own for a template."""
+        """Yield this message as a template's turns. Each tool result inside the user's message becomes a turn."""
         results, calls, thoughts = (self.blocks_of(kind) for kind in ("tool_result", "tool_use", "thinking"))
         for block in results:
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_of(block.content)}
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, **block.result()}
         handled = ("tool_result", "tool_use", "thinking", "redacted_thinking")
         rest = [block for block in self.content if block.type not in handled]
         optional = {
@@ -73,7 +77,7 @@ class _Message(Foreign):
             "reasoning_content": "".join(block.thinking for block in thoughts),
         }
         if rest or not results:
-            yield {"role": self.role, "content": text_of(_as_parts(rest)), **{k: v for k, v in optional.items() if v}}
+            yield {"role": self.role, **content_of(_as_parts(rest)), **{k: v for k, v in optional.items() if v}}
 
     def blocks_of(self, kind: str) -> list[_Block]:
         return [block for block in self.content if block.type == kind]
@@ -81,10 +85,17 @@ class _Message(Foreign):
 
 class _Tool(Foreign):
     type: str = "custom"  # any other is one that Anthropic's own servers define
-    name: ToolName
+    name: ToolName | None = None  # a set of tools has none
     description: str = ""
     input_schema: Json = Field(default_factory=dict)
+    input_examples: Any = None
     strict: bool = False
+
+    def tool(self) -> Tool:
+        if self.name is None:
+            raise RequestError("Each of the `tools` needs a `name`. Add it.", "tools")
+        examples = f"\nExamples of its input: {as_json(self.input_examples)}" if self.input_examples else ""
+        return Tool(self.name, self.description + examples, self.input_schema, self.strict)
 
 
 class _ToolChoice(Foreign):
@@ -112,15 +123,16 @@ class MessagesCall(Call):
         others = self.model_extra or {}
         for name in filter(others.get, _UNSUPPORTED):
             raise RequestError(f"`{name}` is not supported. Leave it out.", name)
-        settings = {name: others.get(name) for name in ("temperature", "top_p", "top_k", "chat_template_kwargs")}
+        settings = self.sampling()
         schema = (self.output_config.format or self.output_format).enforced_schema()
-        settings |= {"max_new_tokens": self.max_tokens, "stop": others.get("stop_sequences"), "json_schema": schema}
-        settings["cache_salt"] = self.cache_salt
-        if (last := self.messages[-1]).role == "user" and not last.blocks_of("tool_result"):
-            require_only_text(_as_parts(last.content), "messages")
+        stop = others.get("stop_sequences", settings["stop"])
+        settings |= {"max_new_tokens": self.max_tokens, "stop": stop, "json_schema": schema}
+        # A message with a tool's result is the agent's own, and the next one may be the user's again.
+        turns = [("assistant" if m.blocks_of("tool_result") else m.role, _as_parts(m.content)) for m in self.messages]
+        require_readable_question(turns, "messages")
         messages = [turn for message in self.messages for turn in message.for_template()]
         if self.system:
-            messages.insert(0, {"role": "system", "content": text_of(_as_parts(self.system))})
+            messages.insert(0, {"role": "system", **content_of(_as_parts(self.system))})
         # Its effort counts only where the model would think anyway.
         thinking = self.thinking.thinking().or_else(
             Thinking(None, self.output_config.effort, self.thinking_token_budget)
@@ -134,7 +146,7 @@ class MessagesCall(Call):
     def _tool_use(self) -> ToolUse:
         for kind in (tool.type for tool in self.tools if tool.type.startswith(_UNDESCRIBED_TOOLS)):
             raise RequestError(f"A `{kind:.40}` tool is not supported. Describe it with an `input_schema`.", "tools")
-        tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if t.type == "custom"]
+        tools = [tool.tool() for tool in self.tools if tool.type == "custom"]
         choice = self.tool_choice
         if choice.type == "tool":
             return tool_use(tools, "required", False, [choice.name])
@@ -151,6 +163,13 @@ class _MessagesReply(BlockReply):
     def opening(self) -> list[Json]:
         message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         return [{"type": "message_start", "message": message}]
+
+    def heartbeat(self) -> list[Json]:
+        """Give a ping. The opening holds the count of cached tokens, so it cannot come before that is known."""
+        return super().heartbeat() if self.exchange.has_begun else [self.sign_of_life()]
+
+    def sign_of_life(self) -> Json:
+        return {"type": "ping"}
 
     def opened(self, block: Block) -> list[Json]:
         empty: Json = _content(block) | ({"input": {}} if block.call else {})
@@ -180,7 +199,7 @@ class _MessagesReply(BlockReply):
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
-        """Unlike OpenAI's, these input tokens leave out the cached ones."""
+        """Give the token counts. Unlike OpenAI's, these input tokens leave out the cached ones."""
         exchange = self.exchange
         return {
             "input_tokens": exchange.prompt_tokens - exchange.cached_tokens,
