@@ -3,8 +3,8 @@
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -14,6 +14,7 @@ from uuid import uuid4
 import torch
 
 from dflash_trt.backends.base import Backend
+from dflash_trt.base.device import is_gpu
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.options import Options
 from dflash_trt.checkpoints.checkpoint import Checkpoint
@@ -35,7 +36,7 @@ class Sample:
 
     @property
     def token_s(self) -> float:
-        """The reference's definition: decode time over all new tokens."""
+        """Give the seconds per token, as the reference defines them: decode time over all new tokens."""
         return self.decode_s / self.tokens
 
 
@@ -55,39 +56,28 @@ class OurArm(Arm):
 
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
         result = self.engine.generate(prompt_ids, options)
-        first = result.timings.queue_s + result.timings.prefill_s
-        return Sample(
-            len(result.token_ids),
-            first,
-            result.timings.decode_s,
-            result.token_ids,
-            result.text,
-            result.rounds,
-            result.looked_up,
-        )
+        ids, timings = result.token_ids, result.timings
+        first_token_s = timings.queue_s + timings.prefill_s
+        return Sample(len(ids), first_token_s, timings.decode_s, ids, result.text, result.rounds, result.looked_up)
 
 
 class TransformersArm(Arm):
     name = "Transformers"
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, suppressed: Sequence[int]) -> None:
+        self._backend, self._suppressed = backend, list(suppressed)
         self.model = _load(transformers_class(backend.manifest.target.family), checkpoint, backend)
 
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
         from transformers import GenerationConfig
 
-        filters = {
-            "temperature": options.temperature,
-            "top_k": options.top_k,
-            "top_p": options.top_p,
-            "min_p": options.min_p,
-        }
+        filters = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p")}
         # A fresh config, since the checkpoint's own may ask for sampling or penalties.
         self.model.generation_config = GenerationConfig(
             max_new_tokens=options.max_new_tokens,
             eos_token_id=self.stop_ids(options),
             pad_token_id=0,
+            suppress_tokens=self._suppressed or None,
             do_sample=options.temperature > 0,
             **(filters if options.temperature else {}),
         )
@@ -103,7 +93,7 @@ class TransformersArm(Arm):
 
     @contextmanager
     def setting(self, prompt_ids: list[int], options: Options) -> Iterator[torch.Tensor]:
-        """Our backend's threads and the request's seed. Yields the prompt on the device."""
+        """Use our backend's threads and the request's seed, and yield the prompt on the device."""
         usual = torch.get_num_threads()
         torch.set_num_threads(getattr(self._backend, "threads", usual))
         torch.manual_seed(options.seed or 0)
@@ -120,7 +110,7 @@ class ReferenceArm(Arm):
 
     def __init__(self, checkpoint: Checkpoint, target: TransformersArm, backend: Backend) -> None:
         self._module: Any = import_module("dflash.model")
-        if backend.device.type != "cuda":  # its clock synchronises CUDA
+        if not is_gpu(backend.device):  # its clock synchronises CUDA
             vars(self._module)["_cuda_time"] = time.perf_counter
         settings = backend.manifest.drafter
         assert settings is not None
@@ -135,9 +125,8 @@ class ReferenceArm(Arm):
                 return_stats=True,
             )
         new = run.output_ids[0, len(prompt_ids) :].tolist()
-        return Sample(
-            len(new), run.time_to_first_token, run.time_per_output_token * len(new), new, None, run.acceptance_lengths
-        )
+        decode_s = run.time_per_output_token * len(new)
+        return Sample(len(new), run.time_to_first_token, decode_s, new, rounds=run.acceptance_lengths)
 
 
 class ServerArm(Arm):
@@ -160,22 +149,18 @@ class ServerArm(Arm):
         )
         with self._explaining_errors():
             self._model = next(iter(self._client.models.list())).id
-        self.description, self._takes_cache_fields = (
-            f"{self._model} at {urlsplit(self._url).netloc.rpartition('@')[2]}",
-            True,
-        )
+        self.description = f"{self._model} at {urlsplit(self._url).netloc.rpartition('@')[2]}"
+        self._takes_cache_fields = True
 
     def answer(self, prompt_ids: list[int], options: Options) -> Sample:
-        """Our own arms have no prefix cache, so the server is asked to do without its own: as llama.cpp or vLLM is."""
+        """Time an answer, asking for no prefix cache as llama.cpp or vLLM is asked, since our own arms have none."""
         extras = {name: value for name in ("ignore_eos", "top_k", "min_p") if (value := getattr(options, name))}
         with self._explaining_errors():
             if self._takes_cache_fields:
-                try:
-                    return self._answer(
-                        prompt_ids, options, extras | {"cache_prompt": False, "cache_salt": uuid4().hex}
-                    )
-                except (self._openai.BadRequestError, self._openai.UnprocessableEntityError):
-                    self._takes_cache_fields = False
+                uncached = {"cache_prompt": False, "cache_salt": uuid4().hex}
+                with suppress(self._openai.BadRequestError, self._openai.UnprocessableEntityError):
+                    return self._answer(prompt_ids, options, extras | uncached)
+                self._takes_cache_fields = False
             return self._answer(prompt_ids, options, extras)
 
     def _answer(self, prompt_ids: list[int], options: Options, extras: dict[str, Any]) -> Sample:
@@ -191,7 +176,7 @@ class ServerArm(Arm):
             stream_options={"include_usage": True},
             extra_body=extras,
         ):
-            if chunk.choices:
+            if chunk.choices and (chunk.choices[0].text or chunk.choices[0].finish_reason):  # or else it is a heartbeat
                 moments.append(time.perf_counter())
                 text += chunk.choices[0].text
             usage = chunk.usage or usage

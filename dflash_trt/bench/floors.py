@@ -7,88 +7,142 @@ from typing import Any
 
 import torch
 
+from dflash_trt.backends.base import Backend
 from dflash_trt.backends.torch.backend import TorchBackend
+from dflash_trt.base.device import device_memory, is_gpu, peak_bandwidth, peak_flops, wall_seconds, within_reach
 from dflash_trt.base.errors import DFlashError
-from dflash_trt.base.machine import device_memory
+from dflash_trt.base.machine import host_memory
 from dflash_trt.base.options import Options
-from dflash_trt.bench.synthetic import RandomWeights, fastest, random_tables
-from dflash_trt.bundle.limits import Limits
+from dflash_trt.bench.synthetic import RandomWeights, random_tables
+from dflash_trt.bundle.limits import LimitArgs, Limits
 from dflash_trt.bundle.manifest import Manifest
-from dflash_trt.decode.decoder import Chunk, Decoder
+from dflash_trt.bundle.ngram_table import NgramTable, RowLayout
+from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.plan import PLAIN, Plan
+from dflash_trt.decode.scoring import prefill_anew
+from dflash_trt.models.layers.attention import Attention
 from dflash_trt.models.layers.experts import StackedLinear
 from dflash_trt.models.layers.linear import Linear
+from dflash_trt.models.state import stateful_modules
 from dflash_trt.ops.operation import ROUND_ROWS
-from dflash_trt.ops.sampling.sampling import Needs
+from dflash_trt.ops.rows import DECODE_ROWS
+from dflash_trt.ops.sampling.sampling import SamplingFeatures
 from dflash_trt.runtime.loading import Models
+from dflash_trt.runtime.sizing.fit import host_refusal
 from dflash_trt.runtime.sizing.plan import Footprint
-from dflash_trt.runtime.tables import within_reach
 
 TREE = Plan(ROUND_ROWS, branching=True)
+GREEDY, SAMPLED = SamplingFeatures(), SamplingFeatures(sampling=True, filters=True)
 LARGEST_COSTS = 8
 
 
 @dataclass(frozen=True)
-class Peaks:
-    bytes_a_second: float
-    operations_a_second: float
+class Lengths:
+    """The tokens of an agent's conversation."""
 
-    @classmethod
-    def measured(cls, device: torch.device, dtype: torch.dtype) -> "Peaks":
-        side = 512 if device.type == "cpu" else 16384
-        matrix = torch.ones(side, side, dtype=dtype, device=device)
-        copy_s, product_s = (fastest(work, device, repeats=3) for work in (matrix.clone, lambda: matrix @ matrix))
-        return cls(2 * matrix.nbytes / copy_s, 2 * side**3 / product_s)
+    short: int = 4000
+    first_prompt: int = 12000
+    long: int = 100_000
 
 
-def times_beside_floors(
-    manifest: Manifest, device: torch.device, peaks: Peaks, prompt: int, context: int
-) -> dict[str, Any]:
-    """Of a prompt of so many tokens, and of rounds after it and after the longer context."""
-    limits = Limits.resolve(manifest.target, context + 64, 1).on_gpu()
-    if (plan := Footprint.of(manifest).on(device).plan(limits)).total_bytes > device_memory(device):
+def random_models(manifest: Manifest, limits: Limits, device: torch.device) -> Models:
+    footprint = Footprint.of(manifest).on(device)
+    if (plan := footprint.plan(limits)).total_bytes > device_memory(device):
         raise DFlashError(f"It needs {plan}, which does not fit.")
-    backend = TorchBackend(
-        manifest, {graph: RandomWeights(manifest, graph, device) for graph in manifest.graphs}, limits, device
-    )
+    if refusal := host_refusal(footprint, host_memory()):
+        raise DFlashError(refusal)
+    weights = {graph: RandomWeights(manifest, graph, device) for graph in manifest.graphs}
     tables = {name: within_reach(table, device) for name, table in random_tables(manifest).items()}
-    times = []
-    with backend.active():
-        decoder = Models(backend, tables, None, limits).decoder()  # type: ignore[arg-type]
-        read = partial(_read_prompt, decoder, torch.randint(manifest.target.vocab_size, (prompt,)).tolist())
-        floor = 2 * prompt * _weights_used(manifest, "target", 1)[0] / peaks.operations_a_second
-        times.append((f"a prompt of {prompt:,} tokens", fastest(read, device, repeats=1), floor))
-        decoder.configure(0, Options(temperature=0.7, top_p=0.9), 0, [0], [], [])
-        for length in (prompt, context):
-            for kind, needs in ((PLAIN, Needs()), (TREE, Needs()), (TREE, Needs(True, True))):
-                name = f"a round of {kind}{', sampled,' * needs.sampling} after {length:,} tokens"
-                floor = _round_bytes(manifest, kind, length) / peaks.bytes_a_second
-                times.append((name, fastest(partial(_round, decoder, kind, needs, length), device), floor))
-        with backend.runner.without_graphs():
-            costs = {"a round": partial(_round, decoder, TREE, Needs(), prompt), "a prompt": read}
-            largest = {name: _largest_costs(work, device) for name, work in costs.items()}
+    ngrams = None
+    if layout := RowLayout.of(manifest):
+        words = torch.zeros(layout.settings.rows, layout.words, dtype=torch.int32)
+        ngrams = NgramTable(layout, within_reach(words, device), tables)
+    backend = TorchBackend(manifest, weights, limits, device)
+    return Models(backend, tables, None, limits, ngrams=ngrams)  # type: ignore[arg-type]
+
+
+def report_of(backend: Backend, times: list[tuple[str, float, float]]) -> dict[str, Any]:
+    """Report each piece of work's name, seconds and floor, and what they ran on."""
+    device = backend.device
     return {
-        "verdicts": {str(trial): f"{own.candidate}: {own.reason}" for trial, own in backend.verdicts.items()},
-        "capture_failed": backend.runner.failed,
+        "kernels": {str(problem): vars(choice) for problem, choice in backend.kernel_choices.items()},
+        "peaks": {"bytes_a_second": peak_bandwidth(device), "operations_a_second": peak_flops(device, backend.dtype)},
+        "stages_without_graphs": backend.runner.failed_stages,
         "times": [{"work": name, "seconds": seconds, "floor_seconds": floor} for name, seconds, floor in times],
-        "largest_costs_seconds": largest,
     }
 
 
-def _read_prompt(decoder: Decoder, tokens: list[int]) -> None:
-    decoder.restart(0)
-    for start in range(0, len(tokens), rows := decoder.backend.limits.prefill_rows):
-        decoder.prefill(0, [Chunk(start, tokens[start : start + rows])])
+def times_beside_floors(manifest: Manifest, device: torch.device, lengths: Lengths, cache_type: str) -> dict[str, Any]:
+    """Time a first prompt and a long one, and each kind of round after a short context and after the long one."""
+    long = min(lengths.long, manifest.target.max_positions - 64)
+    limits = Limits.from_args(manifest.target, LimitArgs(long + 64, 1, kv_cache_dtype=cache_type)).on_gpu()
+    models, times = random_models(manifest, limits, device), []
+    backend, tokens = models.backend, torch.randint(manifest.target.vocab_size, (long,)).tolist()
+    kinds = [PLAIN, Plan(manifest.depth + 1), TREE, Plan(DECODE_ROWS, branching=True)]
+    with backend.active():
+        decoder = models.decoder()
+
+        def read(length: int) -> None:
+            prefill_anew(decoder, 0, tokens[:length], backend.chunk_rows)
+
+        for length, warm_ups in ((lengths.first_prompt, 1), (long, 0)):
+            seconds = wall_seconds(partial(read, length), device, repeats=1, warm_ups=warm_ups)
+            times.append((f"a prompt of {length:,} tokens", seconds, prompt_floor(backend, length)))
+        decoder.slots.configure(0, Options(temperature=0.7, top_p=0.9), 0, [0], [], [])
+        for length in (lengths.short, long):
+            for kind, features in (*((kind, GREEDY) for kind in kinds), (TREE, SAMPLED)):
+                name = f"a round of {kind}{', sampled,' * features.sampling} after {length:,} tokens"
+                seconds = wall_seconds(partial(_round, decoder, kind, features, length), device)
+                times.append((name, seconds, round_floor(backend, kind, 1, length)))
+        with backend.runner.without_graphs():
+            costs = {
+                f"a round after {at:,}": partial(_round, decoder, TREE, GREEDY, at) for at in (lengths.short, long)
+            }
+            costs["a first prompt"] = partial(read, lengths.first_prompt)
+            largest = {name: _largest_costs(work, device) for name, work in costs.items()}
+    return report_of(backend, times) | {"largest_costs_seconds": largest}
 
 
-def _round(decoder: Decoder, plan: Plan, needs: Needs, length: int) -> None:
+def _round(decoder: Decoder, plan: Plan, features: SamplingFeatures, length: int) -> None:
     decoder.slots.length.fill_(length)
-    decoder.launch(plan, needs, 1, length)
-    decoder.collect()
+    decoder.launch(plan, features, 1, length).outcomes()
+
+
+def prompt_floor(backend: Backend, length: int) -> float:
+    """Give the seconds that the arithmetic of a prompt's products and of its full attention takes."""
+    manifest = backend.manifest
+    layers = (layer for layer in manifest.module("target").modules() if isinstance(layer, Attention))
+    attention = sum(
+        layer.query_size * min(length, 2 * layer.chosen_rows or length) for layer in layers if not layer.window
+    )
+    for_each_token = _weights_used(manifest, "target", 1)[0] + attention
+    return 2 * length * for_each_token / peak_flops(backend.device, backend.dtype)
+
+
+def round_floor(backend: Backend, plan: Plan, batch: int, length: int) -> float:
+    """Give the seconds that a round takes to read its bytes, or for its products' arithmetic if that is longer."""
+    weights = sum(_weights_used(backend.manifest, graph, 1)[0] for graph in _graphs_run(backend.manifest, plan))
+    reading = round_bytes(backend, plan, batch, length) / peak_bandwidth(backend.device)
+    return max(reading, 2 * batch * plan.rows * weights / peak_flops(backend.device, backend.dtype))
+
+
+def round_bytes(backend: Backend, plan: Plan, batch: int, length: int) -> float:
+    """Count the weights and the state that a round reads."""
+    manifest, graphs = backend.manifest, _graphs_run(backend.manifest, plan)
+    total = sum(_weights_used(manifest, graph, batch * plan.rows)[1] for graph in graphs)
+    for layer in (layer for graph in graphs for layer in stateful_modules(manifest.module(graph))):
+        rows = min(length, plan.rows * getattr(layer, "chosen_rows", 0) or length)  # if no two rows choose the same
+        limits = Limits(rows, batch, 0, 1, rows * batch, backend.limits.kv_cache_dtype)
+        total += limits.state_bytes([layer.state], backend.dtype)
+    return total
+
+
+def _graphs_run(manifest: Manifest, plan: Plan) -> list[str]:
+    return ["target", "head", *["drafter", "draft_head" if manifest.draft_vocab_size else "head"] * plan.runs_drafter]
 
 
 def _weights_used(manifest: Manifest, graph: str, rows: int) -> tuple[float, float]:
-    """How many of a graph's weights that many rows go through, and their bytes. Experts are chosen at random."""
+    """Count a graph's weights that so many rows go through, and their bytes. Experts are chosen at random."""
     count = size = 0.0
     for matrix in manifest.module(graph).modules():
         if isinstance(matrix, Linear):
@@ -99,16 +153,9 @@ def _weights_used(manifest: Manifest, graph: str, rows: int) -> tuple[float, flo
     return count, size
 
 
-def _round_bytes(manifest: Manifest, plan: Plan, length: int) -> float:
-    graphs = ["target", "head", *["drafter", "head"] * plan.runs_drafter]
-    states = [state for graph in graphs for state in manifest.state.get(graph, ())]
-    weights = sum(_weights_used(manifest, graph, plan.rows)[1] for graph in graphs)
-    return weights + Limits(length, 1, prefill_rows=0).state_bytes(states, manifest.torch_dtype)
-
-
 def _largest_costs(work: Callable[[], None], device: torch.device) -> dict[str, float]:
-    """By kernel, or on a CPU by torch's operation."""
-    on_cpu, kinds = device.type == "cpu", torch.profiler.ProfilerActivity
+    """Profile the work, and give the seconds of its costliest kernels, or on a CPU of torch's operations."""
+    on_cpu, kinds = not is_gpu(device), torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CPU if on_cpu else kinds.CUDA]) as profile:
         work()
     costs = {

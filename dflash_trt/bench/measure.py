@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 
 def warm_up(arms: Sequence[Arm], prompt: list[int], options: Options) -> None:
-    """On the prompt backwards, so that no server has a measured one in its cache."""
+    """Run every arm on the prompt backwards, so that no server has a measured one in its cache."""
     for arm in arms:
         arm.answer(prompt[::-1], dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
 
@@ -30,7 +30,7 @@ def warm_up(arms: Sequence[Arm], prompt: list[int], options: Options) -> None:
 def interleaved(
     arms: Sequence[Arm], prompts: Sequence[list[int]], options: Options, title: str
 ) -> dict[str, list[Sample]]:
-    """Each prompt goes to every arm before the next, in rotating order, so that drift touches all alike."""
+    """Give each prompt to every arm before the next, in rotating order, so that drift touches all alike."""
     samples: dict[str, list[Sample]] = {arm.name: [] for arm in arms}
     with progress_bar(title, len(prompts) * len(arms), unit="answer", leave=False) as bar:
         for number, prompt in enumerate(prompts):
@@ -42,25 +42,25 @@ def interleaved(
 
 
 def summarise(samples: dict[str, list[Sample]], depth: int, sampled: bool) -> dict[str, Row]:
-    """The first arm is the baseline. Outputs are compared with ours without the drafter."""
+    """Reduce each arm to a row, with the first as the baseline. Outputs are compared with ours without the drafter."""
     baseline, plain = next(iter(samples.values())), samples[PLAIN_ARM]
     rows = {}
-    for name, own in samples.items():
-        rounds = [sample.rounds for sample in own if sample.rounds]
+    for name, answers in samples.items():
+        rounds = [sample.rounds for sample in answers if sample.rounds]
         comparable = not sampled or name.startswith("ours")  # others draw their own random numbers
         rows[name] = {
-            "answers": len(own),
-            "tokens": sum(sample.tokens for sample in own),
-            **_latencies(own),
-            "speedup": _ratio(baseline, own),
-            "speedup_p10_p90": _spread(_ratios(baseline, own)),
-            "speedup_over_plain": _ratio(plain, own),
-            "speedup_over_plain_p10_p90": _spread(_ratios(plain, own)),
+            "answers": len(answers),
+            "tokens": sum(sample.tokens for sample in answers),
+            **_latencies(answers),
+            "speedup": _ratio(baseline, answers),
+            "speedup_p10_p90": _spread(_ratios(baseline, answers)),
+            "speedup_over_plain": _ratio(plain, answers),
+            "speedup_over_plain_p10_p90": _spread(_ratios(plain, answers)),
             "acceptance_length_p10_p90": _spread(list(map(fmean, rounds))),
             "acceptance_length": fmean(map(fmean, rounds)) if rounds else None,
             "acceptance_by_position": acceptance_by_position(rounds, depth) if rounds else None,
-            "accepted_drafts": _by_source(own) if name.startswith("ours") else None,
-            "same_output": sum(map(_agree, plain, own)) if comparable else None,
+            "accepted_drafts": _by_source(answers) if name.startswith("ours") else None,
+            "same_output": sum(map(_agree, plain, answers)) if comparable else None,
         }
     return rows
 
@@ -87,24 +87,21 @@ def under_load(
             "tokens_per_s_range": sorted(rates[name]),
             "speedup_over_plain": fmean(rates[name]) / fmean(rates[PLAIN_ARM]),
             "speedup_over_plain_range": sorted(map(truediv, rates[name], rates[PLAIN_ARM])),
-            **_latencies(own),
+            **_latencies(arm_samples),
         }
-        for name, own in samples.items()
+        for name, arm_samples in samples.items()
     }
 
 
 def phase_shares(arm: OurArm, prompts: Sequence[list[int]], options: Options) -> Row:
-    """Where a round's time goes. On a GPU this runs without CUDA graphs and waits after every phase."""
+    """Measure where a round's time goes. On a GPU this runs without CUDA graphs and waits after every phase."""
     with arm.engine.timed_phases() as seconds:
         rounds = sum(len(arm.engine.generate(prompt, options).rounds) for prompt in prompts)
     spent: dict[str, float] = defaultdict(float)
     for path, value in seconds.items():
         if path.startswith("round"):
-            spent[path.rpartition("/")[2]] += value
-    total = sum(spent.values())
-    phases = {
-        "host" if name == "round" else name: value for name, value in sorted(spent.items(), key=lambda item: -item[1])
-    }
+            spent["host" if path == "round" else path.rpartition("/")[2]] += value
+    total, phases = sum(spent.values()), dict(sorted(spent.items(), key=lambda item: -item[1]))
     return {
         "round_s": total / max(1, rounds),
         "shares": {name: value / total for name, value in phases.items()},
@@ -130,7 +127,7 @@ def _spread(values: list[float]) -> list[float] | None:
 
 def _ratios(baseline: list[Sample], samples: list[Sample]) -> list[float]:
     pairs = [(base.token_s, sample.token_s) for base, sample in zip(baseline, samples, strict=True)]
-    return [base / own for base, own in pairs if base and own]  # a lone token takes no decoding
+    return [base / token_s for base, token_s in pairs if base and token_s]  # a lone token takes no decoding
 
 
 def _by_source(samples: list[Sample]) -> dict[str, int]:

@@ -16,9 +16,8 @@ def _speedup(axes: Any, sets: dict[str, Any], colours: Colours) -> None:
     width = 0.85 / len(names)
     for number, name in enumerate(names):
         places = [index + (number + 0.5) * width - 0.425 for index in range(len(sets))]
-        bars = axes.bar(
-            places, [arms[name]["speedup"] or 0 for arms in sets.values()], width, label=name, color=colours[name]
-        )
+        speedups = [arms[name]["speedup"] or 0 for arms in sets.values()]
+        bars = axes.bar(places, speedups, width, label=name, color=colours[name])
         axes.bar_label(bars, fmt="%.1f", fontsize=8, label_type="center")
         spreads = [arms[name]["speedup_p10_p90"] or (0, 0) for arms in sets.values()]
         axes.vlines(places, *zip(*spreads, strict=True), color="black", linewidth=0.8)
@@ -60,12 +59,8 @@ def _draft_cost(axes: Any, rows: list[dict[str, Any]], colours: Colours) -> None
     for layers in dict.fromkeys(row["layers"] for row in rows):
         points = [(row["block_size"], row["draft_s"] * 1e3) for row in rows if row["layers"] == layers]
         axes.plot(*zip(*points, strict=True), marker="o", label=f"depth {layers}")
-    axes.set(
-        xlabel="block size",
-        ylabel="ms per pass",
-        title="Draft cost",
-        xticks=sorted({row["block_size"] for row in rows}),
-    )
+    axes.set_xticks(sorted({row["block_size"] for row in rows}))
+    axes.set(xlabel="block size", ylabel="ms per pass", title="Draft cost")
     axes.set_ylim(bottom=0)
 
 
@@ -85,7 +80,7 @@ def draw_all(folder: Path, results: dict[str, Any]) -> list[str]:
     from matplotlib.figure import Figure
 
     drawn, facts = [], results["conditions"]
-    arms = (name for key in ("sets", "concurrency", "context") for own in results.get(key, {}).values() for name in own)
+    arms = (arm for key in ("sets", "concurrency", "context") for rows in results.get(key, {}).values() for arm in rows)
     colours = {name: f"C{number}" for number, name in enumerate(dict.fromkeys(arms))}
     caption = f"{facts['model']}, {facts['quantization'] or facts['dtype']}; {facts['backend']}; {facts['date']}"
     with rc_context({"text.parse_math": False}):  # a set's name is text, dollar signs too

@@ -8,6 +8,7 @@ from dflash_trt.base.files import write_json
 from dflash_trt.base.progress import visible
 from dflash_trt.base.staging import carry_over, staged_folder
 from dflash_trt.bench import plots
+from dflash_trt.bench.measure import PLAIN_ARM
 
 RESULTS, PAGE = "bench.json", "bench.md"
 Table = tuple[str, list[str], list[list[str]]]
@@ -49,19 +50,10 @@ def conditions(results: dict[str, Any]) -> Table:
 def tables(results: dict[str, Any]) -> list[Table]:
     found = [_latency(name, arms) for name, arms in results["sets"].items()]
     found += [_latency(f"Prompts of {length} tokens", arms) for length, arms in results.get("context", {}).items()]
+    if others := results.get("other_drafters"):
+        found.append(_drafters([results, *others]))
     if loads := results.get("concurrency"):
-        rows = [
-            [
-                count,
-                name,
-                _figure(row, "tokens_per_s", 1),
-                _figure(row, "speedup_over_plain", 2, "x"),
-                *_times(row),
-                _hits(row),
-            ]
-            for count, arms in loads.items()
-            for name, row in arms.items()
-        ]
+        rows = [[count, name, *_under_load(row)] for count, arms in loads.items() for name, row in arms.items()]
         header = ["At once", "Arm", "Tokens/s", "Over plain", "First token ms", "ms/token", "Cache hits"]
         found.append(("Under load", header, rows))
     if (phases := results.get("phases")) and phases["shares"]:
@@ -93,13 +85,30 @@ def _latency(title: str, arms: dict[str, Any]) -> Table:
     return title, header[:shown], [row[:shown] for row in rows]
 
 
+def _drafters(runs: list[dict[str, Any]]) -> Table:
+    rows = []
+    for run in runs:
+        drafter = run["conditions"]["drafter"] or "none"
+        sets = run["sets"] | {f"{length} tokens": arms for length, arms in run.get("context", {}).items()}
+        for name, arms in sets.items():
+            for arm, row in arms.items():
+                if arm.startswith("ours") and arm != PLAIN_ARM:
+                    figures = _figure(row, "speedup_over_plain", 2, "x"), _figure(row, "acceptance_length", 2)
+                    rows.append([name, drafter, arm, *_times(row), *figures])
+    header = ["Prompts", "Drafter", "Arm", "First token ms", "ms/token", "Over plain", "Acceptance"]
+    return "Drafters, each interleaved with its own plain decoding", header, sorted(rows, key=lambda row: row[0])
+
+
+def _under_load(row: dict[str, Any]) -> list[str]:
+    return [_figure(row, "tokens_per_s", 1), _figure(row, "speedup_over_plain", 2, "x"), *_times(row), _hits(row)]
+
+
 def _figure(row: dict[str, Any], key: str, digits: int, unit: str = "", scale: float = 1) -> str:
-    """With its spread."""
+    """Format a row's figure with its spread."""
     if row[key] is None:
         return "-"
-    spread = " to ".join(
-        f"{end * scale:.{digits}f}" for end in row.get(f"{key}_p10_p90") or row.get(f"{key}_range", ())
-    )
+    ends = row.get(f"{key}_p10_p90") or row.get(f"{key}_range", ())
+    spread = " to ".join(f"{end * scale:.{digits}f}" for end in ends)
     return f"{row[key] * scale:.{digits}f}{unit}" + (f" ({spread})" if spread else "")
 
 
@@ -129,5 +138,5 @@ def write_report(output: Path, results: dict[str, Any]) -> None:
 
 
 def _escaped(text: str) -> str:
-    """A set is named after the user's file, and stays text whatever it holds."""
+    """Escape text for Markdown. A set is named after the user's file, and must stay text whatever its name holds."""
     return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", visible(" ".join(text.split())))

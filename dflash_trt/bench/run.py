@@ -25,8 +25,12 @@ from dflash_trt.bundle.manifest import Bundle, Source
 from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.models.drafters.mtp import Mtp
 from dflash_trt.runtime.engine import Engine
 from dflash_trt.runtime.loading import Models
+from dflash_trt.startup.args import EngineArgs
+from dflash_trt.startup.launch import open_models
+from dflash_trt.text.pictures import tiles_of
 from dflash_trt.text.prompts import Entry
 
 LONG_PROMPTS = 2  # for each context length
@@ -51,6 +55,10 @@ class Settings:
     draft: str | None = None
     profile: bool = True
 
+    def for_our_arms_alone(self) -> "Settings":
+        plans = self.speculation, self.verify_rows, self.lookup
+        return Settings(self.options, *plans, plans=self.plans, context=self.context, profile=False)
+
 
 def parse_plan(text: str) -> Setting:
     if not (match := re.fullmatch(r"(?:(auto)|(chain|tree)(?::(\d{1,3}))?)([+-]lookup)?", text.strip())):
@@ -68,8 +76,8 @@ def _arm_name(speculation: str, rows: int | None, lookup: bool | None) -> str:
 
 def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) -> dict[str, Any]:
     options, manifest = settings.options, models.backend.manifest
-    if settings.draft_cost and not manifest.drafter:
-        raise DFlashError("This bundle has no drafter to time. Leave out --draft-cost.")
+    if settings.draft_cost and (not manifest.drafter or isinstance(manifest.drafter, Mtp)):
+        raise DFlashError("This bundle has no block drafter to time. Leave out --draft-cost.")
     models.backend.share_state()  # or every arm would take the memory of a whole server
     with ExitStack() as stack:
         ours = []
@@ -83,6 +91,11 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
             name: [ids for entry in entries for ids in _turns(main.engine, entry, options)]
             for name, entries in sets.items()
         }
+        others = settings.baselines or settings.base_url or settings.concurrency or settings.context or settings.against
+        if others and any(tiles_of(ids) for group in prompts.values() for ids in group):
+            raise DFlashError(
+                "Only our own arms take pictures, one request at a time. Give --baselines none, and no sweep."
+            )
         first = next(iter(prompts.values()))
         long = {length: _long_prompts(main.engine, first, length, options) for length in settings.context or ()}
         servers = [ServerArm(settings.base_url)] if settings.base_url else []
@@ -110,14 +123,14 @@ def benchmark(models: Models, sets: dict[str, list[Entry]], settings: Settings) 
     if settings.draft_cost:
         results["draft_cost"] = draft_costs(manifest, models.backend.device)
     if settings.against:
-        exact = Models.open(settings.against, max_model_len=models.limits.max_model_len)
+        exact = open_models(settings.against, EngineArgs(max_model_len=models.limits.max_model_len))
         everything = [ids for group in prompts.values() for ids in group]
         results["quantisation"] = quantisation_cost(models, exact, everything, options.max_new_tokens)
     return results
 
 
 def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
-    """A prompt for each of the user's turns. Later ones have our answers as history, as in the reference."""
+    """Make a prompt for each of the user's turns. Later ones have our answers as history, as in the reference."""
     options = dataclasses.replace(options, chat_template_kwargs=entry.template_options(options.chat_template_kwargs))
     try:
         prompts = [engine.encode(entry.prompt, options)]
@@ -132,13 +145,13 @@ def _turns(engine: Engine, entry: Entry, options: Options) -> list[list[int]]:
 
 
 def _numbered(engine: Engine, prompts: list[list[int]]) -> Iterator[list[int]]:
-    """The prompts over and over, each after a number of its own, so that no prefix cache has seen it."""
+    """Yield the prompts over and over, each after a number of its own, so that no prefix cache has seen it."""
     for number, prompt in enumerate(cycle(prompts), secrets.randbelow(10**4)):
         yield (engine.tokenizer.continuation(f"{number}"[::-1] + "\n") + prompt)[: engine.max_model_len - 1]
 
 
 def _long_prompts(engine: Engine, prompts: list[list[int]], length: int, options: Options) -> list[list[int]]:
-    """Real text, since random tokens distort acceptance: earlier prompts, then the one to answer."""
+    """Lengthen prompts by putting the others before them, since random tokens would distort acceptance."""
     if length + (options.max_new_tokens or 1) > engine.max_model_len:
         raise DFlashError(
             f"--context {length} and the answer exceed the limit of {engine.max_model_len}. Raise --max-model-len."
@@ -160,9 +173,9 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
         return []
     manifest = models.backend.manifest
     model = checkpoint(settings.model, manifest.target_source, "--model")
-    if target_settings(model.config) != manifest.target:
+    if not target_settings(model.config).is_like(manifest.target):
         raise DFlashError(f"{model.source} is not the bundle's target. Give --model the one it was exported from.")
-    target = TransformersArm(model, models.backend)
+    target = TransformersArm(model, models.backend, models.suppressed)
     arms: list[Arm] = [target] if "transformers" in settings.baselines else []
     if "dflash" in settings.baselines and (drafter := manifest.drafter) and (source := manifest.drafter_source):
         if not find_spec("dflash"):

@@ -21,18 +21,19 @@ HYBRID = with_drafter(QWEN_35B[0] | _SMALL | _RECURRENT | _EXPERTS, **_SMALL, nu
 
 
 def write_pair(configs: Configs, folder: Path) -> tuple[Path, Path]:
-    """Gives the folders of the target and of its drafter."""
+    """Write checkpoints of a target and its drafter, and give their folders."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     manifest, rng = manifest_of(configs), torch.Generator().manual_seed(0)
     for graph, config in zip(("target", "drafter"), configs, strict=True):
-        shapes = {name: shape for own in sources(manifest.module(graph)).values() for name, shape in own.parts.items()}
+        origins = sources(manifest.module(graph)).values()
+        shapes = {name: shape for origin in origins for name, shape in origin.parts.items()}
         if graph == "target":
             shapes |= dict.fromkeys((EMBEDDING, HEAD), (config["vocab_size"], config["hidden_size"]))
             shapes = {manifest.target.stored_name(name): shape for name, shape in shapes.items()}
         tensors = {name: torch.randn(shape, generator=rng) * shape[-1] ** -0.5 for name, shape in shapes.items()}
         write_json(folder / graph / "config.json", config)
-        save_file({name: own + (own.dim() == 1) for name, own in tensors.items()}, folder / graph / "model.safetensors")
+        save_file({name: x + (x.dim() == 1) for name, x in tensors.items()}, folder / graph / "model.safetensors")
 
     vocabulary = {byte: token for token, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer: Any = Tokenizer(models.BPE(vocabulary, []))

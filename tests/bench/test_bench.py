@@ -15,7 +15,7 @@ from dflash_trt.base.options import Options
 from dflash_trt.bench import measure
 from dflash_trt.bench.arms import Sample
 from dflash_trt.bench.datasets import load_dataset
-from tests.support.pairs import REFERENCE
+from tests.support.pairs import HYBRID, MTP, REFERENCE
 
 PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
 
@@ -69,6 +69,20 @@ def test_sampled_arms_of_ours_agree_with_each_other(run, exported):
     flags = ("--prompts", PROMPTS, "--max-new-tokens", 8, "--temperature", 1, "--top-k", 20, "--json")
     arms = json.loads(run("bench", exported(), *flags).stdout)["sets"]["expected"]
     assert arms["ours, auto"]["same_output"] == 4 and arms["Transformers"]["same_output"] is None
+
+
+def test_an_mtp_head_is_compared_with_a_block_drafter(run, exported, tmp_path):
+    model, drafter = REFERENCE / MTP / "target", REFERENCE / HYBRID / "drafter"
+    flags = ("--prompts", PROMPTS, "--max-samples", 2, "--max-new-tokens", 24, "--speculation", "chain")
+    flags += ("--baselines", "none", "--compare-draft", "mtp")
+    run("bench", model, "--draft", drafter, *flags, "--output", tmp_path / "out")
+    results = json.loads((tmp_path / "out" / "bench.json").read_text())
+    block, head = (each["sets"]["expected"]["ours, chain"] for each in (results, *results["other_drafters"]))
+    assert block["same_output"] == head["same_output"] == 2
+    assert 1 < head["acceptance_length"] != block["acceptance_length"]
+    page = (tmp_path / "out" / "bench.md").read_text()
+    assert all(f"| expected | {name} | ours, chain |" in page for name in ("drafter", "mtp"))
+    assert "name the model" in run("bench", exported(), *flags, status=1).stderr
 
 
 def test_the_cost_of_quantising(run, exported):
