@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median_high
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,8 @@ from safetensors.torch import save
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import fingerprint
-from dflash_trt.base.progress import progress_bar
-from dflash_trt.base.staging import require_space, staged_file
+from dflash_trt.base.progress import log, progress_bar
+from dflash_trt.base.staging import explaining_write_errors, require_space, staged_file
 from dflash_trt.train.teacher import CHOICES, Example, Teacher
 
 MAX_BATCH = 256
@@ -36,7 +36,7 @@ class AnswerStore:
     given: Answers | None = None  # if so, the target only reads them
 
     def batches(self, prompts: list[list[int]], seconds: float, tokens_a_second: float) -> list[list[list[int]]]:
-        """Batches of similar length, in an order whose every beginning is a fair sample."""
+        """Group prompts of similar length into batches, in an order whose every beginning is a fair sample."""
         # Time is checked between batches, so a short budget needs small ones.
         largest = MAX_BATCH if seconds >= 600 else MAX_BATCH // 8
         mean_length = fmean(map(len, prompts)) + self.limit
@@ -94,6 +94,16 @@ class AnswerStore:
         return seconds_taken(path)
 
 
+def make_private(folder: Path) -> None:
+    """Make or keep a folder that only its owner can enter."""
+    with explaining_write_errors(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        folder.chmod(0o700)
+    except OSError as error:  # it is somebody else's, or its disk has no modes
+        log.warning("Others may read the prompts in %s (%s). Give another --cache-dir.", folder, error.strerror)
+
+
 def _write(path: Path, examples: list[Example], seconds: float) -> None:
     tensors = {
         "sizes": torch.tensor([[len(e.tokens), len(e.choices)] for e in examples]),
@@ -129,14 +139,14 @@ class _Place(NamedTuple):
 
 
 class StoredExamples(Sequence[Example]):
-    """A file is mapped only while an example from it is in use, since a process may map only some 65,000."""
+    """Examples on disk. A file is mapped only while one from it is in use, as a process may map only some 65,000."""
 
     def __init__(self, places: list[_Place]) -> None:
         self._places = places
 
     @classmethod
     def shuffled(cls, paths: list[Path]) -> "StoredExamples":
-        """Those whose answer has a token to draft."""
+        """Gather and shuffle the files' examples whose answer has a token to draft."""
         places = []
         for path in paths:
             with _opened(path) as file:
@@ -154,6 +164,10 @@ class StoredExamples(Sequence[Example]):
     @property
     def answer_tokens(self) -> int:
         return sum(place.answer.stop - place.answer.start for place in self._places)
+
+    @property
+    def median_length(self) -> int:
+        return median_high(place.tokens.stop - place.tokens.start for place in self._places)
 
     def __len__(self) -> int:
         return len(self._places)

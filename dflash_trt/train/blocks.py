@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_trt.base.device import is_gpu
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.models.layers.context_attention import ContextAttention, LayerMask
 from dflash_trt.models.layers.rope import Rotation
@@ -16,7 +17,7 @@ from dflash_trt.ops.attention.attention import Rows, normed_and_rotated
 
 @dataclass
 class Blocks:
-    """A blocks over one sequence."""
+    """The blocks at A anchors of one sequence."""
 
     features: Tensor  # [T, n * H]
     anchors: Tensor  # [A], the position of each block's first row
@@ -24,22 +25,22 @@ class Blocks:
 
 
 def visibility(mask: LayerMask, anchors: Tensor, context: int, block_size: int) -> Callable[..., Tensor]:
-    """The block mask, in FlexAttention's form. Keys are `context` rows, then the blocks' own rows."""
+    """Make the block mask, in FlexAttention's form. Keys are `context` rows, then the blocks' own rows."""
     last = len(anchors) - 1
 
     def visible(_batch: object, _head: object, query: Tensor, key: Tensor) -> Tensor:
         block = query // block_size
         anchor = anchors[block.clamp(max=last)]  # FlexAttention asks about padding rows too
         in_context = key < context
-        own_row = key - context - block * block_size
-        seen = torch.where(in_context, key < anchor, (own_row >= 0) & (own_row < block_size))
-        return mask.narrow(seen, anchor + query % block_size - torch.where(in_context, key, anchor + own_row))
+        block_row = key - context - block * block_size
+        seen = torch.where(in_context, key < anchor, (block_row >= 0) & (block_row < block_size))
+        return mask.narrow(seen, anchor + query % block_size - torch.where(in_context, key, anchor + block_row))
 
     return visible
 
 
 def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, flex: bool = False) -> Tensor:
-    """Final hidden states [blocks, depth, H] of all the batch's blocks, in order."""
+    """Give the final hidden states [blocks, depth, H] of all the batch's blocks, in order."""
     size, device = drafter.settings.block_size, embedding.device
     context_sizes = [len(blocks.features) for blocks in batch]
     row_counts = [len(blocks.anchors) * size for blocks in batch]
@@ -56,16 +57,12 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
         mask: [_attention(mask, blocks, size, flex) for blocks in batch] for mask in set(drafter.settings.masks)
     }
 
-    def attend(layer: ContextAttention, own_queries: Rows, x: Tensor) -> Tensor:
+    def attend(layer: ContextAttention, block_queries: Rows, x: Tensor) -> Tensor:
         contexts = _keys_and_values(layer, context, context_rotation).split(context_sizes, dim=3)
-        own = _keys_and_values(layer, x, block_rotation).split(row_counts, dim=3)
-        queries = (
-            normed_and_rotated(own_queries, layer.spec.epsilon)
-            .flatten(0, 1)[None]
-            .transpose(1, 2)
-            .split(row_counts, dim=2)
-        )
-        parts = zip(attention[layer.mask], queries, contexts, own, strict=True)
+        in_blocks = _keys_and_values(layer, x, block_rotation).split(row_counts, dim=3)
+        rotated = normed_and_rotated(block_queries, layer.spec.epsilon)
+        queries = rotated.flatten(0, 1)[None].transpose(1, 2).split(row_counts, dim=2)
+        parts = zip(attention[layer.mask], queries, contexts, in_blocks, strict=True)
         mixed = [run(rows, *torch.cat([before, block], dim=3)) for run, rows, before, block in parts]
         return torch.cat(mixed, dim=2).transpose(1, 2).reshape(*x.shape[:2], -1)
 
@@ -74,7 +71,7 @@ def draft_blocks(drafter: Drafter, embedding: Tensor, batch: list[Blocks], *, fl
 
 
 def _keys_and_values(layer: ContextAttention, x: Tensor, rotation: Rotation) -> Tensor:
-    """x [n, R, H] -> [2, 1, kv heads, n * R, d]."""
+    """Project x [n, R, H] to its rotated keys and its values, stacked as [2, 1, kv heads, n * R, d]."""
     key, value = layer.kv_proj.parts(x)
     key = normed_and_rotated(layer.keys(key, rotation), layer.spec.epsilon)
     return torch.stack([key, layer.by_head(value)]).flatten(1, 2)[:, None].transpose(2, 3)
@@ -88,7 +85,7 @@ def _attention(mask: LayerMask, blocks: Blocks, size: int, flex: bool) -> Callab
 
         sparse = create_block_mask(visible, None, None, rows, context + rows, device=device)
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
-        run = _flex_attention(compiled=device.type == "cuda")
+        run = _flex_attention(compiled=is_gpu(device))
         # Few rows would get the decoding kernel, which has no configuration for most of their counts.
         options = {"block_mask": sparse, "enable_gqa": True, "kernel_options": {"FORCE_USE_FLEX_ATTENTION": True}}
         return lambda q, k, v: run(*(part.to(dtype) for part in (q, k, v)), **options)

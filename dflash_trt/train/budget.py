@@ -1,7 +1,6 @@
 """Sizes that suit a time limit, and what acceptance a drafter needs to pay for itself."""
 
 import dataclasses
-import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dflash_trt.base.device import peak_flops
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, write_json
 from dflash_trt.base.progress import log
@@ -29,7 +29,7 @@ _THRIFTY = {"optimizer": "soap", "learning_rate": 2e-3, "distill": 0.5, "miss_we
 
 
 def recorded_speed(record: Path) -> float | None:
-    """A run keeps what it measured, so that it has the same sizes when it is resumed."""
+    """Read the speed that a run measured, which it keeps so that it has the same sizes when it is resumed."""
     with suppress(DFlashError, KeyError):
         return float(read_json_object(record)["operations_a_second"])
     return None
@@ -40,18 +40,12 @@ def record_speed(record: Path, speed: float) -> None:
 
 
 def measured_speed(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second."""
-    size = 1024 if device.type == "cpu" else 8192
-    matrix, seconds = torch.zeros(size, size, dtype=dtype, device=device), []
-    for _ in range(5):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return EFFICIENCY * 2 * size**3 / min(seconds)
+    """Estimate the operations a second of real work."""
+    return EFFICIENCY * peak_flops(device, dtype)
 
 
 def weights_for_a_token(target: TargetSettings) -> int:
-    """Those that one row goes through, the head's included."""
+    """Count the weights that one row goes through, the head's included."""
     total = target.vocab_size * target.hidden_size
     for matrix in matrices(Manifest.planned(target, None, "float32").module("target")).values():
         experts = target.experts if isinstance(matrix, StackedLinear) else None
@@ -64,7 +58,7 @@ def answer_seconds(options: TrainOptions) -> float:
 
 
 def most_prompts(options: TrainOptions, target: TargetSettings, speed: float) -> int:
-    """Far more than can be answered in the time. Tokenising the others would only use it up."""
+    """Give a cap on the prompts, far above what can be answered in the time. Tokenising more would only use it up."""
     tokens = speed * answer_seconds(options) / (2 * weights_for_a_token(target))
     return max(10_000, int(tokens / 16))
 
@@ -72,7 +66,7 @@ def most_prompts(options: TrainOptions, target: TargetSettings, speed: float) ->
 def sized_for_the_time(
     options: TrainOptions, given: Collection[str], target: TargetSettings, speed: float
 ) -> TrainOptions:
-    """The paper's recipe needs days of a GPU. With less, a smaller drafter and shorter answers learn more."""
+    """Fit options to the time. Without the paper's days of a GPU, a smaller drafter and shorter answers learn more."""
     tokens = speed * answer_seconds(options) / (2 * weights_for_a_token(target))
     length = next((size for size in (1024, 512, 256, 128) if tokens >= ENOUGH_ANSWERS * size), 64)
 
@@ -105,7 +99,7 @@ def _step_operations(options: TrainOptions, target: TargetSettings) -> float:
 
 
 def break_even(target: TargetSettings, drafter: DrafterSettings, shortlist: int | None) -> float:
-    """The acceptance length below which a drafter only costs time, where reading the weights bounds a round."""
+    """Give the acceptance length below which a drafter only costs time, where reading the weights bounds a round."""
     body = sum(weight.numel() for weight in Manifest.planned(target, drafter, "float32").module("drafter").parameters())
     head = target.hidden_size * min(shortlist or target.vocab_size, target.vocab_size)
     return 1 + ROUND_OVERHEAD + (body + head) / weights_for_a_token(target)

@@ -10,6 +10,7 @@ from typing import Any
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, sha256, write_json
 from dflash_trt.base.progress import log, visible
+from dflash_trt.checkpoints.known import SHIPPED_DRAFTER
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.train.loop import History
 from dflash_trt.train.options import TrainOptions
@@ -28,8 +29,9 @@ class DataSummary:
 
 
 def command_line(options: TrainOptions, target: str) -> str:
-    """The command that repeats the run, with file names in place of local paths."""
-    words = ["dflash-trt", "train", "--model", target, "--prompts", *(Path(p).name for p in options.prompts)]
+    """Give the command that repeats the run, from the same working directory."""
+    model = options.model if _is_shareable(options.model) else target
+    words = ["dflash-trt", "train", "--model", model, "--prompts", *map(_shared, options.prompts)]
     for option in dataclasses.fields(options):
         value = getattr(options, option.name)
         if option.name in ("model", "prompts", "cache_dir") or value == option.default:
@@ -37,11 +39,23 @@ def command_line(options: TrainOptions, target: str) -> str:
         words.append(f"--{option.name.replace('_', '-')}")
         if isinstance(value, tuple):
             words.append(",".join(map(str, value)))
-        elif option.name == "output" or (option.name == "init" and Path(value).exists()):
-            words.append(Path(value).resolve().name)
+        elif option.name in ("output", "init"):
+            words.append(_shared(value))
         elif value is not True:
             words.append(f"{value:g}" if isinstance(value, float) else str(value))
     return shlex.join(words)
+
+
+def _is_shareable(name: str | Path) -> bool:
+    """Whether a path or a hub id tells nothing of the folders around the working directory."""
+    path = Path(name).expanduser()
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def _shared(name: str | Path) -> str:
+    """Give a path as it was typed, or else its last part. That also finds the shipped drafter, in any installation."""
+    path = Path(name).expanduser().resolve()
+    return str(name) if _is_shareable(name) and path != SHIPPED_DRAFTER.resolve() else path.name
 
 
 def write_card(
@@ -88,7 +102,7 @@ def is_published(folder: Path, history: History) -> bool:
 
 
 def keep_edited_card(old: Path, new: Path) -> None:
-    """Release 0.1.0 recorded no hash of its card, so one of its cards is always kept."""
+    """Keep the old card if it may have been edited. Release 0.1.0 recorded no hash, so its cards are always kept."""
     if (old / CARD).is_file() and _record(old).get("card_sha256") != sha256(old / CARD):
         log.info("Keeping %s as it is, since it may have been edited. The new figures are in %s.", CARD, RECORD)
         shutil.copy2(old / CARD, new / CARD)

@@ -9,6 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dflash_trt.base.device import find_gpu, is_gpu, set_device
+
 
 @dataclass(frozen=True)
 class Group:
@@ -25,7 +27,7 @@ class Group:
             dist.barrier()
 
     def average(self, tensors: list[torch.Tensor]) -> None:
-        """Replace each with its mean over the processes."""
+        """Replace each tensor with its mean over the processes."""
         for tensor in tensors if self.size > 1 else ():
             dist.all_reduce(tensor)
             tensor /= self.size
@@ -41,14 +43,14 @@ class Group:
 @contextmanager
 def joined_group() -> Iterator[Group]:
     size, device = int(os.environ.get("WORLD_SIZE", "1")), torch.device("cpu")
-    if torch.cuda.is_available():
+    if find_gpu():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
+        set_device(device)
     if size == 1:
         yield Group(0, 1, device)
         return
     # Processes can finish answering hours apart.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=12))
+    dist.init_process_group("nccl" if is_gpu(device) else "gloo", timeout=timedelta(hours=12))
     try:
         yield Group(dist.get_rank(), size, device)
     finally:

@@ -36,7 +36,7 @@ class History:
     acceptance: list[tuple[int, float]] = field(default_factory=list)  # (step, held-out length)
 
     def recent_loss(self, step: int | None = None) -> float:
-        """As the bar and the plot show it: the mean over the last tenth of the steps so far, and at most 200."""
+        """Give the loss that the bar and plot show: the mean of the last tenth of the steps so far, at most 200."""
         step = step or len(self.losses)
         return fmean(self.losses[step - min(200, math.ceil(step / 10)) : step])
 
@@ -94,7 +94,7 @@ class Loop:
         return mean_loss
 
     def _example(self, number: int) -> Example:
-        """The data as one endless sequence, shuffled anew for each epoch."""
+        """Give an example by its number in the data as one endless sequence, shuffled anew for each epoch."""
         epoch, index = divmod(number, len(self.examples))
         return self.examples[_shuffled(len(self.examples), self.options.seed, epoch)[index]]
 
@@ -132,7 +132,7 @@ def _read_state(path: Path, device: torch.device) -> dict[str, Any]:
 
 
 def forget_state_of_other_weights(state_path: Path, first_weights: list[Path]) -> None:
-    """A state that grew from other weights than those now given as --init is not resumed."""
+    """Delete a saved state that grew from other weights than those now given as --init, so that it is not resumed."""
     note, today = state_path.with_suffix(".json"), {"first_weights": list(map(sha256, first_weights))}
     if state_path.exists():
         # Release 0.1.0 left no note, and then only the files' times can tell.
@@ -144,12 +144,10 @@ def forget_state_of_other_weights(state_path: Path, first_weights: list[Path]) -
 
 
 def try_the_largest_step(objective: Objective, prompt_length: int) -> None:
-    """Steps on the longest possible answers, so that memory runs out now and not after hours of answering."""
+    """Train on the longest possible answers, so that memory runs out now and not after hours of answering."""
     options, answer = objective.options, objective.options.max_new_tokens
-    tokens, choices = (
-        torch.zeros(prompt_length + answer, dtype=torch.long),
-        torch.zeros(answer, CHOICES, dtype=torch.long),
-    )
+    tokens = torch.zeros(prompt_length + answer, dtype=torch.long)
+    choices = torch.zeros(answer, CHOICES, dtype=torch.long)
     example, optimizer = Example(tokens, choices, choices.float(), None), _optimizer(objective, options)
     try:
         for _ in range(2):  # the optimiser's state is there only from the second
@@ -164,7 +162,7 @@ def try_the_largest_step(objective: Objective, prompt_length: int) -> None:
 
 
 def _adopt_todays_names(state: dict[str, Any], objective: Objective) -> None:
-    """A state from release 0.1.0 has the weights under the names of format 1, and in another order."""
+    """Rename and reorder the weights of a state from release 0.1.0, which has format 1's names and another order."""
     state["weights"] = {todays_weight_name(name): weight for name, weight in state["weights"].items()}
     trained = [name for name, weight in objective.named_parameters() if weight.requires_grad]
     # The optimiser numbers the matrices first, and then the vectors.
@@ -180,7 +178,7 @@ def _shuffled(count: int, seed: int, epoch: int) -> list[int]:
 
 
 def _schedule(done: float) -> float:
-    """Linear warm-up, then a cosine down to zero."""
+    """Give the learning rate's factor: a linear warm-up, then a cosine down to zero."""
     return done / WARM_UP if done < WARM_UP else (1 + math.cos(math.pi * (done - WARM_UP) / (1 - WARM_UP))) / 2
 
 

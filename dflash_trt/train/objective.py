@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from dflash_trt.base.device import is_gpu
 from dflash_trt.models.drafters.body import Drafter
 from dflash_trt.ops.sampling import ranking
 from dflash_trt.ops.tree.trees import Candidates, best_chain
@@ -49,7 +50,7 @@ class Objective(nn.Module):
         return loss / weight
 
     def forward(self, examples: list[Example], rng: torch.Generator) -> Tensor:
-        """[2]: the weighted sum of the drafts' losses, and the sum of their weights."""
+        """Give a tensor [2]: the weighted sum of the drafts' losses, and the sum of their weights."""
         options, device = self.options, self.teacher.device
         # An anchor is a token of the answer that has a successor.
         starts = [torch.randperm(len(e.choices) - 1, generator=rng)[: options.anchors].sort().values for e in examples]
@@ -94,9 +95,9 @@ class Objective(nn.Module):
         share: Tensor,
         weight: Tensor,
     ) -> Tensor:
-        """As `forward`, for hidden states [blocks, depth, H]. Each draft has several labels, with a share each."""
+        """Give `forward`'s sums for hidden states [blocks, depth, H]. A draft has several labels, each with a share."""
         logits = self.drafter.settings.finished_logits((hidden.to(head.dtype) @ head.T).float())
-        bias = self.candidate_head.bias(self._tables(), hidden, previous, vocabulary)
+        bias = self.candidate_head.bias(dict(self.tables), hidden, previous, vocabulary)
         if bias is not None and isinstance(vocabulary, Tensor) and self.shortlist is not None:
             # A rare token is in the vocabulary only when it is right, so its own bias would grow and never shrink.
             bias = torch.where(torch.isin(vocabulary, self.shortlist), bias, bias.detach())
@@ -118,25 +119,21 @@ class Objective(nn.Module):
             picked = (picked + logits.log_softmax(-1).gather(-1, labels)) / 2
         return torch.stack([-((picked * share).sum(-1) * weight).sum(), total])
 
-    def _tables(self) -> dict[str, Tensor]:
-        return dict(self.tables)
-
     def _chain(self, hidden: Tensor, anchors: Tensor) -> Tensor:
-        """The greedy drafts [blocks, depth] that decoding would make."""
-        head, tables = self.candidate_head, self._tables()
+        """Give the greedy drafts [blocks, depth] that decoding would make."""
+        head, tables = self.candidate_head, dict(self.tables)
         logits = self.drafter.settings.finished_logits((hidden.to(self.teacher.dtype) @ self.teacher.head.T).float())
         if not head.pool_size:
             return ranking.argmax(logits)[1]
         if (exact := head.exact_chain(tables, hidden.float(), logits, anchors)) is not None:
             return exact
         values, tokens = ranking.top_k(logits, head.pool_size)
-        return best_chain(anchors, Candidates(tokens, head.scores(tables, hidden, values, tokens, anchors))).tokens[
-            :, 1:
-        ]
+        scores = head.scores(tables, hidden, values, tokens, anchors)
+        return best_chain(anchors, Candidates(tokens, scores)).tokens[:, 1:]
 
     @torch.no_grad()
     def acceptance_length(self, examples: list[Example]) -> float:
-        """The mean tokens a greedy chain emits per round. Exact, since the answers are the target's own."""
+        """Measure a greedy chain's mean tokens a round. This is exact, since the answers are the target's own."""
         lengths = []
         for example in examples:
             answer = example.choices[:, 0].tolist()
@@ -153,7 +150,7 @@ class Objective(nn.Module):
         return fmean(lengths)
 
     def _draft(self, examples: list[Example], starts: list[Tensor], rng: torch.Generator | None) -> Tensor:
-        """Hidden states [blocks, depth, H] for anchors at `starts`, counted within each answer."""
+        """Give the hidden states [blocks, depth, H] for anchors at `starts`, counted within each answer."""
         device, batch = self.teacher.device, []
         for example, start, features in zip(examples, starts, features_of(examples, self.teacher), strict=True):
             anchors, scale = start + example.prompt_length, self.feature_scale
@@ -161,9 +158,8 @@ class Objective(nn.Module):
                 scale = scale * (torch.rand(scale.shape, generator=rng) >= rate).to(device) / (1 - rate)
             seen = features[: int(anchors[-1])].to(device) * scale
             batch.append(Blocks(seen, anchors.to(device), example.tokens[anchors].to(device)))
-        on_gpu = device.type == "cuda"
         with torch.autocast(device.type, torch.bfloat16, enabled=self.teacher.dtype == torch.bfloat16):
-            return draft_blocks(self.drafter, self.teacher.embedding, batch, flex=on_gpu)
+            return draft_blocks(self.drafter, self.teacher.embedding, batch, flex=is_gpu(device))
 
 
 def features_of(examples: list[Example], teacher: Teacher) -> list[Tensor]:
@@ -174,13 +170,13 @@ def features_of(examples: list[Example], teacher: Teacher) -> list[Tensor]:
 
 
 def feature_scale(examples: Sequence[Example], teacher: Teacher) -> Tensor:
-    """One over each channel's size in the answers. The prompt's first rows are outliers, and left out."""
+    """Give one over each channel's size in the answers. The prompt's first rows are outliers, and are left out."""
     squares = [features_of([e], teacher)[0][e.prompt_length :].float().square().mean(0) for e in examples]
     return torch.stack(squares).mean(0).clamp(min=1e-8).rsqrt().cpu()
 
 
 def commonest_tokens(examples: Sequence[Example], vocab_size: int) -> Tensor:
-    """The tokens that the data holds or the target nearly chose, commonest first."""
+    """Give the tokens that the data holds or the target nearly chose, commonest first."""
     counts = torch.zeros(vocab_size)
     for example in examples:
         counts.index_add_(0, example.tokens, torch.ones(len(example.tokens)))

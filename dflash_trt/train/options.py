@@ -52,12 +52,12 @@ class TrainOptions:
     head_rank: int | None = field(default=None, repr=False)
 
     def identity(self) -> object:
-        """What a saved state belongs to."""
+        """Give the options that identify the run that a saved state belongs to."""
         later = (self.kind, self.weighting, self.use_answers)
         if self.dtype or self.head_rank:
             return self, later, self.dtype, self.head_rank
         return self if later == (None, "decay", False) else (self, later)
 
     def loss_decay(self, block_size: int) -> float:
-        """Gamma. The default passes through the paper's 4, 5 and 7 for blocks of 8, 10 and 16."""
+        """Give the loss's gamma. The default passes through the paper's 4, 5 and 7 for blocks of 8, 10 and 16."""
         return self.gamma if self.gamma is not None else min(block_size / 2, 5 + (block_size - 10) / 3)

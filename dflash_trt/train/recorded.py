@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from dflash_trt.base.errors import DFlashError, RequestError
-from dflash_trt.text.chat.formats import Format, format_of
+from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.text.prompts import Entry, Message
-from dflash_trt.text.tokenizer import Tokenizer, as_messages
+from dflash_trt.text.tokenizer import as_messages
 
 
 def recorded_answer(
-    entry: Entry, prompt_ids: list[int], tokenizer: Tokenizer, stop_ids: tuple[int, ...], options: Mapping[str, Any]
+    entry: Entry, prompt_ids: list[int], chat: ChatModel, stop_ids: tuple[int, ...], options: Mapping[str, Any]
 ) -> list[int]:
     if not entry.answer:
         raise DFlashError(
             f"{entry.origin} has no answer. End its messages with the assistant's, give it a key `answer`, "
             "or leave out --use-answers."
         )
-    format, ending = format_of(tokenizer.template_source) or Format(), tokenizer.backend.eos_token_id
+    tokenizer, format, ending = chat.tokenizer, chat.format, chat.tokenizer.backend.eos_token_id
     prompt = tokenizer.decode(prompt_ids, skip_special=False)
     answer = entry.answer
     # Bare text cannot follow a prompt that has opened the reasoning, or that awaits a message's header.
@@ -25,7 +25,7 @@ def recorded_answer(
     if isinstance(answer, str) and needs_markup and format.reasoning[1] not in answer and as_messages(entry.prompt):
         answer = {"role": "assistant", "content": answer}
     if not isinstance(answer, str):
-        answer = _as_the_template_writes(entry, answer, prompt, tokenizer, options)
+        answer = _as_the_template_writes(entry, answer, prompt, chat, options)
     ids = tokenizer.continuation(answer)
     stops = {*stop_ids, *(token for token, text in tokenizer.special_tokens.items() if text in format.stops)}
     if answer != entry.answer and (end := next((at + 1 for at, token in enumerate(ids) if token in stops), None)):
@@ -34,15 +34,15 @@ def recorded_answer(
 
 
 def _as_the_template_writes(
-    entry: Entry, turn: Message, prompt: str, tokenizer: Tokenizer, options: Mapping[str, Any]
+    entry: Entry, turn: Message, prompt: str, chat: ChatModel, options: Mapping[str, Any]
 ) -> str:
     thought = turn.get("reasoning_content")
     messages = [*as_messages(entry.prompt), turn | ({"thinking": thought} if thought else {})]
     try:
-        ids = tokenizer.encode_chat(messages, entry.template_options(options), opens_an_answer=False)
+        ids = chat.prompter.encode(messages, (), entry.template_options(options), keep_text=True, opens_an_answer=False)
     except RequestError as error:
         raise DFlashError(f"{entry.origin}: {error}") from None
-    whole = tokenizer.decode(ids, skip_special=False)
+    whole = chat.tokenizer.decode(ids, skip_special=False)
     if not whole.startswith(prompt):
         raise DFlashError(
             f"{entry.origin}: the chat template does not write this answer as it would follow its prompt. "
@@ -50,7 +50,7 @@ def _as_the_template_writes(
         )
     written = whole[len(prompt) :]
     names = [call.get("function", call).get("name", "") for call in turn.get("tool_calls", ())]
-    if not all(str(own).strip() in written for own in (thought or "", turn["content"], *names)):
+    if not all(str(part).strip() in written for part in (thought or "", turn["content"], *names)):
         raise DFlashError(
             f"{entry.origin}: the chat template leaves out this answer's reasoning, text or calls. "
             "Give the whole answer as the model wrote it, in its `content`."

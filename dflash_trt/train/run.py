@@ -10,20 +10,23 @@ from pathlib import Path
 
 import torch
 
+from dflash_trt.base.device import default_dtype, find_gpu, is_gpu
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import fingerprint, write_json
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
 from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, target_settings
+from dflash_trt.checkpoints.known import named_drafter
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.export.pair import SHORTLIST_SIZE
 from dflash_trt.models.drafters.base import DrafterSettings
+from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.text.prompt_files import read_prompts
 from dflash_trt.text.prompts import Entry, SkippedRows
 from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.train import budget, student
-from dflash_trt.train.answers import Answers, AnswerStore, StoredExamples, seconds_taken
+from dflash_trt.train.answers import Answers, AnswerStore, StoredExamples, make_private, seconds_taken
 from dflash_trt.train.card import RECORD, DataSummary, is_published, keep_edited_card, write_card
 from dflash_trt.train.group import Group, joined_group
 from dflash_trt.train.loop import History, Loop, forget_state_of_other_weights, try_the_largest_step
@@ -37,7 +40,7 @@ MAX_HELD_OUT = 32
 
 
 def train(options: TrainOptions, given: Collection[str] = (), started: float | None = None) -> History:
-    """With `minutes`, the options that are not `given` may be changed, and the time counts from when it `started`."""
+    """Train a drafter. With `minutes`, options that are not `given` may change, and time counts from `started`."""
     started = time.monotonic() if started is None else started
     remove_abandoned(options.output.resolve().parent)
     require_replaceable(options.output, (options.output / RECORD).is_file(), "a drafter trained by this command")
@@ -58,7 +61,7 @@ def _train(
     checkpoint = Checkpoint(options.model, options.revision)
     target = target_settings(checkpoint.config)
     tokenizer = checkpoint.tokenizer(target.vocab_size)
-    has_bfloat16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bfloat16 = default_dtype(find_gpu()) == "bfloat16"
     dtype = getattr(torch, options.dtype or ("bfloat16" if has_bfloat16 else "float32"))
     output = options.output.resolve()
     cache = options.cache_dir or output.with_name(f"{output.name}.cache")
@@ -72,7 +75,7 @@ def _train(
             log.info("There is no time for all %d prompts, so %d are drawn from them.", len(entries), most)
             entries = random.Random(0).sample(entries, most)
 
-    start = Checkpoint(options.init) if options.init else None
+    start = Checkpoint(init) if (init := named_drafter(options.init)) else None
     config = (
         student.continued_config(start, target, options) if start else student.new_config(target, options, tokenizer)
     )
@@ -82,7 +85,7 @@ def _train(
     prompts, answers = _encode(entries, tokenizer, options, min(options.max_length, target.max_positions), stop_ids)
 
     teacher = Teacher(TargetWeights(checkpoint, target), target, settings.taps, dtype, group.device)
-    if group.device.type != "cpu":
+    if is_gpu(group.device):
         _try_memory(settings, teacher, options, max(map(len, prompts)))
     store = AnswerStore(
         cache / _identity(checkpoint), teacher, stop_ids, options.max_new_tokens, options.features == "disk", answers
@@ -93,6 +96,7 @@ def _train(
     seconds = budget.answer_seconds(options)
     batches = store.batches(prompts, seconds, (speed or math.inf) / (2 * budget.weights_for_a_token(target)))
     store.check_space(batches[:1] if seconds < math.inf else batches)
+    _keep_others_out(cache, store.folder, is_given=options.cache_dir is not None)
     if speed and group.leads:
         budget.record_speed(record, speed)
     files, examples = _answers(store, batches, seconds, group)
@@ -100,14 +104,19 @@ def _train(
 
     held = max(1, min(MAX_HELD_OUT, len(examples) // 10))
     held_out, examples = list(examples[:held]), examples[held:]
+    # Export takes the drafter's window from this. What an earlier training has taught it is not lost.
+    config["trained_length"] = max(examples.median_length, settings.usual_window if start else 0)
     scale = feature_scale(examples[:64], teacher)
-    common = commonest_tokens(examples, target.vocab_size)
+    inherited = student.continued_shortlist(start, target.vocab_size) if start else []
+    # The new answers' tokens come first, since export takes only the beginning of the list.
+    common = list(dict.fromkeys([*commonest_tokens(examples, target.vocab_size).tolist(), *inherited]))
+    has_shortlist = bool(options.loss_vocab or inherited)
     if start:
         drafter = student.continued_drafter(start, settings, scale)
     else:
         drafter = student.new_drafter(settings, teacher.embedding, options.seed)
     require_space(cache, 24 * sum(weight.numel() for weight in drafter.parameters()), "the training state")
-    shortlist = common[: options.loss_vocab] if options.loss_vocab else None
+    shortlist = torch.tensor(common[: options.loss_vocab]) if options.loss_vocab else None
     objective = Objective(drafter.to(group.device), teacher, options, scale, shortlist)
     if start:
         objective.tables.update(student.continued_tables(start, target.vocab_size, group.device))
@@ -124,8 +133,8 @@ def _train(
             student.write_checkpoint(folder, drafter, dict(objective.tables), objective.feature_scale, config)
             write_card(folder, settings, options, data, history)
             keep_edited_card(output, folder)
-            if options.loss_vocab:
-                write_json(folder / SHORTLIST, {"token_ids": common.tolist()}, indent=None)
+            if has_shortlist:
+                write_json(folder / SHORTLIST, {"token_ids": common}, indent=None)
             carry_over(output, folder, ours=[SHORTLIST])
 
     # A state belongs to one run. With other options, training starts anew on the same answers.
@@ -139,10 +148,17 @@ def _train(
     seconds = max((1 - FINISHING_SHARE) * total - spent, total / 10) if options.minutes else total
     history = Loop(objective, examples, held_out, group, state_path).run(seconds, publish)
     if group.leads:
-        _judge(
-            history.acceptance[-1][1], budget.break_even(target, settings, options.loss_vocab and SHORTLIST_SIZE), data
-        )
+        needed = budget.break_even(target, settings, SHORTLIST_SIZE if has_shortlist else None)
+        _judge(history.acceptance[-1][1], needed, data)
     return history
+
+
+def _keep_others_out(cache: Path, answers: Path, is_given: bool) -> None:
+    """Close the cache's folders to other users, with those of other targets, which an earlier release left open."""
+    if not (is_given and cache.exists()):  # a folder that the user made may have other uses
+        make_private(cache)
+    for folder in {answers, *filter(Path.is_dir, cache.glob("[0-9a-f]" * len(answers.name)))}:
+        make_private(folder)
 
 
 def _judge(acceptance: float, needed: float, data: DataSummary) -> None:
@@ -164,7 +180,7 @@ def _try_memory(settings: DrafterSettings, teacher: Teacher, options: TrainOptio
 
 
 def _identity(checkpoint: Checkpoint) -> str:
-    """Changes when the target does, so that its old answers are not reused."""
+    """Give a fingerprint that changes when the target does, so that its old answers are not reused."""
     files = checkpoint.weight_files
     return fingerprint(checkpoint.revision or [(p.resolve(), p.stat().st_size, p.stat().st_mtime_ns) for p in files])
 
@@ -172,13 +188,14 @@ def _identity(checkpoint: Checkpoint) -> str:
 def _encode(
     entries: list[Entry], tokenizer: Tokenizer, options: TrainOptions, max_length: int, stop_ids: tuple[int, ...]
 ) -> tuple[list[list[int]], Answers | None]:
-    """The prompts, and with `use_answers` each one's answer."""
+    """Tokenise the prompts, and with `use_answers` each one's answer."""
     template, skipped = {"enable_thinking": options.thinking}, SkippedRows()
+    chat = ChatModel(tokenizer)
     distinct: Answers = {}  # a repeat could end up on both sides of the split
     for entry in progress_bar("Tokenising", len(entries), iterable=entries, unit="prompt", leave=False):
         with skipped.catching():
-            prompt = tokenizer.encode_entry(entry, options.raw, template)
-            answer = recorded_answer(entry, prompt, tokenizer, stop_ids, template) if options.use_answers else []
+            prompt = chat.encode_entry(entry, options.raw, template)
+            answer = recorded_answer(entry, prompt, chat, stop_ids, template) if options.use_answers else []
             distinct[tuple(prompt)] = answer[: options.max_new_tokens]
     skipped.report(len(distinct))
     prompts = [list(ids) for ids in distinct if len(ids) + options.max_new_tokens <= max_length]
@@ -194,10 +211,10 @@ def _answers(
     store: AnswerStore, batches: list[list[list[int]]], seconds: float, group: Group
 ) -> tuple[list[Path], StoredExamples]:
     """Have the target answer, and give the files and their examples, shuffled."""
-    own = batches[group.rank :: group.size]
-    if own and seconds < math.inf:  # a first batch shows how many the time allows
-        store.check_space(batches[: group.size * math.ceil(seconds / store.answer(own[0], seconds))])
-    store.fill(own, seconds)
+    assigned = batches[group.rank :: group.size]
+    if assigned and seconds < math.inf:  # a first batch shows how many the time allows
+        store.check_space(batches[: group.size * math.ceil(seconds / store.answer(assigned[0], seconds))])
+    store.fill(assigned, seconds)
     group.wait()
     files = [path for path in map(store.path, batches) if path.exists()]
     examples = StoredExamples.shuffled(files)

@@ -37,7 +37,7 @@ def _adam(state: dict[Any, Any], gradient: Tensor) -> Tensor:
 
 
 def _rotated_update(state: dict[Any, Any], gradient: Tensor) -> Tensor:
-    """Both of Adam's moments are kept in the rotated space, as [slices, outputs, width]."""
+    """Give a matrix's Adam update, keeping both moments in the rotated space, as [slices, outputs, width]."""
     step, inputs = state["step"], gradient.shape[1]
     width = max(size for size in range(1, MAX_WIDTH + 1) if inputs % size == 0)
     slices = gradient.unflatten(1, (-1, width)).transpose(0, 1)
@@ -53,7 +53,7 @@ def _rotated_update(state: dict[Any, Any], gradient: Tensor) -> Tensor:
 
 
 def _refresh_basis(state: dict[Any, Any]) -> None:
-    """One power iteration keeps each direction near its old self, so the second moment stays valid."""
+    """Refresh the basis by one power iteration. Each direction moves little, so the second moment stays valid."""
     old = state["basis"]
     pushed = state["covariance"] @ old
     order = (old * pushed).sum(1, keepdim=True).argsort(descending=True)

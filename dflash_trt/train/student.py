@@ -89,7 +89,7 @@ def continued_config(start: Checkpoint, target: TargetSettings, options: TrainOp
 
 
 def _grown_into(kind: type[DrafterSettings], config: dict[str, Any], head_rank: int | None) -> dict[str, Any]:
-    config = kind.new_config(config) or config
+    config = kind.new_config(config)
     if head_rank is None:
         return config
     if kind.rank_key is None:
@@ -100,14 +100,14 @@ def _grown_into(kind: type[DrafterSettings], config: dict[str, Any], head_rank: 
 
 
 def _spare_token(tokenizer: Tokenizer) -> int:
-    """A token that text does not use: an unnamed row of the table, or else the last special one."""
+    """Choose a token that text does not use: an unnamed row of the table, or else the last special one."""
     named = len(tokenizer.backend)
     return named if named < tokenizer.vocab_size else max(tokenizer.backend.added_tokens_decoder, default=named - 1)
 
 
 @torch.no_grad()
 def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Drafter:
-    """A drafter that starts out passing nearby features on to the head.
+    """Make a drafter that starts out passing nearby features on to the head.
 
     Mask rows are all alike, so from random weights they are slow to find the anchor and the newest features.
     """
@@ -130,7 +130,7 @@ def new_drafter(settings: DrafterSettings, embedding: Tensor, seed: int) -> Draf
 
 
 def _pass_through(drafter: Drafter) -> None:
-    """What a kind adds to DFlash's layers starts out changing nothing."""
+    """Set what a kind adds to DFlash's layers so that it starts out changing nothing."""
     for module in drafter.modules():
         if hasattr(module, "pass_through"):
             module.pass_through()  # type: ignore[operator]
@@ -167,6 +167,10 @@ def continued_drafter(start: Checkpoint, settings: DrafterSettings, feature_scal
 def continued_tables(start: Checkpoint, vocab_size: int, device: torch.device) -> dict[str, Tensor]:
     tables = DrafterWeights(start, drafter_settings(start.config).resized(vocab_size)).head_tables()
     return {name: table.to(device, torch.float32, copy=True) for name, table in tables.items()}
+
+
+def continued_shortlist(start: Checkpoint, vocab_size: int) -> list[int]:
+    return DrafterWeights(start, drafter_settings(start.config).resized(vocab_size)).shortlist() or []
 
 
 def write_checkpoint(

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_trt.backends.base import Backend
 from dflash_trt.backends.graph_verifier import GraphVerifier
 from dflash_trt.backends.torch.backend import TorchBackend
+from dflash_trt.backends.verifier import NO_PICTURES, PictureRows
 from dflash_trt.base.options import Options
 from dflash_trt.bundle.limits import MOST_PACKED, Limits
 from dflash_trt.bundle.manifest import Manifest
 from dflash_trt.checkpoints.weights import HEAD, HeadWeights, TargetWeights
 from dflash_trt.decode.decoder import Decoder
 from dflash_trt.decode.plan import PLAIN
+from dflash_trt.export.ngram_file import table_in_memory
 from dflash_trt.models.layers.weighted import ReadWeight
 from dflash_trt.models.targets.base import TargetSettings
 from dflash_trt.ops.sampling import ranking
@@ -49,27 +50,35 @@ class Example:
 class _Recorder(GraphVerifier):
     """A target that also hands over the taps of every row that it runs, with the slot and position of each."""
 
-    def __init__(
-        self, backend: Backend, embedding: Tensor, slots: int, keep: Callable[[int, int, Tensor], None]
-    ) -> None:
-        super().__init__(backend, embedding, slots)
+    def __init__(self, keep: Callable[[int, int, Tensor], None], *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._keep = keep
 
     def prefill(
-        self, slots: slice, tokens: Tensor, position: Tensor, count: Tensor, span: Tensor, wants_logits: bool
+        self,
+        slots: slice,
+        tokens: Tensor,
+        position: Tensor,
+        count: Tensor,
+        span: Tensor,
+        wants_logits: bool,
+        committed: int | None = None,
+        pictures: PictureRows = NO_PICTURES,
     ) -> tuple[Tensor | None, Tensor]:
-        logits, taps = super().prefill(slots, tokens, position, count, span, wants_logits)
+        logits, taps = super().prefill(slots, tokens, position, count, span, wants_logits, committed, pictures)
         self._hand_over(slots.start, position, taps)
         return logits, taps
 
-    def step(self, tree: Tree, position: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, taps = super().step(tree, position, span)
+    def step(
+        self, tree: Tree, position: Tensor, span: Tensor, placement: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        hidden, taps = super().step(tree, position, span, placement)
         self._hand_over(0, position, taps)
         return hidden, taps
 
     def _hand_over(self, first_slot: int, position: Tensor, taps: Tensor) -> None:
-        for slot, (start, own) in enumerate(zip(position.tolist(), taps.bfloat16().cpu(), strict=True), first_slot):
-            self._keep(slot, start, own)
+        for slot, (start, rows) in enumerate(zip(position.tolist(), taps.bfloat16().cpu(), strict=True), first_slot):
+            self._keep(slot, start, rows)
 
 
 class Teacher:
@@ -87,15 +96,16 @@ class Teacher:
         self._backend = TorchBackend(manifest, readers, self._limits(2, 1), device, cuda_graphs=False)
         self._backend.modules["target"].taps = taps  # type: ignore[assignment]
         self.embedding = weights.embedding().to(device, dtype)
+        self._ngrams = table_in_memory(weights, manifest, device)
         self.head = self._backend.modules["head"].get_parameter(HEAD).data
 
     @torch.no_grad()
     def features(self, tokens: Tensor) -> Tensor:
-        """tokens [B, S] -> taps [B, S, n * H], rounded as the cache on disk rounds them."""
+        """Give the taps [B, S, n * H] of tokens [B, S], rounded as the cache on disk rounds them."""
         return torch.cat([taps for _, taps in self._read(tokens)], dim=1)
 
     def state_bytes(self, length: int) -> int:
-        """What answering one prompt takes, up to that length."""
+        """Give the bytes that answering one prompt takes, up to that length."""
         state = self._limits(length, 1).state_bytes(self._backend.manifest.all_state, self.dtype)
         return state + SLOT_BYTES_A_TOKEN * self.settings.vocab_size
 
@@ -112,11 +122,11 @@ class Teacher:
         updates: list[list[Any]] = [[] for _ in prompts]
         sequences = [
             # Each is a call of its own, since rows that it shared with another would give it no features.
-            Sequence(Answer(prompt, options, limit, frozenset(stop_ids), lambda _: "", own.append), call=object())
-            for prompt, own in zip(prompts, updates, strict=True)
+            Sequence(Answer(prompt, options, limit, frozenset(stop_ids), lambda _: "", inbox.append), call=object())
+            for prompt, inbox in zip(prompts, updates, strict=True)
         ]
         width = len(self.taps) * self.settings.hidden_size
-        features = {own: torch.zeros(longest, width * keep_features, dtype=torch.bfloat16) for own in sequences}
+        features = {seq: torch.zeros(longest, width * keep_features, dtype=torch.bfloat16) for seq in sequences}
 
         def keep(slot: int, start: int, taps: Tensor) -> None:
             if keep_features and (sequence := slots[slot]) and sequence.is_running:
@@ -124,30 +134,30 @@ class Teacher:
 
         with self._backend.active():
             self._backend.limits = self._limits(longest, len(prompts))
-            target = _Recorder(self._backend, self.embedding, len(prompts), keep)
+            target = _Recorder(keep, self._backend, self.embedding, len(prompts), self._ngrams)
             decoder = Decoder(self._backend, target, None, len(prompts), lookup=False)
             scheduler = Scheduler(decoder, Fixed(PLAIN), Reuse(prefix_caching=False), len(prompts))
             slots = scheduler.slots  # if `keep` held the scheduler, that cycle would keep every batch's cache alive
             scheduler.submit(sequences)
             scheduler.prefill_all()
             while scheduler.has_work and (
-                goes_on() or min(own.generated for own in scheduler.running()) < SHORTEST_ANSWER
+                goes_on() or min(seq.generated for seq in scheduler.running()) < SHORTEST_ANSWER
             ):
                 scheduler.step()
             for sequence in sequences:
                 sequence.answer.deliver()
         return [
-            _example(sequence.prompt, own, features[sequence] if keep_features else None)
-            for sequence, own in zip(sequences, updates, strict=True)
+            _example(sequence.prompt, inbox, features[sequence] if keep_features else None)
+            for sequence, inbox in zip(sequences, updates, strict=True)
         ]
 
     @torch.no_grad()
     def read(self, prompt: list[int], answer: list[int], keep_features: bool) -> Example:
-        """An answer that is given. Its own token is the first choice at each position, even where it was sampled."""
-        tokens, own = torch.tensor(prompt + answer), torch.tensor(answer, device=self.device)[:, None]
+        """Make an example of a given answer. Its token is the first choice at each position, even if it was sampled."""
+        tokens, given = torch.tensor(prompt + answer), torch.tensor(answer, device=self.device)[:, None]
         hidden, taps = (torch.cat(parts, dim=1)[0] for parts in zip(*self._read(tokens[None, :-1]), strict=True))
         logits = self._backend.target_logits(hidden[None, len(prompt) - 1 :])[0]
-        choices = torch.cat([own, ranking.top_k(logits.scatter(1, own, -torch.inf), CHOICES - 1)[1]], dim=1)
+        choices = torch.cat([given, ranking.top_k(logits.scatter(1, given, -torch.inf), CHOICES - 1)[1]], dim=1)
         probabilities = logits.gather(1, choices).softmax(-1)
         return Example(tokens, choices.cpu(), probabilities.cpu(), taps.cpu() if keep_features else None)
 
@@ -155,9 +165,9 @@ class Teacher:
         return Limits(length, slots, ROWS_AT_ONCE, min(slots, MOST_PACKED))
 
     def _read(self, tokens: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The hidden states and taps of tokens [B, S], a chunk at a time."""
+        """Yield the hidden states and taps of tokens [B, S], a chunk at a time."""
         slots, self._backend.limits = len(tokens), self._limits(*reversed(tokens.shape))
-        target, tokens = GraphVerifier(self._backend, self.embedding, slots), tokens.to(self.device)
+        target, tokens = GraphVerifier(self._backend, self.embedding, slots, self._ngrams), tokens.to(self.device)
         for start in range(0, tokens.shape[1], ROWS_AT_ONCE):
             chunk, position = tokens[:, start : start + ROWS_AT_ONCE], tokens.new_full((slots,), start)
             span = torch.arange(start + chunk.shape[1], device=self.device)

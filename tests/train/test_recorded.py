@@ -12,10 +12,10 @@ WRITTEN = "<tool_call>\n<function=read>\n<parameter=path>\na.txt\n</parameter>\n
 
 
 def learnt(name, thinking, **turn):
-    tokenizer, options = model_of(name).tokenizer, {"enable_thinking": thinking}
+    chat, options = model_of(name), {"enable_thinking": thinking}
     entry = to_entry({"messages": [{"role": "user", "content": "Go."}, {"role": "assistant", **turn}]}, "line 1")
-    prompt = tokenizer.encode_entry(entry, False, options)
-    return tokenizer.decode(recorded_answer(entry, prompt, tokenizer, (258,), options), skip_special=False)
+    prompt = chat.encode_entry(entry, False, options)
+    return chat.tokenizer.decode(recorded_answer(entry, prompt, chat, (258,), options), skip_special=False)
 
 
 @pytest.mark.parametrize(
@@ -43,4 +43,8 @@ def test_a_part_that_would_be_lost_is_told():
     with pytest.raises(DFlashError, match="Give --thinking"):
         learnt("qwen3_6", False, reasoning_content="Hm.", content="So.")
     with pytest.raises(DFlashError, match="leaves out"):
-        learnt("smollm2", False, content="So.", tool_calls=[CALL])
+        learnt("smollm2", False, reasoning_content="Hm.", content="So.")
+
+
+def test_a_call_is_learnt_as_the_server_shows_it_to_a_model_whose_template_has_no_tools():
+    assert '<tool_call>{"name": "read"' in learnt("smollm2", False, content="So.", tool_calls=[CALL])

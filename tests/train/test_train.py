@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import random
+import shlex
 import shutil
 import socket
 import subprocess
@@ -23,6 +24,7 @@ from dflash_trt.checkpoints.checkpoint import Checkpoint
 from dflash_trt.checkpoints.config import target_settings
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.models.drafters.base import CandidateHead
+from dflash_trt.text.chat.model import ChatModel
 from dflash_trt.train import budget, objective
 from dflash_trt.train import run as training
 from dflash_trt.train.answers import StoredExamples
@@ -112,10 +114,14 @@ def test_acceptance_rises(trained):
 
 def test_the_authors_package_loads_the_checkpoint_and_gives_the_same_rounds(trained):
     models = torch_models(trained[0])
-    prompt = models.tokenizer.encode("abcab")
+    prompt = ChatModel(models.tokenizer).encode("abcab")
     result, (tokens, rounds, _) = Driver(models).answer(prompt, limit=24), authors_run(trained[0], prompt, 32)
     assert (result.token_ids, result.rounds[:-1]) == (tokens[:24], rounds[: len(result.rounds) - 1])
     assert result.acceptance_length > 1.2
+
+
+def test_the_length_of_its_texts_is_recorded_for_its_window(trained):
+    assert 24 < json.loads((trained[0] / "drafter" / "config.json").read_text())["trained_length"] < 100
 
 
 def test_the_card_repeats_the_command_without_local_paths(trained):
@@ -384,7 +390,7 @@ def test_a_state_keeps_the_name_that_releases_gave_it(tmp_path, prompts):
 
 
 def test_dpace_weighs_a_draft_by_what_it_and_the_later_ones_add():
-    scorer = SimpleNamespace(options=SimpleNamespace(weighting="dpace"), _tables=dict, candidate_head=CandidateHead())
+    scorer = SimpleNamespace(options=SimpleNamespace(weighting="dpace"), tables={}, candidate_head=CandidateHead())
     scorer.drafter = SimpleNamespace(settings=SimpleNamespace(finished_logits=lambda logits: logits))
     chances = torch.tensor([0.8, 0.5, 0.2])
     logits, labels = torch.stack([chances, 1 - chances], dim=-1).log()[None], torch.zeros(1, 3, 1, dtype=torch.long)
@@ -478,3 +484,44 @@ def test_stored_examples_keep_no_file_mapped(trained):
     assert all(len(example.features) == len(example.tokens) - 1 for example in examples)
     gc.collect()
     assert files[0].name not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_only_its_owner_can_read_the_cache(tmp_path, prompts, is_given):
+    cache = tmp_path / "drafter.cache"
+    options = options_for(tmp_path, prompts, max_new_tokens=4, epochs=0.01, cache_dir=cache if is_given else None)
+
+    def open_after_a_run():
+        training.train(options)
+        return {path for path in (cache, *cache.iterdir()) if path.is_dir() and path.stat().st_mode & 0o077}
+
+    assert not open_after_a_run()
+    for name in ("0123456789abcdef", "notes"):  # another target's answers, and a folder of the user's
+        (cache / name).mkdir()
+    for path in (cache, *cache.iterdir()):  # as earlier releases left them
+        path.chmod(0o755)
+    assert open_after_a_run() == {cache / "notes", *[cache] * is_given}
+
+
+@pytest.mark.parametrize("loss_vocab", [None, 32])
+def test_a_continued_drafter_keeps_its_shortlist(tmp_path, loss_vocab):
+    start, listed = copy_pair("qwen3", tmp_path) / "drafter", list(range(271, -1, -1))
+    (start / "shortlist.json").write_text(json.dumps({"token_ids": listed}))
+    (few := tmp_path / "few.txt").write_text("aaaaaaaaaaaaaaaa\naaaaaaaaaaaaaaab\n")
+    training.train(options_for(tmp_path, few, init=str(start), max_new_tokens=4, loss_vocab=loss_vocab))
+    kept = json.loads((tmp_path / "drafter" / "shortlist.json").read_text())["token_ids"]
+    assert sorted(kept) == sorted(listed) and kept[0] == ord("a") - ord("!")
+
+
+def test_the_cards_command_runs_as_written(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shipped = REFERENCE / "qwen3" / "drafter"
+    for module in ("checkpoints.known", "train.card"):
+        monkeypatch.setattr(f"dflash_trt.{module}.SHIPPED_DRAFTER", shipped, raising=False)
+    (copy_pair("qwen3", tmp_path) / "few.txt").write_text("a\nb\n")
+    inputs = ("--model", "qwen3/target", "--prompts", "qwen3/few.txt", "--init", shipped)
+    run("train", *inputs, "--output", "runs/first", "--max-new-tokens", 4, "--epochs", 1)
+    command = (tmp_path / "runs/first/README.md").read_text().splitlines()[-1]
+    shutil.rmtree("runs")
+    run(*shlex.split(command)[1:])
+    assert (tmp_path / "runs/first/model.safetensors").exists() and str(shipped.parent) not in command
