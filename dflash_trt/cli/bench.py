@@ -31,6 +31,9 @@ from dflash_trt.text.prompt_files import read_prompts, refuse_large_files
 @click.option(
     "--compare", default="", metavar="PLAN,...", help="Fixed settings as further arms, such as chain:4,tree:16+lookup."
 )
+@click.option(
+    "--compare-draft", multiple=True, metavar="ID|DIR|mtp", help="Another drafter for the same MODEL. May be repeated."
+)
 @click.option("--base-url", help="An OpenAI-compatible server as a further arm.")
 @click.option("--concurrency", type=common.Numbers(1), help="Also sweep over this many requests at once.")
 @click.option("--context", type=common.Numbers(16), help="Also sweep over prompts of this many tokens.")
@@ -56,11 +59,15 @@ def bench(
         raise DFlashError(f"--baselines is {flags['baselines']!r}. Choose from transformers and dflash, or none.")
     refuse_large_files(prompts)
 
+    from dflash_trt.base.device import release_memory
     from dflash_trt.bench import report, run
     from dflash_trt.bundle.limits import DEFAULT_LENGTH
     from dflash_trt.bundle.manifest import Bundle
-    from dflash_trt.named.preparing import is_model
+    from dflash_trt.startup.args import EngineArgs
+    from dflash_trt.startup.preparing import bundle_for, is_model
 
+    if flags["compare_draft"] and not is_model(bundle):
+        raise DFlashError(f"{bundle} is a bundle, which has one drafter. With --compare-draft, name the model.")
     if output:
         require_replaceable(output, report.is_report(output), "an earlier benchmark")
     count, stems = flags["max_samples"], [Path(path).stem for path in prompts]
@@ -71,16 +78,7 @@ def bench(
     sets |= {name: load_dataset(name, count) for name in dataset}
     if dataset and flags["thinking"] is None:  # as in the paper
         flags["thinking"] = False
-    as_given = (
-        "speculation",
-        "verify_rows",
-        "lookup",
-        "base_url",
-        "concurrency",
-        "context",
-        "draft_cost",
-        "model",
-    )
+    as_given = ("speculation", "verify_rows", "lookup", "base_url", "concurrency", "context", "draft_cost", "model")
     # For a bundle, --draft only says where the baselines find its drafter's checkpoint.
     baselines_draft = None if is_model(bundle) else flags.pop("draft")
     settings = run.Settings(
@@ -94,8 +92,15 @@ def bench(
     longest = max(flags["context"] or [0]) + flags["max_new_tokens"]
     if flags["context"] and longest > DEFAULT_LENGTH and not flags["max_model_len"]:
         flags["max_model_len"] = longest
-    models = common.open_models(bundle, flags, max(flags["concurrency"] or [1]))
-    results = run.benchmark(models, sets, settings)
+    slots = max(flags["concurrency"] or [1])
+    others = [flags | {"draft": draft, "draft_revision": None} for draft in flags["compare_draft"]]
+    for other in others:  # so that a drafter which does not suit is refused before anything is measured
+        bundle_for(bundle, EngineArgs.from_flags(other, default_num_seqs=slots))
+    results = run.benchmark(common.open_models(bundle, flags, slots), sets, settings)
+    for other in others:  # in turn, since a card seldom holds a model twice
+        release_memory()
+        compared = run.benchmark(common.open_models(bundle, other, slots), sets, settings.for_our_arms_alone())
+        results.setdefault("other_drafters", []).append(compared)
 
     if as_json:
         click.echo(json.dumps(results))

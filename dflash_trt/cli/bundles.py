@@ -20,7 +20,9 @@ DIAGNOSED_PROMPTS = 16
 
 @click.command()
 @click.option("--model", required=True, metavar="ID|DIR", help="The model, as a Hugging Face id or a folder.")
-@click.option("--draft", metavar="ID|DIR", help="Its drafter.  [default: none, which drafts by lookup alone]")
+@click.option(
+    "--draft", metavar="ID|DIR|mtp", help="Its drafter, or mtp for its own head.  [default: none, for lookup alone]"
+)
 @click.option("--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
 @click.option(
     "--dtype",
@@ -33,6 +35,7 @@ DIAGNOSED_PROMPTS = 16
     "--draft-vocab", type=int, help="Draft from this many tokens; 0 is all.  [default: the drafter's shortlist, if any]"
 )
 @common.revision_options
+@common.variant_options
 @click.option(
     "--trust-own-definition", is_flag=True, help="Go on if Transformers cannot run the model to compare with."
 )
@@ -69,12 +72,8 @@ def _compute_capability(_ctx: click.Context, _param: click.Parameter, value: str
     type=click.Choice(["plugin", "native"]),
     help="Our attention kernel, or TensorRT's own.  [default: the faster on this GPU]",
 )
-@click.option(
-    "--target-backend",
-    type=click.Choice(["tensorrt", "trtllm"]),
-    default="tensorrt",
-    show_default=True,
-    help="Which library runs the model. The drafter always runs on TensorRT.",
+@common.choice_option(
+    "--target-backend", ["tensorrt", "trtllm"], "Which library runs the model. The drafter always runs on TensorRT."
 )
 @click.option("--model", metavar="ID|DIR", help="For trtllm: the target's checkpoint.  [default: the one exported]")
 @common.config_option
@@ -98,7 +97,7 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
     """
     entries = read_prompts(prompts, flags["prompts_format"])[:DIAGNOSED_PROMPTS] if prompts else []
 
-    from dflash_trt.base.machine import find_gpu
+    from dflash_trt.base.device import find_gpu
     from dflash_trt.base.options import Options
     from dflash_trt.bundle.engine_sets import engine_sets
     from dflash_trt.engines.plugin import CacheCopies
@@ -107,7 +106,7 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
     from dflash_trt.verify.expected import origin
 
     opened = _bundle_to_verify(bundle, flags)
-    flags |= dict.fromkeys(vars(common.variant(flags)))
+    flags |= dict.fromkeys(("draft", "quantize", "revision", "draft_revision"))
     opened.require_intact(afresh=True)
     built = engine_sets(opened)
     for engines in built:
@@ -134,18 +133,16 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
         )
     if any(finding.verdict == "near-tie" for finding in found):
         click.echo("A near-tie is rounding between two almost equal logits, not a fault.")
-    for trial, verdict in models.backend.verdicts.items():
-        if not (find_gpu() or trial.on_the_host):
-            continue
-        click.echo(f"For {trial}, {verdict.candidate} is used: {verdict.reason}.")
+    for problem, choice in models.backend.kernel_choices.items():
+        if find_gpu() or problem.on_the_host:
+            click.echo(f"For {problem}, {choice.candidate} is used: {choice.reason}.")
     if CacheCopies.count:
         click.echo(f"TensorRT made the plugin copy a cache {CacheCopies.count} times. Build with --kv-inject native.")
     if entries:
         diagnosis = diagnose(models, entries, raw)
         shares = [(position, f"{share:.0%}") for position, share in enumerate(diagnosis.by_position, 1)]
-        common.print_table(
-            f"Acceptance length {diagnosis.acceptance_length:.2f}", ("Draft position", "Accepted"), shares
-        )
+        title = f"Acceptance length {diagnosis.acceptance_length:.2f}"
+        common.print_table(title, ("Draft position", "Accepted"), shares)
         for note in diagnosis.notes:
             click.echo(note)
         if diagnosis.is_fault:
@@ -158,14 +155,13 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
 
 def _bundle_to_verify(source: str, flags: dict[str, Any]) -> "Bundle":
     from dflash_trt.bundle.manifest import Bundle, is_bundle
-    from dflash_trt.named.cache import cached_as
-    from dflash_trt.named.opening import bundle_of
-    from dflash_trt.named.routes import Wishes
+    from dflash_trt.startup.args import EngineArgs
+    from dflash_trt.startup.bundle_cache import cached_as
+    from dflash_trt.startup.preparing import bundle_for
 
-    variant = common.variant(flags)
-    cached = [] if variant.flags or is_bundle(Path(source)) else cached_as(source)
+    args = EngineArgs.from_flags(flags)
+    cached = [] if args.variant.flags or is_bundle(Path(source)) else cached_as(source)
     if len(cached) > 1:
-        raise DFlashError(
-            f"{source} is cached more than once. Name one of {', '.join(own.folder.name for own in cached)}."
-        )
-    return Bundle.open(cached[0].folder) if cached else bundle_of(source, variant, Wishes(flags["backend"]))
+        names = ", ".join(bundle.folder.name for bundle in cached)
+        raise DFlashError(f"{source} is cached more than once. Name one of {names}.")
+    return Bundle.open(cached[0].folder if cached else bundle_for(source, args).folder)

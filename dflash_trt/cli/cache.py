@@ -1,14 +1,14 @@
 """`cache`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from dflash_trt.base.errors import DFlashError
+from dflash_trt.base.files import cache_folder
 from dflash_trt.cli import common
 
-if TYPE_CHECKING:
-    from dflash_trt.named.cache import CachedBundle
+_FINGERPRINT = "[0-9a-f]" * 16
+# Whole names, since DFLASH_TRT_CACHE may be a folder that holds the user's own files too.
+_KERNELS_AND_MEASUREMENTS = (f"kernels/{_FINGERPRINT}.so*", f"results/*-{_FINGERPRINT}.json", "timing-*-sm*.cache*")
 
 
 @click.group(invoke_without_command=True)
@@ -22,9 +22,19 @@ def cache(context: click.Context) -> None:
 @cache.command("list")
 def list_bundles() -> None:
     """Show each cached model, and the disk space that it takes."""
-    from dflash_trt.named.cache import bundles_folder, cached_bundles
+    from dflash_trt.bundle.manifest import Bundle, NewerBundleError
+    from dflash_trt.startup.bundle_cache import bundles_folder, cached_bundles
 
-    rows = [(*_description(cached), f"{cached.size / 1e9:.2f} GB", cached.folder.name) for cached in cached_bundles()]
+    rows = []
+    for cached in cached_bundles():
+        try:
+            manifest = Bundle.open(cached.folder).manifest
+        except DFlashError as error:
+            description = "(from a newer release)" if isinstance(error, NewerBundleError) else "(damaged)", "-", "-"
+        else:
+            drafter = manifest.drafter_source.shared_name if manifest.drafter_source else "none"
+            description = manifest.target_source.name, drafter, manifest.quantization or manifest.dtype
+        rows.append((*description, f"{cached.size / 1e9:.2f} GB", cached.folder.name))
     if rows:
         common.print_table(str(bundles_folder()), ("Model", "Drafter", "Weights", "Size", "Folder"), rows)
     else:
@@ -34,8 +44,11 @@ def list_bundles() -> None:
 @cache.command()
 @click.argument("model", required=False)
 def clear(model: str | None) -> None:
-    """Remove one model, as `list` names it or its folder, or else all. Hugging Face's own downloads stay."""
-    from dflash_trt.named.cache import cached_as, cached_bundles
+    """Remove one model, as `list` names it or its folder, or else all, with our compiled kernels and measurements.
+
+    Hugging Face's own downloads stay.
+    """
+    from dflash_trt.startup.bundle_cache import cached_as, cached_bundles
 
     chosen = cached_bundles() if model is None else cached_as(model)
     if model is not None and not chosen:
@@ -46,15 +59,8 @@ def clear(model: str | None) -> None:
             if cached.folder.exists():
                 freed += cached.size
                 cached.remove()
+    for pattern in _KERNELS_AND_MEASUREMENTS if model is None else ():
+        for path in cache_folder().glob(pattern):
+            freed += path.stat().st_size
+            path.unlink()
     click.echo(f"Freed {freed / 1e9:.2f} GB.")
-
-
-def _description(cached: "CachedBundle") -> tuple[str, str, str]:
-    from dflash_trt.bundle.manifest import Bundle
-
-    try:
-        manifest = Bundle.open(cached.folder).manifest
-    except DFlashError:
-        return "(damaged)", "-", "-"
-    drafter = manifest.drafter_source.shared_name if manifest.drafter_source else "none"
-    return manifest.target_source.name, drafter, manifest.quantization or manifest.dtype

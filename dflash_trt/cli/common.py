@@ -1,7 +1,9 @@
 """Flags and output that several commands share."""
 
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,8 +20,6 @@ from dflash_trt.text.prompts import Entry
 if TYPE_CHECKING:
     from dflash_trt.base.options import Options
     from dflash_trt.bundle.manifest import Bundle
-    from dflash_trt.named.cache import Variant
-    from dflash_trt.named.routes import Routes
     from dflash_trt.runtime.engine import Engine
     from dflash_trt.runtime.loading import Models
 
@@ -31,6 +31,7 @@ else:
 Decorator = Callable[[Any], Any]
 POSITIVE = click.IntRange(min=1)
 MAX_CONFIG_BYTES = 1 << 20
+MOST_RESTARTS, _RESTARTS = 4, "_DFLASH_TRT_RESTARTS"
 # Nothing that a model says may move the cursor or retitle the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {0x09, 0x0A}, "\ufffd")
 
@@ -58,9 +59,8 @@ def _read_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     commands = getattr(ctx.find_root().command, "commands", {})
     if unknown := tables.keys() - commands.keys():
         raise DFlashError(f"{path}: the table [{min(unknown)}] names no command. Use one of {', '.join(commands)}.")
-    values = {key: value for key, value in document.items() if key not in tables} | tables.get(
-        str(ctx.command.name), {}
-    )
+    values = {key: value for key, value in document.items() if key not in tables}
+    values |= tables.get(str(ctx.command.name), {})
     if not values:
         raise DFlashError(f"{path} has no settings for `{ctx.command.name}`. Is it meant for another command?")
     flags = {p.opts[0].lstrip("-"): p for p in ctx.command.params if p.name != "config"}
@@ -89,21 +89,40 @@ def stacked(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def choice_option(flag: str, choices: list[str], text: str) -> Decorator:
+    """Make a flag that takes one of the choices, and by default the first."""
+    return click.option(flag, type=click.Choice(choices), default=choices[0], show_default=True, help=text)
+
+
 bundle_argument = click.argument("bundle", type=click.Path(path_type=Path))
 revision_options = stacked(
     click.option("--revision", help="The model's branch, tag or commit on the hub."),
     click.option("--draft-revision", help="The drafter's branch, tag or commit on the hub."),
+)
+variant_options = stacked(
+    click.option(
+        "--draft-window",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="The drafter sees the last N tokens; 0 is all.  [default: as many as suit its training]",
+    ),
+    click.option("--language-model-only", is_flag=True, help="Leave the vision tower out, and take no pictures."),
 )
 threads_option = click.option("--threads", type=POSITIVE, help="CPU threads.  [default: all cores]")
 model_argument = stacked(
     click.argument("bundle", metavar="MODEL|BUNDLE", type=click.Path()),
     click.option(
         "--draft",
-        metavar="ID|DIR",
-        help="The drafter for a MODEL, or none to draft by lookup alone.  [default: its known one, if it has one]",
+        metavar="ID|DIR|mtp",
+        help="The drafter for a MODEL, mtp for its own head, or none for lookup alone.  [default: a known one, or mtp]",
     ),
-    click.option("--quantize", type=click.Choice(QUANTIZE_CHOICES), help="Quantise a MODEL's weights."),
+    click.option(
+        "--quantize",
+        type=click.Choice(QUANTIZE_CHOICES),
+        help="Quantise a MODEL's weights. `none` leaves even the drafter of a quantised one as it is.",
+    ),
     revision_options,
+    variant_options,
 )
 config_option = click.option(
     "--config",
@@ -132,31 +151,26 @@ limit_options = stacked(
         help="The tokens that the cache holds for all requests together.  "
         "[default: what fits, for a MODEL; else the whole length for each]",
     ),
-    click.option(
+    choice_option(
         "--kv-cache-dtype",
-        type=click.Choice(["auto", "int8"]),
-        default="auto",
-        show_default=True,
-        help="int8 halves the cache. auto is the model's own type, unless a MODEL would then get under 65,536 tokens.",
+        ["auto", "int8"],
+        "int8 halves the cache. auto is the model's own type, unless a MODEL would then get under 65,536 tokens.",
     ),
     click.option(
         "--tensor-parallel-size", type=POSITIVE, default=1, show_default=True, help="How many GPUs share the model."
     ),
 )
+backend_option = choice_option(
+    "--backend",
+    ["auto", "tensorrt", "trtllm", "onnxruntime", "torch"],
+    "What runs the model. auto takes engines that fit the GPU, else torch on it, and ONNX Runtime on a CPU.",
+)
 runtime_options = stacked(
-    click.option(
-        "--backend",
-        type=click.Choice(["auto", "tensorrt", "trtllm", "onnxruntime", "torch"]),
-        default="auto",
-        show_default=True,
-        help="What runs the model. auto takes engines that fit the GPU, else torch on it, and ONNX Runtime on a CPU.",
-    ),
-    click.option(
+    backend_option,
+    choice_option(
         "--speculation",
-        type=click.Choice(["auto", "chain", "tree", "off"]),
-        default="auto",
-        show_default=True,
-        help="A chain checks one guess at the next tokens, and a tree several. auto picks the fastest for each round.",
+        ["auto", "chain", "tree", "off"],
+        "A chain checks one guess at the next tokens, and a tree several. auto picks the fastest for each round.",
     ),
     click.option(
         "--verify-rows",
@@ -195,10 +209,8 @@ thinking_option = click.option(
     default=None,
     help="Whether a reasoning model thinks first.  [default: as its drafter was trained, or as its template has it]",
 )
-generation_config_option = click.option(
-    "--generation-config",
-    type=click.Choice(["auto", "none"]),
-    help="auto samples as the checkpoint says, and none is greedy.  [default: auto for a MODEL, none for a BUNDLE]",
+generation_config_option = choice_option(
+    "--generation-config", ["auto", "none"], "auto samples as the checkpoint says, and none is greedy."
 )
 sampling_options = stacked(
     click.option(
@@ -217,53 +229,45 @@ sampling_options = stacked(
 )
 
 
-def _open_routes(source: str | Path, flags: dict[str, Any], default_slots: int | None) -> tuple["Bundle", "Routes"]:
-    from dflash_trt.bundle.limits import PoolWishes
-    from dflash_trt.named.opening import open_routes
-    from dflash_trt.named.routes import Wishes
+def open_models(source: str | Path, flags: dict[str, Any], default_num_seqs: int) -> "Models":
+    from dflash_trt.startup import launch, preparing
+    from dflash_trt.startup.args import EngineArgs
 
-    names = ["backend", "max_model_len", "max_num_seqs", "threads", "cuda_graphs", "quantize_activations"]
-    names += ["chat_template", "tensor_parallel_size"]
-    pool = PoolWishes(flags["max_total_tokens"], flags["kv_cache_dtype"])
-    wishes = Wishes(**{name: flags[name] for name in names}, default_slots=default_slots, pool=pool)
-    return open_routes(source, variant(flags), wishes)
+    args = EngineArgs.from_flags(flags, default_num_seqs=default_num_seqs)
+    with _restarting_if_spoiled():
+        return launch.open_models(preparing.bundle_for(source, args), args)
 
 
-def variant(flags: dict[str, Any]) -> "Variant":
-    from dflash_trt.named.cache import Variant
+def start(source: str | Path, flags: dict[str, Any], **others: Any) -> tuple["Bundle", "Engine"]:
+    from dflash_trt.startup import launch, preparing
+    from dflash_trt.startup.args import EngineArgs
 
-    return Variant(*map(flags.get, ("draft", "quantize", "revision", "draft_revision")))
-
-
-def open_models(source: str | Path, flags: dict[str, Any], default_slots: int) -> "Models":
-    """For commands that start several engines."""
-    models = _open_routes(source, flags, default_slots)[1].start(lambda models: models)
-    log.info("Running on %s.", models.backend.description)
-    return models
+    args = EngineArgs.from_flags(flags, **others)
+    bundle = preparing.bundle_for(source, args)
+    with _restarting_if_spoiled():
+        return bundle, launch.start_engine(bundle, args)
 
 
-def start(
-    source: str | Path, flags: dict[str, Any], default_slots: int | None = 1, **others: Any
-) -> tuple["Bundle", "Engine"]:
-    def start_on(models: "Models") -> "Engine":
-        log.info("Running on %s.", models.backend.description)
-        return models.start(flags["speculation"], flags["verify_rows"], lookup=flags["lookup"], is_last=True, **others)
+@contextmanager
+def _restarting_if_spoiled() -> Iterator[None]:
+    """Run the command again in a new process after a GPU fault or a failed capture, to leave the culprit out."""
+    from dflash_trt.base.device import CaptureError, has_faulted
 
-    bundle, routes = _open_routes(source, flags, default_slots)
-    return bundle, routes.start(start_on)
+    restarts, prompts = int(os.environ.get(_RESTARTS, 0)), click.get_current_context().params.get("prompts") or ()
+    is_from_files = all(Path(path).is_file() for path in ([prompts] if isinstance(prompts, str) else prompts))
+    can_restart = restarts < MOST_RESTARTS and is_from_files  # since a pipe has been read already
+    try:
+        yield
+    finally:
+        if can_restart and (CaptureError.has_occurred or has_faulted()):
+            log.warning("Starting again in a new process, since CUDA's state is spoiled.")
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {_RESTARTS: str(restarts + 1)})
 
 
-def sampling_defaults(source: str, bundle: "Bundle", generation_config: str | None) -> dict[str, Any]:
-    from dflash_trt.named.preparing import is_model
-    from dflash_trt.runtime.sampling_defaults import checkpoints_sampling, has_generation_config
+def sampling_defaults(bundle: "Bundle", generation_config: str) -> dict[str, Any]:
+    from dflash_trt.runtime.generation_config import checkpoints_sampling
 
-    is_wanted = generation_config == "auto" if generation_config else is_model(source)
-    defaults = checkpoints_sampling(bundle) if is_wanted else {}
-    if is_wanted and not has_generation_config(bundle):
-        log.info("The checkpoint has no generation_config.json, so sampling is at temperature 1 unless a request says.")
-    elif defaults:
-        log.info("Sampling as the checkpoint says: %s.", ", ".join(f"{name} {n:g}" for name, n in defaults.items()))
-    return defaults
+    return checkpoints_sampling(bundle) if generation_config == "auto" else {}
 
 
 def template_options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -272,7 +276,7 @@ def template_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 def request_options(flags: dict[str, Any], defaults: dict[str, Any] | None = None) -> "Options":
     from dflash_trt.base.options import Options
-    from dflash_trt.runtime.sampling_defaults import with_sampling_defaults
+    from dflash_trt.runtime.generation_config import with_sampling_defaults
 
     source_of = click.get_current_context().get_parameter_source
     sampling = ("temperature", "top_p", "top_k", "min_p")
@@ -283,12 +287,12 @@ def request_options(flags: dict[str, Any], defaults: dict[str, Any] | None = Non
 
 
 def encode_all(engine: "Engine", entries: Iterable[Entry], options: "Options") -> list[list[int]]:
-    """Every prompt is checked before any is answered."""
+    """Encode all prompts, so that each is checked before any is answered."""
     encoded = []
     for entry in entries:
         try:
-            own = replace(options, chat_template_kwargs=entry.template_options(options.chat_template_kwargs))
-            encoded.append(engine.encode(entry.prompt, own))
+            template_kwargs = entry.template_options(options.chat_template_kwargs)
+            encoded.append(engine.encode(entry.prompt, replace(options, chat_template_kwargs=template_kwargs)))
         except RequestError as error:
             raise DFlashError(f"{entry.origin}: {error}" if entry.origin else str(error)) from None
     return encoded

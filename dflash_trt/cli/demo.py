@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,31 +49,25 @@ def demo(output: Path | None, prompt: str) -> None:
         stream = engine.stream(prompt, Options(max_new_tokens=160))
         for update in stream:
             # A round's last token is the target's own. Those before it are accepted drafts.
-            own = models.tokenizer.decode(update.token_ids[-1:])
-            drafts = update.text.removesuffix(own)
-            click.echo(
-                click.style(common.printable(drafts), fg="green") + common.printable(update.text[len(drafts) :]),
-                nl=False,
-            )
+            drafts = update.text.removesuffix(models.tokenizer.decode(update.token_ids[-1:]))
+            click.secho(common.printable(drafts), fg="green", nl=False)
+            click.echo(common.printable(update.text[len(drafts) :]), nl=False)
         click.echo(f"\n\n{click.style('Green', fg='green')} tokens are drafts that the target accepted.")
         click.echo(statistics_line([stream.result()], time.perf_counter() - started) + "\n")
 
     questions = {"Two questions": [Entry(question, "") for question in QUESTIONS]}
-    results = run.benchmark(
-        models, questions, run.Settings(Options(max_new_tokens=64), baselines=["transformers"], profile=False)
-    )
+    settings = run.Settings(Options(max_new_tokens=64), baselines=["transformers"], profile=False)
+    results = run.benchmark(models, questions, settings)
     common.print_table(*report.tables(results)[0])
     click.echo(f'Ask your own: dflash-trt generate {shlex.quote(str(folder))} "Hello"\n\n{NEXT_STEPS}')
 
 
 def _prepare(folder: Path) -> "Models":
     """Export and build what is not there yet."""
-    from dflash_trt.api import build_engines, export_bundle
-    from dflash_trt.backends.choice import obstacles
-    from dflash_trt.base.machine import find_gpu
+    from dflash_trt.api import export_bundle
     from dflash_trt.bundle.manifest import Bundle, is_bundle
-    from dflash_trt.engines.library import find_engines
-    from dflash_trt.runtime.loading import Models
+    from dflash_trt.startup.args import EngineArgs
+    from dflash_trt.startup.launch import open_models
 
     if not is_bundle(folder):
         log.info("Fetching %s (270 MB) and exporting it with the drafter that comes with dflash-trt.", TARGET)
@@ -81,15 +76,4 @@ def _prepare(folder: Path) -> "Models":
         log.info("Reusing the bundle in %s.", folder)
     else:
         raise DFlashError(f"{folder} is a bundle of another model. Give --output a new folder.")
-    bundle, gpu = Bundle.open(folder), find_gpu()
-    if gpu and not obstacles("tensorrt"):
-        try:
-            find_engines(bundle, "tensorrt", gpu.sm, None, None)
-        except DFlashError:
-            try:
-                build_engines(folder, max_num_seqs=1)
-            except DFlashError as error:  # TensorRT-RTX takes no H100, for one
-                log.warning("Going on without engines. %s", error)
-    models = Models.open(bundle)
-    log.info("Running on %s.", models.backend.description)
-    return models
+    return open_models(replace(Bundle.open(folder), is_managed=True), EngineArgs(max_num_seqs=1))

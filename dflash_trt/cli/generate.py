@@ -12,8 +12,9 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import parse_json, read_text
 from dflash_trt.base.progress import log
 from dflash_trt.cli import common
+from dflash_trt.text.pictures import picture_part, question_about
 from dflash_trt.text.prompt_files import read_prompts
-from dflash_trt.text.prompts import Entry
+from dflash_trt.text.prompts import Entry, Prompt
 
 if TYPE_CHECKING:
     from dflash_trt.runtime.answer import Result
@@ -33,6 +34,13 @@ def read_schema(path: Path) -> dict[str, Any]:
 @click.command()
 @common.model_argument
 @click.argument("prompt", required=False)
+@click.option(
+    "--image",
+    multiple=True,
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Show a picture before the PROMPT. May be repeated.",
+)
 @click.option("--prompts", metavar="FILE", help="Answer every prompt in a file, or in standard input for -.")
 @common.prompts_format_option
 @click.option("--max-new-tokens", type=common.POSITIVE, default=512, show_default=True, help="The longest answer.")
@@ -59,7 +67,12 @@ def generate(bundle: str, prompt: str | None, prompts: str | None, as_json: bool
         bundle, prompt = configured, bundle
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
-    entries = read_prompts(prompts, flags["prompts_format"]) if prompts is not None else [Entry(prompt or "", "")]
+    if flags["image"] and (prompt is None or flags["raw"]):
+        raise click.UsageError("--image goes with a PROMPT, and not with --prompts or --raw.")
+    typed: Prompt = (
+        [question_about(list(map(picture_part, flags["image"])), prompt or "")] if flags["image"] else prompt or ""
+    )
+    entries = read_prompts(prompts, flags["prompts_format"]) if prompts is not None else [Entry(typed, "")]
     if longer := [entry.origin for entry in entries if entry.later_turns]:
         log.warning("%s has several turns. Only the first of each record is answered.", longer[0])
     options = common.request_options(flags)

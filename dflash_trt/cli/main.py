@@ -13,7 +13,7 @@ import click
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.progress import log, visible
 from dflash_trt.base.versions import VERSION
-from dflash_trt.cli import bench, bundles, cache, chat, demo, describe, generate, serve, train
+from dflash_trt.cli import bench, bundles, cache, chat, demo, doctor, generate, inspect, serve, train
 
 
 class Commands(click.Group):
@@ -21,7 +21,7 @@ class Commands(click.Group):
         return list(self.commands)  # in the order of use
 
     def invoke(self, ctx: click.Context) -> Any:
-        """A user's mistake gets a message. A bug keeps its traceback."""
+        """Run the command. A user's mistake gets a message, and a bug keeps its traceback."""
         try:
             return super().invoke(ctx)
         except DFlashError as error:
@@ -56,7 +56,7 @@ def cli(quiet: bool, verbose: bool) -> None:
 
 
 for command in (
-    *(serve.serve, chat.chat, generate.generate, bench.bench, demo.demo, describe.inspect, describe.doctor),
+    *(serve.serve, chat.chat, generate.generate, bench.bench, demo.demo, inspect.inspect, doctor.doctor),
     *(cache.cache, bundles.export, bundles.build, bundles.verify, train.train),
 ):
     cli.add_command(command)

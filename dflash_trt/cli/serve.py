@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,13 +15,23 @@ from dflash_trt.cli import common
 KEY_VARIABLE = "DFLASH_TRT_API_KEY"
 
 
+class _Key(click.types.StringParamType):
+    envvar_list_splitter = "\n"  # a key may hold spaces
+
+
 @click.command()
 @common.model_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port.")
 @click.option(
-    "--api-key", envvar=KEY_VARIABLE, show_envvar=True, help="Require this key on every route but /health and /metrics."
+    "--api-key",
+    type=_Key(),
+    multiple=True,
+    envvar=KEY_VARIABLE,
+    show_envvar=True,
+    help="Require this key. Repeat it to give each client its own, whose prefixes no other can reuse.",
 )
+@click.option("--no-api-key", is_flag=True, help="Serve without a key beyond loopback, where anyone could use it.")
 @click.option(
     "--served-model-name",
     multiple=True,
@@ -48,18 +59,15 @@ KEY_VARIABLE = "DFLASH_TRT_API_KEY"
     help="Host memory for conversations that have left the device; 0 is none.  [default: a quarter of it, up to 32]",
 )
 @click.option("--allowed-origins", multiple=True, metavar="ORIGIN", help="Let pages from there call the server (CORS).")
-@click.option("--allow-special-tokens", is_flag=True, help="Let messages spell out control tokens, such as <|im_end|>.")
 @click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    show_default=True,
-    help="json writes each line of the log as an object.",
+    "--allowed-hosts", multiple=True, metavar="NAME", help="Let clients without a key call the server by that name."
 )
+@click.option("--allow-special-tokens", is_flag=True, help="Let messages spell out control tokens, such as <|im_end|>.")
+@common.choice_option("--log-format", ["text", "json"], "json writes each line of the log as an object.")
 @common.generation_config_option
 @common.thinking_option
 @common.runtime_options
-def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) -> None:
+def serve(bundle: str, host: str, port: int, api_key: tuple[str, ...], **flags: Any) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs.
 
     MODEL is a Hugging Face id or a checkpoint's folder. BUNDLE is a folder that `export` wrote.
@@ -67,8 +75,10 @@ def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) 
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise DFlashError('Serving needs the serve extra. In the checkout, run `pip install ".[serve]"`.')
     # Click takes an empty variable for an unset one, which would serve without a key.
-    if not (os.environ.get(KEY_VARIABLE, "unset") if api_key is None else api_key).strip():
+    if not all(key.strip() for key in api_key or [os.environ.get(KEY_VARIABLE, "unset")]):
         raise DFlashError(f"--api-key is empty, or {KEY_VARIABLE} is. Give a key, or leave both out.")
+    if api_key and flags["no_api_key"]:
+        raise DFlashError(f"--no-api-key cannot go with --api-key or {KEY_VARIABLE}. Leave one out.")
 
     from dflash_trt.serve.logs import service_log
 
@@ -83,18 +93,20 @@ def serve(bundle: str, host: str, port: int, api_key: str | None, **flags: Any) 
             sys.exit(1)
 
 
-def _serve(bundle: str, host: str, port: int, api_key: str | None, flags: dict[str, Any]) -> None:
+def _serve(bundle: str, host: str, port: int, keys: tuple[str, ...], flags: dict[str, Any]) -> None:
+    from dflash_trt.serve.access import Access
     from dflash_trt.serve.app import create_app
-    from dflash_trt.serve.server import bind, run_server
+    from dflash_trt.serve.server import answering_probes, is_on_loopback, listen, run_server
     from dflash_trt.serve.service import Defaults, Service, default_names
 
-    with bind(host, port, has_key=api_key is not None) as listener:  # a port in use shows before the long load
-        queueing = {"prefix_caching": flags["prefix_caching"], "max_queued": flags["max_num_queued_reqs"]}
-        queueing["cache_ram"] = flags["cache_ram"]
-        opened, engine = common.start(bundle, flags, default_slots=None, serving=True, **queueing)
-        with engine:
-            sampling = common.sampling_defaults(bundle, opened, flags["generation_config"])
+    with ExitStack() as until_the_end:
+        listener = until_the_end.enter_context(listen(host, port, may_be_public=bool(keys or flags["no_api_key"])))
+        with answering_probes(listener):
+            opened, engine = common.start(bundle, flags, default_num_seqs=None, max_queued=flags["max_num_queued_reqs"])
+            until_the_end.enter_context(engine)
+            sampling = common.sampling_defaults(opened, flags["generation_config"])
             defaults = Defaults(sampling, common.template_options(flags), keep_text=not flags["allow_special_tokens"])
             service = Service(engine, flags["served_model_name"] or default_names(bundle, opened.manifest), defaults)
-            app = create_app(service, api_key, flags["allowed_origins"])
-            run_server(service, app, listener, flags["shutdown_timeout"])
+            service.warm_up()
+        access = Access(keys, flags["allowed_origins"], (host, *flags["allowed_hosts"]), is_on_loopback(listener))
+        run_server(service, create_app(service, access), listener, flags["shutdown_timeout"])

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import dflash_trt
+from dflash_trt.bench import checkup
 from dflash_trt.cli.main import cli
 from tests.support.pairs import REFERENCE, ROOT, recorded
 
@@ -64,11 +66,13 @@ def test_the_public_api():
 def test_doctor_full_checks_each_backend_and_times_a_toy(run, tmp_path):
     shown = run("doctor", "--full", "--output", tmp_path / "report.json").stdout
     report = json.loads((tmp_path / "report.json").read_text())
-    assert list(report["backends"]) == ["onnxruntime with a dense toy", "torch with a dense toy"]
+    assert list(report["backends"]) == ["torch with a dense toy", "onnxruntime with a dense toy"]
     assert all("all the target's own" in own["checks"][-1] for own in report["backends"].values())
-    (timing,) = report["timings"].values()
-    assert len(timing["times"]) == 7 and all(own["seconds"] > 0 < own["floor_seconds"] for own in timing["times"])
-    assert report["packages"]["torch"] and timing["largest_costs_seconds"]["a round"] and "Floor" in shown
+    crowd, timing, with_int8 = report["timings"].values()
+    times = [own for part in (crowd, timing, with_int8) for own in part["times"]]
+    assert len(times) == 1 + 2 * 12 and all(own["seconds"] > 0 < own["floor_seconds"] for own in times)
+    assert "arrivals" in times[0]["work"] and any("in int8" in problem for problem in with_int8["kernels"])
+    assert report["packages"]["torch"] and all(timing["largest_costs_seconds"].values()) and "Floor" in shown
 
 
 def test_doctor_full_times_without_onnx_or_transformers_and_goes_on_after_a_failure(tmp_path):
@@ -82,11 +86,31 @@ def test_doctor_full_times_without_onnx_or_transformers_and_goes_on_after_a_fail
         "llguidance",
         "transformers",
     ]
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); from dflash_trt.cli.main import main; main()"
-    python(code, "doctor", "--full", "--output", tmp_path / "report.json")
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
+    code = "from dflash_trt.cli.main import main; main()"
+    python(code, "doctor", "--full", "--output", tmp_path / "report.json", PYTHONPATH=str(tmp_path))
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [list(own) for own in report["backends"].values()] == [["failure"]] * 2
+    assert all(list(checked) == ["failure"] for checked in report["backends"].values())
     assert all(own["times"] for own in report["timings"].values()) and len(report["kernels"]) > 15
+
+
+def test_parts_of_doctor_full_that_crash_or_hang_leave_the_rest_of_the_report_whole(run, tmp_path, monkeypatch):
+    def parts(machine, folder, real=checkup.parts):
+        first, second, *_ = real(machine, folder)
+        yield from (first, ("backends", "a crash", os.abort))
+        saved.update(json.loads((tmp_path / "report.json").read_text()))
+        monkeypatch.setattr(checkup, "LONGEST_PART_S", 0.1)
+        yield "timings", "a hang", signal.pause
+        monkeypatch.setattr(checkup, "LONGEST_PART_S", 100)
+        yield second
+
+    saved = {}
+    monkeypatch.setattr(checkup, "parts", parts)
+    shown = run("doctor", "--full", "--output", tmp_path / "report.json").stdout
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert len(saved["kernels"]) == 1 and saved["backends"] == report["backends"]
+    assert [list(kernel) for kernel in report["kernels"].values()] == [["candidate", "reason", "failed"]] * 2
+    assert "crashed, with the status -6" in shown and "hung" in report["timings"]["a hang"]["failure"]
 
 
 def test_generate_json(run, exported):

@@ -7,6 +7,7 @@ from importlib.metadata import metadata
 
 import pytest
 
+from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.cli import demo
 from tests.support.pairs import REFERENCE, ROOT
 from tests.support.serving import serving
@@ -38,6 +39,7 @@ def test_the_readmes_commands(run, tmp_path, monkeypatch):
         ran.add(words[0])
     assert ran >= {"demo", "test", "export", "build", "verify", "generate", "bench", "serve", "train"}
     assert list(tmp_path.glob("my-bundle/engines/*/target.engine")) and (tmp_path / "my-drafter/config.json").exists()
+    assert Bundle.open("my-bundle").manifest.dtype == "bfloat16"
 
 
 def test_the_python_example(capsys):
@@ -56,7 +58,7 @@ def test_the_demo_goes_on_where_engines_cannot_be_built(run, monkeypatch, own_bu
     monkeypatch.setattr(demo, "TARGET", TARGET)
     tensorrt.install(monkeypatch, version="10.0.1")
     result = run("demo", "--output", own_bundle())
-    assert "without engines" in result.stderr and "Running on torch" in result.stderr
+    assert "Using torch. TensorRT 10.0.1" in result.stderr and "Running on torch" in result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

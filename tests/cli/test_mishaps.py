@@ -111,7 +111,7 @@ def test_caches_beyond_a_memory_limit(exported, run, monkeypatch, tmp_path):
     (limit := tmp_path / "memory.max").write_text("1000000\n")
     monkeypatch.setattr("dflash_trt.base.machine._CONTAINER_LIMITS", [limit])
     monkeypatch.setattr(psutil, "swap_memory", lambda: type("Swap", (), {"total": 0}))
-    assert "This bundle needs" in run("generate", bundle, *flags, status=1).stderr
+    assert "This model needs" in run("generate", bundle, *flags, status=1).stderr
 
 
 def test_escape_codes_are_shown_as_text(exported, run, tmp_path):
@@ -139,7 +139,7 @@ def test_a_misused_call_gets_its_remedy_or_what_was_meant(exported):
             (lambda: engine.generate([[hi], [hi]]), "generate_many"),
             (lambda: engine.generate(b"Hi"), "is a bytes"),
             (lambda: engine.generate([hi, "b"]), "Each message needs"),
-            (lambda: engine.generate([hi | {"content": [{"type": "image_url"}]}]), "text parts"),
+            (lambda: engine.generate([hi | {"content": [{"type": "input_audio"}]}]), "text and images"),
         ):
             with pytest.raises(DFlashError, match=remedy):
                 call()
