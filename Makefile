@@ -5,8 +5,10 @@ BIN := .venv/bin
 QUIET := --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install $(QUIET) --constraint constraints.txt
+ON_THE_OLDER_TORCH := test_simulated_card or spills or \
+	(test_tokens_and_rounds and onnxruntime and (dflash2 or qwen3_moe or qwen3_5) and not qwen3_5_moe)
 
-.PHONY: demo test test-all lint test-dynamo test-trtllm-pins lock
+.PHONY: demo test test-all test-gpu lint test-card test-dynamo test-trtllm-pins lock
 
 demo: .venv/installed
 	$(BIN)/dflash-trt demo
@@ -16,6 +18,10 @@ test: .venv/installed-for-tests
 
 test-all: .venv/installed-for-tests
 	EXHAUSTIVE=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# With the Python that it is given, which must have the dependencies, pytest and hypothesis. It installs nothing.
+test-gpu:
+	$(PYTHON) -m scripts.check_gpu gpu-results
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
@@ -41,6 +47,13 @@ lint: .venv/installed-for-tests
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 	touch $@
+
+# The commands on a simulated card, under the versions that a rented GPU machine is likely to have: a CUDA build of an
+# older torch with its Triton, and a Transformers that hands a CPU's tensors to fla-core.
+test-card: .venv-card/layered
+	.venv-card/bin/python -m pip install $(QUIET) --no-warn-conflicts torch==2.11.0 transformers==5.17.0 fla-core==0.6.2
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-card/bin/python -m pytest -k "$(ON_THE_OLDER_TORCH)" \
+		tests/card tests/backends/test_reference.py tests/ops/test_compiled.py
 
 # Needs root, for a network namespace. Dynamo asks for a simulator that it does not use here, hence --no-deps.
 test-dynamo: .venv-dynamo/layered

@@ -8,18 +8,18 @@ from filelock import FileLock
 from hypothesis import settings
 
 from dflash_trt import export_bundle
+from dflash_trt.base.device import CaptureError
 from dflash_trt.base.files import fingerprint
 from tests.support.effort import is_wanted
-from tests.support.interpreter import patch_once_a_launch
-from tests.support.pairs import REFERENCE
+from tests.support.interpreter import use_the_interpreter
+from tests.support.pairs import REFERENCE, drafter_in
 from tests.support.traces import keep_traces
 
 # Tests run two at a time, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-    patch_once_a_launch()
+    use_the_interpreter()
 gc.set_threshold(50_000, 20, 100)  # with torch and Transformers loaded, each full collection takes half a second
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=150)
@@ -37,6 +37,12 @@ def _private_cache(tmp_path_factory, pytestconfig):
     os.environ["DFLASH_TRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _no_capture_has_failed(monkeypatch):
+    """Or a later test's command would start again in place of the test's own process."""
+    monkeypatch.setattr(CaptureError, "has_occurred", False)
+
+
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """A reference pair's bundle, exported once for all workers and not to be changed."""
@@ -48,7 +54,8 @@ def exported(tmp_path_factory):
         folder = shared / "bundles" / fingerprint(dtype, repr(given)) / name
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
-                export_bundle(REFERENCE / name / "target", REFERENCE / name / "drafter", folder, dtype=dtype, **options)
+                options.setdefault("draft", drafter_in(REFERENCE / name))
+                export_bundle(REFERENCE / name / "target", output=folder, dtype=dtype, **options)
         return folder
 
     return export

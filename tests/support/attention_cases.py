@@ -1,6 +1,6 @@
 """Inputs for `KvInject`, and what it must give, worked out one query at a time from the positions of the keys."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -31,12 +31,14 @@ class Case:
             return type(parts)(*(part.to(device) if torch.is_tensor(part) else part for part in vars(parts).values()))
 
         if self.spec.paged:
-            caches = in_shuffled_pages(caches, self.spec.rounded)
-        rest = (self.values.to(device), self.first_row.to(device), moved(self.queries), moved(self.layout))
+            caches = in_shuffled_pages(caches, self.spec.rounded, 64 if caches[0].shape[2] > 128 else 32)
+        layout = replace(moved(self.layout), mask=lambda: self.layout.mask().to(device))
+        rest = (self.values.to(device), self.first_row.to(device), moved(self.queries), layout)
         attended = module.kv_inject(self.spec, caches, moved(self.keys), *rest)
         if self.spec.paged:
             end, span = self.first_row.to(device) + self.values.shape[1], self.caches[0].shape[2]
-            words = [pages.read(pool, caches[2], span, end) for pool in caches[:2]]
+            is_junk = (torch.arange(span, device=device) >= end[:, None])[:, None, :, None]
+            words = [pages.read(pool, caches[2], 0, span).masked_fill(is_junk, 0) for pool in caches[:2]]
             caches = [pages.from_words(own, attended.dtype, self.spec.rounded) for own in words]
         return [*(cache.cpu().nan_to_num(0) for cache in caches), attended.cpu()]
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 from dflash_trt import Options
-from dflash_trt.backends.abilities import Abilities
+from dflash_trt.backends.capabilities import Capabilities
 from dflash_trt.decode.outcome import Outcome
 from dflash_trt.runtime.answer import Answer
 from dflash_trt.runtime.jobs import JobMaker
@@ -47,7 +47,9 @@ def parsed(*arguments, **keywords):
 
 
 def job_maker(model):
-    return JobMaker(model, SimpleNamespace(manifest=SimpleNamespace(stop_token_ids=(END,)), abilities=Abilities()))
+    return JobMaker(
+        model, SimpleNamespace(manifest=SimpleNamespace(stop_token_ids=(END,)), capabilities=Capabilities())
+    )
 
 
 def is_allowed(maker, model, prompt_ids, text, use, options=None):

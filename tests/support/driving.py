@@ -3,6 +3,7 @@
 import torch
 
 from dflash_trt.base.options import Options
+from dflash_trt.cache.holdings import whole_blocks
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.ops.tree.trees import Candidates
 from dflash_trt.policy.choice import Fixed
@@ -10,6 +11,7 @@ from dflash_trt.runtime.answer import Answer
 from dflash_trt.runtime.placement import Reuse
 from dflash_trt.runtime.scheduler import Scheduler
 from dflash_trt.runtime.sequence import Sequence
+from dflash_trt.text.pictures import tiles_of
 
 
 class Driver:
@@ -30,7 +32,7 @@ class Driver:
             answer = Answer(
                 prompt, Options(**options), limit, frozenset(stop_ids), self.models.tokenizer.decode, sent.append
             )
-            sequences.append(Sequence(answer, call))
+            sequences.append(Sequence(answer, call, tiles=tiles_of(prompt)))
             sequences[-1].sent = sent
         self.scheduler.submit(sequences)
         return sequences
@@ -71,8 +73,8 @@ def script_drafter(drafter, sequence, right, wrong=None):
     """Make the first `right` drafts of every round follow `sequence`, and the next one not."""
     truth, real = torch.tensor(sequence + [0] * 200), drafter.propose
 
-    def propose(slots, hidden, tree_rows, sampled):
-        (_, total), depth = real(slots, hidden, tree_rows, sampled), hidden.shape[1]
+    def propose(slots, hidden, wanted, span):
+        (_, total), depth = real(slots, hidden, wanted, span), wanted.depth
         tokens = truth[slots.length[:, None] + torch.arange(1, depth + 1)]
         if right < depth:
             tokens[:, right] = (tokens[:, right] + 1) % 256 if wrong is None else wrong
@@ -97,9 +99,9 @@ def record_prefills(driver):
     """Gives a list that collects, for every prefill step, the sizes of its chunks."""
     steps, real = [], driver.decoder.prefill
 
-    def prefill(first_slot, chunks):
-        steps.append([len(chunk.tokens) for chunk in chunks])
-        return real(first_slot, chunks)
+    def prefill(chunks):
+        steps.append([len(chunks[slot].tokens) for slot in sorted(chunks)])
+        return real(chunks)
 
     driver.decoder.prefill = prefill
     return steps
@@ -135,12 +137,17 @@ def assert_is_the_targets(oracle, result):
 
 def assert_the_next_turn_continues(models, oracle, prompt, more, end):
     """An answer ends inside a block, by its "limit" or a "stop token". The next prompt adds `more` to it."""
-    answer = Driver(models).answer(prompt).token_ids
-    size = next(count for count in (3, 4, 5, 6, 7) if answer[count - 1] not in answer[: count - 1])
+    whole = Driver(models).answer(prompt, limit=400).token_ids
+    # Rounds give a block each. Only an answer that is far past the last saved point is continued from its end.
+    block = models.backend.manifest.depth + 1
+    size = next(n for n in range(100, 400) if whole[n - 1] not in whole[: n - 1] and (n - 1) % block)
     driver = Driver(models)
-    script_drafter(driver.decoder.drafter, prompt + answer, right=7)
-    first = driver.answer(prompt, **({"limit": size} if end == "limit" else {"stop_ids": [answer[size - 1]]}))
-    assert first.rounds == [size - 1]
+    script_drafter(driver.decoder.drafter, prompt + whole, right=block)
+    first = driver.answer(
+        prompt, **({"limit": size} if end == "limit" else {"limit": 400, "stop_ids": [whole[size - 1]]})
+    )
+    assert first.rounds[-1] == (size - 1) % block
+    steps = record_prefills(driver)
     second = driver.answer(prompt + first.token_ids + more, logprobs=0)
-    assert second.cached_tokens == len(prompt) + size - 1
+    assert steps == [[1 + len(more)]] and second.cached_tokens == whole_blocks(len(prompt) + size - 1)
     assert_is_the_targets(oracle, second)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
-from dflash_trt.base.machine import Gpu
+from dflash_trt.base.device import Gpu
 from dflash_trt.engines import embedded_plugin
 from dflash_trt.ops.attention.launches import ATTEND, JOIN, PAGED_ATTEND, WRITE
 from dflash_trt.ops.attention.layout import AttentionSpec

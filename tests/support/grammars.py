@@ -18,3 +18,9 @@ def chain_of_arrays(length, anchored=False):
 def chain_of_rules(length, name="r", form='"a" {}'):
     rules = [f"{name}{index}: {form.format(f'{name}{index + 1}')}" for index in range(length)]
     return "\n".join([f"start: {name}0", *rules, f'{name}{length}: "b"'])
+
+
+def slow_gbnf(rules=20_000):
+    """Turning it into Lark reads all its rules once for each link of its chain."""
+    chain = [f'r{index} ::= "a" r{index + 1}' for index in range(1000)]
+    return "\n".join(["root ::= r0", *chain, 'r1000 ::= "b"', *(f'w{index} ::= "c" r0' for index in range(rules))])

@@ -1,6 +1,7 @@
 """What a program can rely on, as plain data: commands, flags, JSON keys, routes, metrics and the Python API.
 
-`python -m tests.support.interface BUNDLE` prints it. Each release's output is kept in tests/data/releases.
+`python -m tests.support.interface BUNDLE` prints the part that the manual shows. The last release's output is kept in
+tests/data/releases.
 """
 
 import ast
@@ -15,7 +16,7 @@ from click.testing import CliRunner
 
 import dflash_trt
 from dflash_trt.cli.main import cli
-from tests.support.pairs import REFERENCE
+from tests.support.pairs import REFERENCE, ROOT
 from tests.support.serving import serving
 
 PAIR = REFERENCE / "qwen3"
@@ -157,5 +158,29 @@ def whole_interface(bundle):
     }
 
 
+def documented(interface):
+    """Without the Python members and JSON keys that the manual does not name, which may change freely."""
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    about_classes = (ROOT / "docs" / "python.md").read_text().partition("## Engine")[2]
+    in_python = set(re.findall(r"`(\w+)[`(]", about_classes))
+    in_json = set(re.findall(r"`(\w+)`", manual)) | {"total_bytes", "fits", "kl_divergence"}
+
+    def shown_keys(paths, names):
+        return [path for path in paths if path.removesuffix("[]").rpartition(".")[2] in names]
+
+    for name, members in interface["python"].items():
+        if "methods" in members:
+            members["methods"] = {key: value for key, value in members["methods"].items() if key in in_python}
+            members["properties"] = [key for key in members["properties"] if key in in_python]
+            # Programs make only `Options` themselves. Of the others they read the fields.
+            fields = {key: value for key, value in members["fields"].items() if key in in_python}
+            members["fields"] = fields if name == "Options" else {key: {} for key in fields}
+    results = interface["python results"]
+    return interface | {
+        "python results": results | {"result": shown_keys(results["result"], in_python)},
+        "json": {name: shown_keys(paths, in_json) for name, paths in interface["json"].items()},
+    }
+
+
 if __name__ == "__main__":
-    print(json.dumps(whole_interface(sys.argv[1]), indent=1))
+    print(json.dumps(documented(whole_interface(sys.argv[1])), indent=1))

@@ -1,4 +1,4 @@
-"""The reference pairs, and ways to make variants of them. Needs no more than torch and Transformers."""
+"""The reference pairs, and ways to make variants of them. It needs no more than torch and Transformers."""
 
 import json
 import shutil
@@ -10,9 +10,13 @@ from safetensors.torch import load_file, save_file
 from dflash_trt.backends.torch.backend import TorchBackend
 from dflash_trt.bundle.hashes import file_records
 from dflash_trt.bundle.limits import Limits
-from dflash_trt.bundle.manifest import _read_manifest
+from dflash_trt.bundle.manifest import Bundle, _read_manifest
+from dflash_trt.export.ngram_file import table_in_memory
 from dflash_trt.export.pair import Pair
 from dflash_trt.runtime.loading import Models
+from dflash_trt.startup.args import EngineArgs
+from dflash_trt.startup.launch import open_models
+from dflash_trt.text.pictures import picture_part
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests" / "data" / "reference"
@@ -20,22 +24,45 @@ QUANTISED = ROOT / "tests" / "data" / "quantised"
 PAIRS = ("qwen3", "llama", "window", "dflash2")
 HYBRID = "qwen3_5"
 WITH_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "qwen3_next")
+SPARSE = "qwen4"
 SEQUENTIAL = ("dspark", "domino")
+DSPINE, MTP = "dspine", "qwen3_5-mtp"
 WITH_WINDOWS = ("gemma4", "muse_glimmer", "gpt_oss")
+WITH_PICTURES = ("qwen3_5-vision", "gemma4-vision")
 
 
 def recorded(name):
-    return [json.loads(line) for line in (REFERENCE / name / "expected.jsonl").read_text().splitlines()]
+    """Each picture that a row names by its path comes inline."""
+
+    def inline(part):
+        return picture_part(REFERENCE / name / part["image_url"]["url"]) if "image_url" in part else part
+
+    lines = (REFERENCE / name / "expected.jsonl").read_text().splitlines()
+    return [json.loads(line, object_hook=inline) for line in lines]
 
 
-def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gpu_limits=False, **pool):
-    """A pair on the torch backend, straight from its checkpoints."""
-    pair = Pair(folder / "target", folder / "drafter")
+def drafter_in(folder):
+    return folder / "drafter" if (folder / "drafter").exists() else "mtp" if folder.name == MTP else None
+
+
+def torch_models(folder, device="cpu", slots=1, length=512, cuda_graphs=True, gpu_limits=False, export=None, **pool):
+    """A pair on the torch backend, straight from its checkpoints. `export` has arguments of `Pair`."""
+    pair = Pair(folder / "target", **{"draft": drafter_in(folder)} | (export or {}))
     limits = Limits(length, slots, **{"max_total_tokens": length * slots} | pool)
     manifest = pair.manifest("float32")
     limits = limits.on_gpu() if gpu_limits or device != "cpu" else limits
     backend = TorchBackend(manifest, pair.readers(), limits, torch.device(device), 1, cuda_graphs)
-    return Models(backend, {name: table.to(device) for name, table in pair.tables().items()}, pair.tokenizer, limits)
+    tables = {name: table.to(device) for name, table in pair.tables().items()}
+    ngrams = table_in_memory(pair.target_weights, manifest, backend.device)
+    return Models(backend, tables, pair.tokenizer, limits, ngrams=ngrams)
+
+
+def models_of(bundle, backend="auto", max_model_len=None, max_num_seqs=None, **flags):
+    """A bundle, or its folder, loaded as a command would load it."""
+    bundle = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+    return open_models(
+        bundle, EngineArgs(backend=backend, max_model_len=max_model_len, max_num_seqs=max_num_seqs, **flags)
+    )
 
 
 def copy_pair(name, folder):
@@ -87,3 +114,15 @@ def rehash(folder):
     manifest = _read_manifest(folder)
     files = {name: record for name, record in file_records(folder).items() if name in manifest.files}
     manifest.model_copy(update={"files": files}).write(folder)
+
+
+def require_on_the_hub(model):
+    """Only a hub that cannot be reached is a reason to skip. Any refusal of ours is a failure."""
+    import pytest
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        snapshot_download(model, allow_patterns=["config.json"])
+    except LocalEntryNotFoundError as error:
+        pytest.skip(str(error))

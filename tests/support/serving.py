@@ -8,9 +8,8 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-
-import openai
 
 from tests.support.pairs import ROOT
 
@@ -27,7 +26,13 @@ class Server:
     def __init__(self, process, port, log, key="none"):
         self.process, self.port, self.log = process, port, log
         self.url = f"http://127.0.0.1:{port}/v1"
-        self.client = openai.OpenAI(base_url=self.url, api_key=key, max_retries=0, timeout=90)
+        self._key = key
+
+    @cached_property
+    def client(self):
+        import openai
+
+        return openai.OpenAI(base_url=self.url, api_key=self._key, max_retries=0, timeout=90)
 
     def send(self, path, body=None, headers=None, method=None):
         """Gives the connection, with the reply unread."""
@@ -59,12 +64,15 @@ class Server:
 
 
 @contextmanager
-def serving(bundle, *flags, module="dflash_trt", key="none"):
+def serving(bundle, *flags, module="dflash_trt", key="none", patience=90, while_starting=lambda log: None):
     with tempfile.NamedTemporaryFile() as file:
         command = [sys.executable, "-m", module, "serve", bundle, "--port", 0, "--served-model-name", "tiny", *flags]
         process, log = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, cwd=ROOT), Path(file.name)
         try:
-            started = wait_until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/v1", log.read_text()) or process.poll())
+            while_starting(log)
+            started = wait_until(
+                lambda: re.search(r"http://127\.0\.0\.1:(\d+)/v1", log.read_text()) or process.poll(), patience
+            )
             assert process.poll() is None, log.read_text()
             yield Server(process, int(started[1]), log, key)
         finally:

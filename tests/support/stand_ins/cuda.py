@@ -8,15 +8,14 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from dflash_trt.ops import trials
+from dflash_trt.ops import autotune
 from dflash_trt.ops.lookup import lookup
-from dflash_trt.ops.operation import TORCH, Trial
+from dflash_trt.ops.operation import TORCH, Problem
 from dflash_trt.ops.sampling import ranking
 from dflash_trt.ops.tree import trees
 
@@ -84,6 +83,7 @@ def enable_graphs(monkeypatch, backend):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     # As on a GPU without Triton.
     monkeypatch.setattr(ranking, "_max_on_host", lambda logits: logits.max(-1))
     monkeypatch.setattr(trees, "_tree_on_host", trees.tree_by_beams)
@@ -91,24 +91,27 @@ def enable_graphs(monkeypatch, backend):
     backend.runner.captures = True
 
 
-def enable_kernels(monkeypatch, faster=True, only=Trial):
+def enable_kernels(monkeypatch, faster=True, only=Problem):
     """Let kernels stand trial on the CPU, in Triton's interpreter. Its times mean nothing, so `faster` decides."""
 
-    def verdict_on(trial, *where):
-        return trials.verdict_on(trial, *where) if isinstance(trial, only) else trials.Verdict(TORCH, "left out")
+    def choose_kernel(problem, *where):
+        return (
+            autotune.choose_kernel(problem, *where)
+            if isinstance(problem, only)
+            else autotune.KernelChoice(TORCH, "left out")
+        )
 
-    monkeypatch.setattr(trials, "obstacle", lambda device: None)
-    monkeypatch.setattr("dflash_trt.backends.base.verdict_on", verdict_on)
-    monkeypatch.setattr(trials, "seconds", lambda run: 1.0 if run.args[-1] == TORCH else 0.5 if faster else 2.0)
-    remembered = Path(tempfile.mkdtemp(dir=os.environ["DFLASH_TRT_CACHE"]))
-    monkeypatch.setattr(trials, "cache_folder", lambda: remembered)
-    monkeypatch.setattr(trials, "bandwidth", lambda device: 1e9)
+    monkeypatch.setattr(autotune, "obstacle", lambda device: None)
+    monkeypatch.setattr("dflash_trt.backends.base.choose_kernel", choose_kernel)
+    monkeypatch.setattr(autotune, "graph_seconds", lambda run: 1.0 if run.args[-1] == TORCH else 0.5 if faster else 2.0)
+    monkeypatch.setenv("DFLASH_TRT_CACHE", tempfile.mkdtemp(dir=os.environ["DFLASH_TRT_CACHE"]))
+    monkeypatch.setattr(autotune, "peak_bandwidth", lambda device: 1e9)
     monkeypatch.setattr("dflash_trt.ops.attention.operation.CONTEXT", 64)
 
 
 def replace_everywhere(monkeypatch, name, function):
     """In every module of the package that has imported it. All are imported first, or a late one would keep it."""
-    for module in ("api", "named.opening", "verify.building"):
+    for module in ("api", "startup.building", "startup.exporting", "startup.inspection", "startup.sample"):
         import_module(f"dflash_trt.{module}")
     for module in [module for path, module in sys.modules.items() if path.startswith("dflash_trt.")]:
         if name in vars(module):

@@ -165,7 +165,8 @@ def stored_launch(name, attributes, inputs):
     """In the order in which the ONNX parser and the builder call `tensorrt.plugin`'s classes."""
     lean, namespace = import_module("tensorrt_lean"), attributes["plugin_namespace"]
     creator = lean.get_plugin_registry().get_creator(name, attributes["plugin_version"], namespace)
-    data = {field.name: np.array([attributes[field.name]], np.float32) for field in creator.field_names}
+    values = KERNELS[name].fields() | attributes  # an earlier release's engine lacks the newer fields
+    data = {field.name: np.array([values[field.name]], np.float32) for field in creator.field_names}
     fields = [lean.PluginField(field, array, lean.PluginFieldType.FLOAT32) for field, array in data.items()]
     request = lean.TensorRTPhase.BUILD, lean.QuickPluginCreationRequest.STRICT_AOT
     plugin = creator.create_plugin(name, namespace, lean.PluginFieldCollection(fields), *request)

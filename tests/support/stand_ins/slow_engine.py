@@ -14,19 +14,19 @@ OVERFLOW, CRASH = 270, 271  # as a prompt's first token
 def slow_down():
     prefill, launch = Decoder.prefill, Decoder.launch
 
-    def slow_prefill(decoder, slot, chunks):
-        time.sleep(1.0 if chunks[0].needs is None else 0)
-        if chunks[0].tokens[0] == CRASH:
+    def slow_prefill(decoder, chunks):
+        time.sleep(1.0 if any(chunk.features is None for chunk in chunks.values()) else 0)
+        if any(chunk.tokens[0] == CRASH for chunk in chunks.values()):
             raise RuntimeError("the device fell off the bus")
-        outcomes = prefill(decoder, slot, chunks)
-        if chunks[0].tokens[0] == OVERFLOW:
+        pending = prefill(decoder, chunks)
+        for slot in (slot for slot, chunk in chunks.items() if chunk.tokens[0] == OVERFLOW):
             for tensor in state_of(decoder.target, slot):
                 tensor[:, :, 0] = torch.nan
-        return outcomes
+        return pending
 
     def slow_launch(*arguments):
         time.sleep(0.1)
-        launch(*arguments)
+        return launch(*arguments)
 
     Decoder.prefill, Decoder.launch = slow_prefill, slow_launch
 

@@ -20,13 +20,12 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from dflash_trt.backends import follower
-from dflash_trt.backends.ranks import followers
-from dflash_trt.backends.ranks.peers import Peers
-from dflash_trt.base.machine import Gpu
+from dflash_trt.backends import worker
+from dflash_trt.backends.ranks import workers
+from dflash_trt.backends.ranks.group import TensorParallelGroup
+from dflash_trt.base.device import Gpu
 from dflash_trt.engines import plugin as kv_inject
 from dflash_trt.engines.toolchain import Toolchain
-from dflash_trt.ops import trials
 from tests.support.stand_ins import cuda, plugins
 from tests.support.stand_ins.plugins import TYPE_NAMES, create_plugin, memory, to_numpy, to_torch
 
@@ -294,13 +293,14 @@ def _module():
 MODULE = _module()
 
 
-def _build(toolchain, path, profiles, plugin_count, sm, timing_cache, bar):
+def _build(toolchain, path, profiles, plugin_count, sm, timing_cache, bar, streams_weights):
+    assert streams_weights == ("patches" in profiles[0])
     return json.dumps(profiles).encode() + b"\n" + onnx.load(path).SerializeToString()
 
 
 def host_memory_for_plugins(monkeypatch):
     monkeypatch.setattr(kv_inject, "device_bytes", memory)
-    monkeypatch.setattr(kv_inject, "on_stream", lambda handle: nullcontext())
+    monkeypatch.setattr(kv_inject, "on_stream_at", lambda handle: nullcontext())
 
 
 def as_tensorrt(monkeypatch):
@@ -321,13 +321,13 @@ def install(monkeypatch, version="11.1.0", sm=89):
     cuda.replace_everywhere(monkeypatch, "find_gpu", lambda: Gpu(torch.device("cpu"), sm))
     host_memory_for_plugins(monkeypatch)
     monkeypatch.setattr("dflash_trt.ops.compiling.compile_for", plugins.compile_for_the_interpreter)
-    monkeypatch.setattr(trials, "seconds", lambda run: 1.0)
-    monkeypatch.setattr(Peers, "communicator", lambda peers: peers.group)
-    monkeypatch.setattr(followers, "FOLLOWER", __spec__.name)
+    cuda.replace_everywhere(monkeypatch, "graph_seconds", lambda run: 1.0)
+    monkeypatch.setattr(TensorParallelGroup, "communicator", lambda tp_group: tp_group.group)
+    monkeypatch.setattr(workers, "WORKER_MODULE", __spec__.name)
 
 
 if __name__ == "__main__":  # as the process of a further rank
     import pytest
 
     install(pytest.MonkeyPatch())
-    follower.main()
+    worker.main()

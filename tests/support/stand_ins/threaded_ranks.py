@@ -4,22 +4,24 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from os import dup
+from pathlib import Path
 from socket import SHUT_RDWR, socket
 from types import SimpleNamespace
 
-from dflash_trt.backends import follower
-from dflash_trt.backends.ranks import followers
+from dflash_trt.backends import worker
+from dflash_trt.backends.ranks import workers
 
 
 class Process(threading.Thread):
     def __init__(self, command, pass_fds, **options):
         super().__init__(daemon=True)
         self._connection, self._end = Connection(dup(pass_fds[0])), socket(fileno=dup(pass_fds[0]))
+        self._folder = Path(command[-1])
         self.start()
 
     def run(self):
         try:
-            follower._follow(self._connection, self._connection.send)
+            worker._serve_calls(self._connection, self._folder, self._connection.send)
         except Exception as error:
             with suppress(OSError):
                 self._connection.send(repr(error))
@@ -33,5 +35,5 @@ class Process(threading.Thread):
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(followers, "subprocess", SimpleNamespace(Popen=Process, DEVNULL=None))
-    monkeypatch.setattr(followers, "SILENCE_S", 1e9)  # they have no heartbeat
+    monkeypatch.setattr(workers, "subprocess", SimpleNamespace(Popen=Process, DEVNULL=None))
+    monkeypatch.setattr(workers, "SILENCE_S", 1e9)  # they have no heartbeat
