@@ -25,10 +25,8 @@ class NgramShards:
         pattern = re.compile(re.escape(self._stem) + r"ngram_embedding\.(?:shard_(\d+)\.)?weight")
         numbered = {int(found[1] or 0): name for name in checkpoint.shapes if (found := pattern.fullmatch(name))}
         self._names = [numbered[number] for number in sorted(numbered)]
-        types, shapes = (
-            {checkpoint.types[name] for name in self._names},
-            [checkpoint.shapes[name] for name in self._names],
-        )
+        types = {checkpoint.types[name] for name in self._names}
+        shapes = [checkpoint.shapes[name] for name in self._names]
         if len(types) > 1:
             raise self._fault("its shards have different types")
         # The type decides, since releases list the table among what is not quantised even when it is.
