@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from dflash_trt import DFlashError, Options, load
 from dflash_trt.export.pair import Pair
@@ -36,20 +37,26 @@ def test_it_suits_the_training_unless_the_drafter_states_one_or_the_user_does(tm
         windows(pair, draft_window=8)
 
 
-def test_it_gives_the_authors_drafts_for_sliding_layers(tmp_path):
+@pytest.mark.parametrize(("trained_length", "sharpness"), [(None, 1), (30, 1.25)])
+def test_it_gives_the_authors_drafts_for_sliding_layers(tmp_path, trained_length, sharpness):
     pair = copy_pair("qwen3", tmp_path)
+    edit_json(pair / "drafter", trained_length=trained_length)
     driver = Driver(torch_models(pair, export={"draft_window": 24}))
     seen, result = record_drafts(driver.decoder.drafter), driver.answer(TEXT[:150], limit=24)
     sliding = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 24, "use_sliding_window": True}
     edit_json(pair / "drafter", **sliding, is_causal=False)
+    weights = load_file(pair / "drafter" / "model.safetensors")
+    sharpened = {name: weight * sharpness for name, weight in weights.items() if "q_norm" in name}
+    save_file(weights | sharpened, pair / "drafter" / "model.safetensors", {"format": "pt"})
     _, rounds, logits = authors_run(pair, TEXT[:150], 32)
     torch.testing.assert_close(seen[0][1], logits, atol=3e-4, rtol=1e-4)
     assert result.rounds[:-1] == rounds[: len(result.rounds) - 1]
 
 
-def test_a_prompt_that_fits_keeps_its_rounds():
-    row = recorded("qwen3")[0]
-    result = Driver(torch_models(REFERENCE / "qwen3", export={"draft_window": 128})).answer(row["prompt_ids"], limit=48)
+def test_a_prompt_that_fits_keeps_its_rounds(tmp_path):
+    pair, row = copy_pair("qwen3", tmp_path), recorded("qwen3")[0]
+    edit_json(pair / "drafter", trained_length=30)
+    result = Driver(torch_models(pair, export={"draft_window": 128})).answer(row["prompt_ids"], limit=48)
     assert result.rounds[: len(row["rounds"])] == row["rounds"]
 
 

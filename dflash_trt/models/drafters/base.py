@@ -12,13 +12,15 @@ from dflash_trt.models.drafters.config import BlockSize, DrafterConfig, Tap
 from dflash_trt.models.layers.context_attention import ContextAttention, LayerMask
 from dflash_trt.models.layers.decoder import DecoderLayer
 from dflash_trt.models.layers.mlp import Mlp
-from dflash_trt.models.settings import MAX_LAYERS, MAX_POSITIONS, Positions, StackSettings
+from dflash_trt.models.settings import MAX_LAYERS, MAX_POSITIONS, Factor, Positions, StackSettings
 
 Tables = Mapping[str, Tensor]
 # For a drafter that does not say how long its training texts were. The released ones learnt from a few thousand tokens,
 # and those of them that have a window have this one.
 DEFAULT_WINDOW = 2048
 SHORTEST_WINDOW = 256  # that is chosen unasked
+# A full window holds more keys than most of a drafter's training texts did, which spreads its attention thin.
+SHARPNESS = 1.25
 
 
 class CandidateHead:
@@ -96,6 +98,7 @@ class DrafterSettings(StackSettings):
     thinking: bool | None = None  # the chat template's mode in the answers that it learnt from, if that is known
     trained_length: Positions | None = None  # the median of its training texts, if that is known
     window: int | None = Field(None, ge=0)  # that export gave its layers: 0 for none, and None in older bundles
+    sharpness: Factor = 1.0  # multiplies the queries once that window is full
     # Set in the `speculators` layout only, whose checkpoints may hold a head of this many tokens.
     head_vocab_size: int | None = None
 
@@ -136,7 +139,9 @@ class DrafterSettings(StackSettings):
             stays = not 0 < size < (mask.window or target_positions) or (mask.window and window is None)
             return mask if stays else mask.model_copy(update={"window": size})
 
-        return self.model_copy(update={"masks": tuple(map(narrowed, self.masks)), "window": size})
+        masks = tuple(map(narrowed, self.masks))
+        sharpness = SHARPNESS if self.trained_length and masks != self.masks else 1.0
+        return self.model_copy(update={"masks": masks, "window": size, "sharpness": sharpness})
 
     @property
     def usual_window(self) -> int:

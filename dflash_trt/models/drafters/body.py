@@ -30,6 +30,7 @@ class Drafter(nn.Module):
         super().__init__()
         self.settings = settings
         self.rope = Rope(settings)
+        self.sharpness, self.sharp_from = settings.sharpness, settings.window or 0
         self.fc = TapProjection(settings.tap_width, settings.hidden_size)
         self.hidden_norm = RMSNorm(settings.hidden_size, settings.norm_epsilon)
         self.layers = nn.ModuleList(settings.layer(index) for index in range(settings.layers))
@@ -42,13 +43,21 @@ class Drafter(nn.Module):
 
     def decode(self, block: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Run the layers on embeddings [B, R, H] at positions [B, R], and give the final hidden states [B, R, H]."""
-        scale, rotation = self.settings.embedding_scale, self.rope(positions, block.dtype)
+        scale, rotation = self.settings.embedding_scale, self._query_rotation(positions, block.dtype)
         if self.bridge:
             return self.bridge(block, [partial(_run, layer, rotation, attend) for layer in self.layers], self.norm)
         hidden = block if scale == 1 else block * scale
         for layer in self.layers:
             hidden = layer(hidden, rotation, attend)
         return self.norm(hidden)
+
+    def _query_rotation(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
+        """RoPE is linear and follows the norm, so scaling it sharpens the queries with no change to any kernel."""
+        cos, sin = self.rope(positions, dtype)
+        if self.sharpness == 1:
+            return cos, sin
+        gain = torch.where(positions[:, :1, None] >= self.sharp_from, self.sharpness, 1.0).to(dtype)
+        return cos * gain, sin * gain
 
     def inject(self, taps: Tensor, position: Tensor, state: list[Tensor]) -> list[Tensor]:
         """Add context without drafting: write taps [B, S, n * H] after position [B] tokens, and give the caches."""
