@@ -1,6 +1,6 @@
 """Several bundles and several servers on the same prompts, in one interleaved run. `bench` takes one of each.
 
-    python scripts/compare_servers.py --bundle exact=B --server llama.cpp=http://127.0.0.1:8080 --long 2000 SET...
+    python -m scripts.compare_servers --bundle exact=B --server llama.cpp=http://127.0.0.1:8080 --long 2000 SET...
 
 The first bundle also runs without speculation. It prints a line of JSON for each set, with every answer's times.
 """
@@ -9,14 +9,17 @@ import argparse
 import dataclasses
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 from dflash_trt import Engine, Options, load
 from dflash_trt.bench import measure
 from dflash_trt.bench.arms import OurArm, ServerArm
 from dflash_trt.text.prompt_files import read_prompts
+from scripts.measure_acceptance import after_text
 
 ANSWER = Options(max_new_tokens=128)
+EARLIER_TOKENS = 3000
 
 
 def summary_request(engine: Engine, texts: list[str], length: int, seed: int) -> list[int]:
@@ -29,12 +32,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("sets", nargs="+", type=Path)
     parser.add_argument("--long", type=int, help="adds summaries of this many tokens from the first and last sets")
+    parser.add_argument("--after", type=Path, help=f"puts {EARLIER_TOKENS} tokens of this file before each prompt")
     parser.add_argument("--prompts", type=int, default=16, help="of each set")
     for flag in ("--bundle", "--server"):
         parser.add_argument(flag, action="append", default=[], type=lambda text: text.split("=", 1))
     given = parser.parse_args()
 
-    settings = {"threads": 2, "prefix_caching": False, "max_model_len": max(2048, (given.long or 0) + 256)}
+    length = max(2048, (given.long or 0) + 256, (EARLIER_TOKENS + 1024) * bool(given.after))
+    settings = {"threads": 2, "prefix_caching": False, "max_model_len": length}
     plain = load(given.bundle[0][1], speculation="off", **settings)
     arms = [OurArm(measure.PLAIN_ARM, plain), *(OurArm(name, load(path, **settings)) for name, path in given.bundle)]
     for name, url in given.server:
@@ -42,7 +47,8 @@ def main() -> None:
         arms[-1].name = name
 
     texts = {path.stem: [entry.prompt for entry in read_prompts(str(path))] for path in given.sets}
-    sets = {name: [plain.encode(text) for text in own[: given.prompts]] for name, own in texts.items()}
+    encode = partial(after_text, plain, given.after, EARLIER_TOKENS) if given.after else plain.encode
+    sets = {name: [encode(text) for text in own[: given.prompts]] for name, own in texts.items()}
     if given.long:
         prose = texts[given.sets[0].stem] + texts[given.sets[-1].stem]
         sets["long"] = [summary_request(plain, prose, given.long, seed) for seed in range(given.prompts)]
