@@ -198,13 +198,11 @@ def _visible(
     in_step = row - first_row
     among_queries = in_step - first_query
     earlier = among_queries < 0
-    in_chain = among_queries <= query
+    in_chain = among_queries <= (query + (sees & 0xFFFF) if AHEAD else query)
     if WINDOW > 0:
         offset = tl.where(in_step < 0, -1 - (position - 1 - row) % WINDOW, in_step) if RING else in_step
         earlier = earlier & (first_query + depth - offset < WINDOW)
-        in_chain = in_chain & (query - among_queries < WINDOW)
-    if AHEAD:
-        in_chain = in_chain | ((among_queries - query <= sees & 0xFFFF) & (query - among_queries <= sees >> 16))
+        in_chain = in_chain & (among_queries > query - (tl.maximum(WINDOW, (sees >> 16) + 1) if AHEAD else WINDOW))
     in_tree = (sees >> (among_queries & 31)) & 1 == 1
     return earlier | ((among_queries >= 0) & tl.where(is_tree, in_tree, in_chain))
 
