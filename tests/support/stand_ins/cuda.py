@@ -34,7 +34,8 @@ class Graph(TorchDispatchMode):
         keywords = keywords or {}
         if str(function).startswith(HOST_READS):
             raise RuntimeError(f"{function} needs the host during capture")
-        for schema, argument in zip(function._schema.arguments, arguments, strict=False):
+        for place, schema in enumerate(function._schema.arguments):
+            argument = arguments[place] if place < len(arguments) else keywords.get(schema.name)
             if schema.alias_info and schema.alias_info.is_write:
                 self.undo.append((argument, argument.clone()))
         result = function(*arguments, **keywords)
