@@ -321,7 +321,7 @@ def test_an_interrupted_or_faulty_build_leaves_the_earlier_engines(built, monkey
     with pytest.raises(DFlashError, match=r"were not kept \(drafter"):
         build_engines(folder, kv_inject="native", **SMALL)
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(toolchain.Toolchain, "build", interrupt)

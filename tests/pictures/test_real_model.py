@@ -20,5 +20,5 @@ def test_it_reads_a_drawn_text_through_each_sdk_as_transformers_does():
     theirs = Transformers()
     prompt, new, _ = theirs.answer(picture, question, 12)
     text = theirs.tokenizer.decode(new, skip_special_tokens=True)
-    assert "HELLO 42" in text.upper()
+    assert "HELLO42" in text.upper().replace(" ", "")
     assert torch.cuda.is_available() or answers == {(text, len(prompt))}

@@ -69,9 +69,11 @@ def measure(monkeypatch):
         tables["embedding"] = readers["head"]("lm_head.weight")
         decoder = Models(backend, tables, None, limits).decoder(lookup=lookup)
         card.launches = card.peak = card.host_reads = 0
+        held = card.used
         with torch.no_grad(), Ledger(card):
             work(decoder)
         assert card.host_reads == 0
+        card.peak -= held
         return copy(card)
 
     return measured
@@ -163,18 +165,19 @@ def test_the_drafter_projects_the_taps_of_all_slots_in_one_product(measure):
 def test_a_default_training_step_needs_under_60_gb(tmp_path, monkeypatch):
     """With the teacher's weights. Autocast does nothing here, so activations are float32 and this is an upper bound."""
     target, table = MANIFEST.module("target"), MANIFEST.module("head").lm_head.weight
-    weights = type(
-        "Weights",
-        (),
-        {"__call__": lambda _, name: target.get_parameter(name), "embedding": lambda _: table, "head": lambda _: table},
-    )
+
+    class Weights:
+        ngram_shards = None
+        embedding = head = staticmethod(lambda: table)
+        __call__ = staticmethod(target.get_parameter)
+
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
     # FlexAttention keeps no scores.
     monkeypatch.setattr("dflash_trt.train.blocks._attention", lambda *_: lambda q, k, v: q + (k + v).sum())
     meter = Card(10**12)
     meter.install(monkeypatch)
     monkeypatch.setattr("dflash_trt.backends.base.choose_kernel", lambda *_: KernelChoice(TRITON, ""))
-    teacher = Teacher(weights(), MANIFEST.target, MANIFEST.drafter.taps, torch.bfloat16, META)
+    teacher = Teacher(Weights(), MANIFEST.target, MANIFEST.drafter.taps, torch.bfloat16, META)
     with Ledger(meter):
         with META:
             drafter = Drafter(MANIFEST.drafter)

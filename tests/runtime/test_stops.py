@@ -99,13 +99,13 @@ def test_the_end_of_the_cache_beside_a_live_neighbour(right):
                 engine.generate(sequence[:length])
 
 
-def test_past_the_drafters_positions_decoding_is_plain(tmp_path):
+def test_drafting_goes_on_past_the_drafters_positions(tmp_path):
     pair = copy_pair("qwen3", tmp_path)
     edit_json(pair / "drafter", max_position_embeddings=len(PROMPT) + 20)
     driver = Driver(torch_models(pair))
     request = driver.submit(PROMPT, limit=48)
     assert driver.finish(request).token_ids == ANSWER
-    assert request.sent[1].drafted == BLOCK - 1 and not any(update.drafted for update in request.sent[-15:])
+    assert {update.drafted for update in request.sent[1:]} == {BLOCK - 1}
 
 
 def test_the_targets_own_stop_tokens(tmp_path):

@@ -237,8 +237,8 @@ def test_in_half_precision_only_a_small_share_of_rows_may_be_wrong(run, exported
     bundle, forward = exported(name, dtype="float16"), Target.forward
     assert "No fault found" in run("verify", bundle, "--backend", "torch").stdout
 
-    def with_two_rows_in_five_wrong(*arguments):
-        hidden, taps, *others = forward(*arguments)
+    def with_two_rows_in_five_wrong(*arguments, **keywords):
+        hidden, taps, *others = forward(*arguments, **keywords)
         is_wrong = torch.arange(taps.shape[1]) % 5 >= 3
         return hidden, torch.where(is_wrong[:, None], -taps, taps), *others
 
