@@ -32,12 +32,14 @@ def main() -> None:
             say(ALIVE)
             time.sleep(HEARTBEAT_S)
 
-    threading.Thread(target=beat, daemon=True).start()
+    heartbeat = threading.Thread(target=beat, daemon=True)
+    heartbeat.start()
     try:
         _serve_calls(connection, folder, say)
     except Exception as error:
         say(reason_of(error))
-    os._exit(1)
+    # The first rank now ends this process. If its own death was the cause, the heartbeat finds that out and cleans up.
+    heartbeat.join()
 
 
 def _serve_calls(connection: Connection, folder: Path, say: Callable[[str], None]) -> None:

@@ -4,7 +4,10 @@ import gc
 import json
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Pipe
 from pathlib import Path
 
 import psutil
@@ -12,10 +15,11 @@ import pytest
 
 from dflash_trt import Options, load
 from dflash_trt.backends.ranks.group import TensorParallelGroup
+from dflash_trt.backends.ranks.workers import ALIVE, WORKER_MODULE
 from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.shards import sharded
 from tests.support.effort import examples
-from tests.support.pairs import models_of, recorded
+from tests.support.pairs import ROOT, models_of, recorded
 from tests.support.serving import serving, wait_until
 
 FLAGS = ("--tensor-parallel-size", 2, "--speculation", "tree", "--max-num-seqs", 3)
@@ -107,3 +111,17 @@ def test_killing_the_first_rank_leaves_no_orphan_and_no_file(exported):
         wait_until(lambda: has_gone(worker), 10)
         connection.close()
         assert not store.exists()
+
+
+def test_a_rank_that_fails_just_before_the_first_has_gone_leaves_no_file(tmp_path):
+    """A killed process closes its sockets one by one, so a sum can fail while the pipe is still open."""
+    (store := tmp_path / "store").mkdir()
+    ours, theirs = Pipe()
+    command = [sys.executable, "-m", WORKER_MODULE, str(theirs.fileno()), store]
+    with subprocess.Popen(command, cwd=ROOT, pass_fds=[theirs.fileno()]) as worker, ours:
+        theirs.close()
+        ours.send("what it cannot carry out")
+        while ours.recv() == ALIVE:
+            pass
+        assert ours.recv() == ALIVE
+    assert worker.returncode == 1 and not store.exists()
