@@ -31,6 +31,7 @@ class Process(threading.Thread):
             self._end.shutdown(SHUT_RDWR)
 
     def wait(self):
+        self.join(10)  # torch aborts the process if a store's folder is removed while this thread lets go of it
         return -9
 
 
