@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dflash_trt import Options, export_bundle, load
+from dflash_trt.engines import embedded_plugin
 from dflash_trt.startup.bundle_cache import CachedBundle, Variant
 from tests.support.interface import whole_interface
 from tests.support.pairs import REFERENCE, ROOT
@@ -75,23 +76,28 @@ def test_stored_bundles_verify(run, name, backend):
     assert "No fault found" in run("verify", RELEASES / name, "--backend", backend).stdout
 
 
-@pytest.mark.parametrize("name", ["0.1.0/window", "0.2.0/qwen3_5", "0.3.0/dspark"])
-def test_stored_engines_give_their_results(monkeypatch, run, name):
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Its engines hold no kernels, so it asks for them as they run, through what a build would have registered."""
     tensorrt.install(monkeypatch)
+    embedded_plugin.register(tensorrt.MODULE)
+
+
+@pytest.mark.parametrize("name", ["0.1.0/window", "0.2.0/qwen3_5", "0.3.0/dspark"])
+def test_stored_engines_give_their_results(stand_in, run, name):
     check_results(RELEASES / name, "tensorrt")
     assert "No fault found with tensorrt" in run("verify", RELEASES / name).stdout
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("0.1.0/dflash2", 15), ("0.2.0/gpt_oss", 5)])
-def test_stored_engines_with_the_plugin_give_their_results(monkeypatch, name, tokens):
-    tensorrt.install(monkeypatch)
+def test_stored_engines_with_the_plugin_give_their_results(stand_in, name, tokens):
     check_results(RELEASES / name, "tensorrt", tokens=tokens, count=1)  # the interpreter is slow
 
 
 @pytest.mark.parametrize(("backend", "tokens", "count"), [("torch", 32, 6), ("tensorrt", 12, 1)])
-def test_a_stored_hybrid_gives_its_results_with_an_int8_cache(monkeypatch, backend, tokens, count):
+def test_a_stored_hybrid_gives_its_results_with_an_int8_cache(request, backend, tokens, count):
     if backend == "tensorrt":
-        tensorrt.install(monkeypatch)
+        request.getfixturevalue("stand_in")
     stored = THIRD / "qwen3_5 with an int8 cache"
     check_results(stored, backend, THIRD / "qwen3_5", tokens, count, kv_cache_dtype="int8")
 
