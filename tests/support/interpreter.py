@@ -14,6 +14,8 @@ def use_the_interpreter():
 
         _patch_once_a_launch(interpreter)
         _add_bfloat16(interpreter)
+        # It tests every sum and product of integers for overflow, and then drops the result unless it is debugging.
+        interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def _add_bfloat16(interpreter):
