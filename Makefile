@@ -5,8 +5,8 @@ BIN := .venv/bin
 QUIET := --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install $(QUIET) --constraint constraints.txt
-ON_THE_OLDER_TORCH := test_simulated_card or spills or \
-	(test_tokens_and_rounds and onnxruntime and (dflash2 or qwen3_moe or qwen3_5) and not qwen3_5_moe)
+ON_THE_OLDER_TORCH := test_simulated_card $(if $(EXHAUSTIVE),or spills) or \
+	(test_tokens_and_rounds and onnxruntime and (dflash2 or qwen3_moe or qwen3_5) and not (qwen3_5_moe or mtp or vision))
 
 .PHONY: demo test test-all test-gpu lint test-card test-dynamo test-trtllm-pins lock
 

@@ -123,7 +123,7 @@ def test_without_a_host_tier_nothing_is_kept_there_and_a_salt_keeps_prefixes_apa
 
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("host_bytes", [0, PLENTY])
-@pytest.mark.exhaustive(but=["0-qwen3", "1000000000-qwen3_5", "0-gemma4"])
+@pytest.mark.exhaustive(but=["0-qwen3", "1000000000-qwen3_5"])
 def test_requests_are_preempted_and_go_on_with_the_same_tokens(name, host_bytes):
     models = torch_models(REFERENCE / name, slots=3, length=256, max_total_tokens=256)
     options = {"limit": 90, "temperature": 1, "seed": 1, "presence_penalty": 1, "prompt_logprobs": 0}

@@ -49,6 +49,7 @@ def test_a_whole_block_that_is_right_is_reused_but_not_with_another_salt(models)
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.exhaustive(but=["qwen3-1", "qwen3_5-0"])
 def test_later_turns_reuse_all_but_100_of_the_tokens_that_they_share(models, seed):
     rng, driver, prompt = random.Random(seed), Driver(models, host_bytes=10**8), list(range(90))
     shared = 0

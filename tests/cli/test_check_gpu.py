@@ -39,6 +39,7 @@ def test_a_part_that_crashes_is_a_fault_and_the_next_still_runs(tmp_path):
     assert len(faults) == 1 and faults == summary["a crash"]["faults"] and "Linux" in summary["the next"]["last_line"]
 
 
+@pytest.mark.exhaustive
 def test_every_test_for_a_gpu_is_in_a_part(tmp_path):
     """One process collects them all, since each would take seconds to import torch."""
     selections = [

@@ -75,6 +75,7 @@ def test_doctor_full_checks_each_backend_and_times_a_toy(run, tmp_path):
     assert report["packages"]["torch"] and all(timing["largest_costs_seconds"].values()) and "Floor" in shown
 
 
+@pytest.mark.exhaustive
 def test_doctor_full_times_without_onnx_or_transformers_and_goes_on_after_a_failure(tmp_path):
     blocked = [
         "onnx",

@@ -161,6 +161,7 @@ def test_the_teacher_gives_the_recorded_answers():
         assert example.tokens.tolist() == row["prompt_ids"] + row["token_ids"][:size]
 
 
+@pytest.mark.exhaustive
 def test_tensorrt_llm_refuses_it(own_bundle, monkeypatch):
     tensorrt.install(monkeypatch)
     trtllm.install(monkeypatch)

@@ -33,6 +33,7 @@ def overlapping(models, monkeypatch, **settings):
 @pytest.mark.parametrize("name", KINDS)
 @settings(max_examples=examples(6))
 @given(st.randoms(use_true_random=True), st.sampled_from([0, PLENTY]), st.sampled_from([500, 2000]))
+@pytest.mark.exhaustive(but=["qwen3_5"])
 def test_any_mix_of_overlapped_requests_gets_the_answers_of_lone_ones(name, rng, host_bytes, pool):
     models = torch_models(REFERENCE / name, slots=5, length=400, gpu_limits=True, max_total_tokens=pool)
     alone, requests, unread = Driver(models, Plan(4), prefix_caching=False), {}, 0

@@ -128,6 +128,7 @@ def test_the_27b_with_the_plugin_and_131072_tokens_on_24_gb(rehearse):
     assert rehearse(seeing(QWEN_27B), 24, *LONG, quantize="int4", tensorrt=True)["backend"] == "TensorRtBackend"
 
 
+@pytest.mark.exhaustive
 def test_an_engine_that_keeps_its_state_after_closing_fails_the_check_after_a_build(rehearse, monkeypatch, caplog):
     def close_and_keep(scheduler, error, close=Scheduler.close):
         kept = scheduler.decoder

@@ -160,6 +160,7 @@ def test_on_a_gpu_the_engines_are_built_once(with_tensorrt, run, caplog):
     assert (shown["backend"], shown["or_else"]) == ("tensorrt with TensorRT's own attention", ["torch"])
 
 
+@pytest.mark.exhaustive
 def test_the_sample_of_a_start_that_was_killed_is_removed(with_tensorrt):
     folder = preparing.bundle_for(with_tensorrt, EngineArgs()).folder
     (folder / ".sample.killed.partial" / "new").mkdir(parents=True)
@@ -167,6 +168,7 @@ def test_the_sample_of_a_start_that_was_killed_is_removed(with_tensorrt):
 
 
 @pytest.mark.parametrize("broken", ["autotune.scratch_folder", "sample.write_graph_files"])
+@pytest.mark.exhaustive(but=["sample.write_graph_files"])
 def test_a_start_that_cannot_write_its_sample_ends_on_torch(with_tensorrt, run, monkeypatch, caplog, broken):
     def fail(*_):
         raise DiskError("planted")
@@ -177,6 +179,7 @@ def test_a_start_that_cannot_write_its_sample_ends_on_torch(with_tensorrt, run, 
     assert "unless_faster" in deployment_of(run, with_tensorrt)
 
 
+@pytest.mark.exhaustive
 def test_engines_that_failed_with_many_slots_are_tried_with_fewer(with_tensorrt, monkeypatch):
     assert backend_that_answers(with_tensorrt) == "tensorrt"
     with monkeypatch.context() as patch:
@@ -206,6 +209,7 @@ def test_no_engines_are_built_where_torch_is_faster(with_tensorrt, run, monkeypa
     ],
     ids=["sample", "build", "check", "start", "disk"],
 )
+@pytest.mark.exhaustive(but=["build", "disk"])
 def test_a_failure_on_the_way_to_engines_ends_on_torch_and_is_repeated_only_if_it_may_pass(
     with_tensorrt, monkeypatch, caplog, broken, error, attempts
 ):
