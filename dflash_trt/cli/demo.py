@@ -28,7 +28,7 @@ QUESTIONS = (
 NEXT_STEPS = """\
 On a GPU with 24 GB, this serves a 27B model to your coding agent:
 
-  dflash-trt serve Qwen/Qwen3.6-27B --quantize int4"""
+  dflash-trt serve RedHatAI/Qwen3.8-27B-INT4"""
 
 
 @click.command()
