@@ -21,7 +21,6 @@ from dflash_trt.serve.dialects.chat import ChatCall
 from dflash_trt.serve.dialects.messages import MessagesCall
 from dflash_trt.serve.service import Defaults, Service
 from tests.support.chat_models import chat_model
-from tests.support.effort import EXHAUSTIVE
 from tests.support.grammars import BY_TOKEN_ID, TRAP_FOR_DRAFTS, chain_of_arrays, chain_of_rules
 from tests.support.pairs import copy_pair, edit_json
 from tests.support.serving import serving
@@ -466,7 +465,7 @@ def test_a_soak_loses_nothing_and_keeps_its_memory(server):
         return psutil.Process(server.process.pid).memory_info().rss
 
     warm, lines = memory_after(range(300)), server.log.read_text().count("\n")
-    assert memory_after(range(300, 2000 if EXHAUSTIVE else 1000)) < warm + (8 << 20)
+    assert memory_after(range(300, 2000)) < warm + (8 << 20)
     assert 2e6 < server.metric("host_cache_usage_bytes") <= 4e6
     log = server.log.read_text()
     assert "Traceback" not in log and " 500 in " not in log and "secret" not in log
