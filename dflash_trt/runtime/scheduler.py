@@ -2,9 +2,8 @@
 
 import threading
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,6 +21,7 @@ from dflash_trt.runtime.packing import prefill_steps
 from dflash_trt.runtime.pictures import PictureReader
 from dflash_trt.runtime.placement import Placement, Reuse
 from dflash_trt.runtime.sequence import Sequence
+from dflash_trt.runtime.waiting import WaitingQueue
 
 IDLE_WAIT_S = 0.01
 # With so many requests, a round is launched before the last is read. That hides the host's work, which grows with
@@ -57,8 +57,7 @@ class Scheduler:
         self.pictures = PictureReader(decoder.backend, self.placement.prefixes.scope_of, decoder.reads_ahead)
         self.may_overlap = is_gpu(decoder.backend.device)  # a CPU has done a step by the time that it is launched
         self.flights = Flights(self.placement, defers_text=self.may_overlap)
-        # A dict, so that a request can be taken out of the middle. Each single operation on it is atomic.
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._waiting = WaitingQueue()
         self._without_room: list[Sequence] = []  # one that the pool had no room for, and those that ran then
         self._preemption_count = 0
         self._admitting = threading.RLock()
@@ -77,12 +76,12 @@ class Scheduler:
             room = self.max_queued // 2 if len(sequences) > 1 and self._waiting else self.max_queued
             if len(self._waiting) + len(sequences) > room + free:
                 raise BusyError(f"The queue of {self.max_queued} requests is full. Try again shortly.")
-            self._waiting.update(dict.fromkeys(sequences))
+            self._waiting.add(sequences)
 
     def cancel(self, sequence: Sequence) -> None:
         """Cancel a request. Its place in the queue is free at once, and its slot after the round in progress."""
         sequence.answer.closed = True
-        self._waiting.pop(sequence, None)
+        self._waiting.remove(sequence)
 
     def load(self) -> Load:
         if (placement := vars(self).get("placement")) is None:  # it is closed
@@ -130,7 +129,7 @@ class Scheduler:
 
     def close(self, error: Exception) -> None:
         """End every request, and let go of the device's state, which the next engine may need the room of."""
-        for sequence in [*self.running(), *self._waiting.copy()]:
+        for sequence in [*self.running(), *self._waiting]:
             sequence.answer.fail(error)
         for sequence in filter(None, self.slots):
             sequence.points.clear()
@@ -158,16 +157,8 @@ class Scheduler:
                         return
                 self._without_room = []
                 if sequence.slot is not None or sequence.answer.closed:
-                    self._waiting.pop(sequence, None)
-                    self._take_turns_after(sequence)
-
-    def _take_turns_after(self, admitted: Sequence) -> None:
-        """If a choice has taken the last slot, send the others of its call to the back of the queue."""
-        if len(self.running()) == len(self.slots):
-            for sequence in list(self._waiting):
-                if sequence.call is admitted.call and not sequence.generated:
-                    with suppress(KeyError):  # it has just been cancelled
-                        self._waiting.move_to_end(sequence)
+                    self._waiting.remove(sequence)
+                    self._waiting.take_turns_after(sequence, len(self.running()) == len(self.slots))
 
     def _grow(self) -> None:
         """Give running requests their pages. If the pool runs out the newest is preempted, so the oldest goes on."""
@@ -192,9 +183,7 @@ class Scheduler:
         with self._admitting:
             self.placement.vacate(slot, keeps=not sequence.spoiled)
             sequence.start_over()
-            self._waiting[sequence] = None
-            with suppress(KeyError):  # it has just been cancelled
-                self._waiting.move_to_end(sequence, last=False)
+            self._waiting.put_back(sequence)
         self._preemption_count += 1
 
     def _prefill(self, starting: list[Sequence]) -> bool:

@@ -45,6 +45,27 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(models):
     assert short.sent and not long.sent
 
 
+@pytest.mark.parametrize("choices", [1, 2, 8])
+def test_a_small_request_passes_a_crowd_of_large_calls(models, choices):
+    driver = Driver(models)
+    crowd = [driver.submit_together([text(seed, 250)] * choices, limit=1) for seed in range(16)]
+    driver.step()
+    small = driver.submit(text(-1, 20), limit=1)
+    while not small.sent:
+        driver.step()
+    assert sum(any(choice.sent for choice in call) for call in crowd) <= len(driver.scheduler.slots) + 1
+
+
+def test_a_large_request_gets_a_slot_while_small_ones_keep_the_queue_full(models):
+    driver = Driver(models)
+    earlier = [driver.submit(text(seed, 10), limit=1) for seed in range(8)]
+    large, later = driver.submit(text(-1, 200), limit=1), []
+    while not large.sent:
+        later += [driver.submit(text(len(later), 2), limit=1) for _ in range(8)]
+        assert sum(bool(small.sent) for small in later) <= len(earlier) + 2 * len(driver.scheduler.slots)
+        driver.step()
+
+
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize(("name", "slots"), [("qwen3", 4), ("qwen3", 1), ("window", 4), ("window", 1)])
 @pytest.mark.exhaustive(but=["qwen3-4-False", "qwen3-1-True", "window-4-True", "window-1-False"])
