@@ -36,7 +36,30 @@ def half_clear(mode):
     ) if mode == "LA" else seen
 
 
+def clear_in_16_bits():
+    values, seen = np.asarray(GREY).astype(np.uint16) * 257, GREY.copy()
+    values[:, :48] = 1
+    seen.paste(255, (0, 0, 48, 64))
+    return encoded(Image.fromarray(values), transparency=1), seen
+
+
+def progressive(more_scans=0, after=b""):
+    data = base64.b64decode(encoded(UPRIGHT, "JPEG", progressive=True, quality=98, subsampling=0))
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    return base64.b64encode(data[:-2] + last_scan * more_scans + data[-2:] + after).decode()
+
+
 FILES = {
+    "a photo with a video after it": lambda: (progressive(after=b"\xff\xda\0\2" * 200), UPRIGHT),
+    **{
+        f"damaged EXIF in {format}": lambda format=format: (
+            encoded(UPRIGHT, format, exif=b"Exif\0\0junk", lossless=True),
+            UPRIGHT,
+        )
+        for format in ("PNG", "WEBP")
+    },
+    "transparency in 16 bits": clear_in_16_bits,
+    "floats": lambda: (encoded(Image.fromarray(np.asarray(GREY, np.float32) / 255), "TIFF"), GREY),
     "EXIF rotation": lambda: (turned(), UPRIGHT),
     **{f"transparency in {mode}": lambda mode=mode: half_clear(mode) for mode in ("RGBA", "LA", "P")},
     "palette": lambda: (encoded(UPRIGHT.quantize()), UPRIGHT),
@@ -74,6 +97,12 @@ def test_too_many_pixels_are_refused_by_the_header(side):
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     with pytest.raises(pixels.PictureError, match="over 67,108,864 pixels"):
         pixels.stated_size(Picture(base64.b64encode(data).decode()))
+
+
+def test_a_small_file_that_is_dear_to_decode_is_refused_by_its_headers():
+    for data, words in ((progressive(60), "over 64 scans"), (encoded(Image.new("1", (1, 65536))), "on a side")):
+        with pytest.raises(pixels.PictureError, match=words):
+            pixels.stated_size(Picture(data))
 
 
 def test_too_many_bytes_are_refused_unread():
