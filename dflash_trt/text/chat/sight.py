@@ -1,9 +1,10 @@
 """Checking a conversation's pictures, and giving each its rows in the prompt."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, pairwise
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from dflash_trt.text.prompts import Message
 from dflash_trt.text.tokenizer import Tokenizer
 
 MAX_PICTURES, MAX_PIXELS_TOGETHER = 1500, 4 * 10**9  # of a request
+LARGE_PIXELS = 4096 * 4096  # larger pictures are decoded one at a time, since the largest takes a gigabyte
 REMEMBERED = 1 << 14  # pictures that need not be decoded again
 _BLIND = "this model is given only text. Leave it out, or export a model with its vision tower"
 
@@ -66,7 +68,7 @@ class Sight:
         with self._noting_faults(picture):
             key = scope, self._shown(picture).digest
             if (size := self._sizes.get(key)) is None:
-                with self._decoding:  # the largest takes a gigabyte
+                with self._decoding if math.prod(picture.size or ()) > LARGE_PIXELS else nullcontext():
                     size = pixels.decoded(picture).size
                 with self._remembering:
                     self._sizes[key] = size
@@ -146,12 +148,14 @@ class Sight:
 def with_notes(message: Message) -> Message:
     """Put a note in the place of each picture that cannot be shown, for a message that its client cannot mend."""
     pictures, content = pictures_in([message]), message["content"]
-    if not (faults := {picture.mark: picture.fault for picture in pictures if picture.fault}):
+    notes = {
+        picture.mark: f"\n[An image stood here. It cannot be shown, because {picture.fault.partition('. ')[0]}.]\n"
+        for picture in pictures
+        if picture.fault
+    }
+    if not notes:
         return message
-    for mark, fault in faults.items():
-        content = content.replace(
-            mark, f"\n[An image stood here. It cannot be shown, because {fault.partition('. ')[0]}.]\n"
-        )
+    content = MARKS.sub(lambda mark: notes.get(mark[0], mark[0]), content)
     return message | {"content": content.strip("\n"), PICTURES: tuple(shown for shown in pictures if not shown.fault)}
 
 
