@@ -56,6 +56,11 @@ def default_names(typed: str | Path, manifest: Manifest) -> tuple[str, ...]:
     )
 
 
+def _scope(owner: object, salt: object) -> str:
+    """Name whose caches a request may use. Caches keep the name, so it is short however long the client's are."""
+    return hashlib.sha256(json.dumps([owner, salt]).encode()).hexdigest()
+
+
 class Service:
     def __init__(self, engine: Engine, names: Sequence[str], defaults: Defaults) -> None:
         self.engine, self.names, self.defaults = engine, names, defaults
@@ -97,13 +102,18 @@ class Service:
         """Decode a request's new pictures. A faulty one is refused in the question, and elsewhere leaves a note."""
         if not (pictures := pictures_in(messages := query.messages or [])):
             return query
-        sight, scope = self.engine.chat.sight, repr((query.owner, query.settings.get("cache_salt")))
+        sight, scope = self.engine.chat.sight, _scope(query.owner, query.settings.get("cache_salt"))
         await self.lanes.run(size, partial(sight.rows_in if query.truncates else self.engine.require_room, messages))
         for picture in pictures:  # one at a time, so that other clients' come between
             if picture.size and not picture.fault:
-                await self._picture_lanes.run(math.prod(picture.size), partial(sight.check, picture, scope))
-        if (question := question_in([message["role"] for message in messages])) is not None:
-            sight.require_whole(messages[question : question + 1])
+                work = math.prod(picture.size) + len(picture.encoded)
+                await self._picture_lanes.run(work, partial(sight.check, picture, scope))
+        return await self.lanes.run(size, partial(self._with_notes, query))
+
+    def _with_notes(self, query: Query) -> Query:
+        messages = query.messages or []
+        if (question := question_in([message["role"] for message in messages], query.continues)) is not None:
+            self.engine.chat.sight.require_whole(messages[question : question + 1])
         return replace(query, messages=list(map(with_notes, messages)))
 
     def _choices(self, query: Query) -> list[Job]:
@@ -138,8 +148,7 @@ class Service:
             most = MAX_LOGPROB_ENTRIES // (choices * (1 + options.logprobs))
             options = replace(options, max_new_tokens=min(options.max_new_tokens or most, most))
         if query.owner:
-            scope = json.dumps([query.owner, options.cache_salt])
-            options = replace(options, cache_salt=hashlib.sha256(scope.encode()).hexdigest())
+            options = replace(options, cache_salt=_scope(query.owner, options.cache_salt))
         return options
 
     def _fitted(self, query: Query, options: Options) -> tuple[Query, list[list[int]]]:

@@ -35,6 +35,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
     "tool": "tool",
 }
+TEMPLATE_ROLES = {"developer": "system", "function": "tool"}  # for those of OpenAI's that templates do not know
 _BESIDE_CONTENT = ("name", "reasoning_content", "tool_call_id")
 
 

@@ -57,6 +57,12 @@ def test_a_damaged_picture_in_the_question_is_refused_by_its_number(server, api)
         ASK[api](server, DATA[:900], "What is this?", 1)
 
 
+def test_a_damaged_picture_is_refused_before_a_begun_answer_too(server):
+    messages = [{"role": "user", "content": [part_for(DATA[:900])]}, {"role": "assistant", "content": "It"}]
+    status, text = server.fetch("/v1/chat/completions", {"messages": messages, "continue_final_message": True})
+    assert status == 400 and "it is damaged" in text
+
+
 def test_no_url_is_fetched_and_no_path_is_opened(server):
     class Listener(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -22,7 +22,7 @@ from dflash_trt.serve.query import Query, Thinking
 from dflash_trt.text.chat.history import past_call
 from dflash_trt.text.chat.offers import CustomTool, Function, custom_input, tool_use
 from dflash_trt.text.chat.tools import Json, Tool, ToolUse
-from dflash_trt.text.prompts import Message
+from dflash_trt.text.prompts import TEMPLATE_ROLES, Message
 
 
 class _Called(Foreign):
@@ -56,7 +56,7 @@ class _Message(Foreign):
 
     @property
     def template_role(self) -> str:
-        return {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        return TEMPLATE_ROLES.get(self.role, self.role)
 
     def for_template(self) -> Message:
         calls = [*self.tool_calls, *([_PastCall(function=self.function_call)] if self.function_call else [])]
@@ -126,7 +126,8 @@ class ChatCall(ChoicesCall):
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         if self.continue_final_message:  # vLLM wants this turned off with it
             (self.model_extra or {}).pop("add_generation_prompt", None)
-        require_readable_question([(message.template_role, message.content) for message in self.messages], "messages")
+        turns = [(message.template_role, message.content) for message in self.messages]
+        require_readable_question(turns, "messages", self.continue_final_message)
         thinking = Thinking(self.enable_thinking, budget=self.thinking_token_budget)
         for other in (self.thinking.thinking(), Thinking.at(self.reasoning_effort), self.reasoning.thinking()):
             thinking = thinking.or_else(other)

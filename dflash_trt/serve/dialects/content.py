@@ -29,21 +29,36 @@ def content_of(*contents: object, prefix: str = "") -> Message:
         for content in contents
         for part in (content if isinstance(content, list) else [content] if content else [])
     ]
+    parts = [inner for part in parts for inner in _unwrapped(part)]
     fields = content_fields([picture_in(part) if is_picture(part) else text_of([part]) for part in parts])
     return fields | {"content": prefix + fields["content"]}
 
 
-def question_in(roles: Sequence[str]) -> int | None:
-    """Find the message that the user has just written, and can still change. One after a result is the agent's."""
+def _unwrapped(part: Any) -> list[Any]:
+    """Give a document that holds pictures as its headings and its parts, and any other part as it is."""
+    source = part.get("source") if isinstance(part, dict) and part.get("type") == "document" else None
+    inner = source.get("content") if isinstance(source, dict) else None
+    if not (isinstance(inner, list) and any(map(is_picture, inner))):
+        return [part]
+    headings = _under_headings(part, ("title", "context"), None).rstrip()
+    return [headings, *inner] if headings else inner
+
+
+def question_in(roles: Sequence[str], continues: bool = False) -> int | None:
+    """Find the message that the user has just written, and can still change. One after a result is the agent's.
+
+    If the request `continues`, its last message is the start of the answer.
+    """
+    roles = roles[:-1] if continues else roles
     spoken = [(role, index) for index, role in enumerate(roles) if role not in ("system", "developer")]
     if not spoken or spoken[-1][0] != "user" or [role for role, _ in spoken[-2:-1]] == ["tool"]:
         return None
     return spoken[-1][1]
 
 
-def require_readable_question(turns: Sequence[tuple[str, object]], field: str) -> None:
+def require_readable_question(turns: Sequence[tuple[str, object]], field: str, continues: bool = False) -> None:
     """Refuse what is neither text nor a picture in the user's question. `turns` are roles with their content."""
-    if (question := question_in([role for role, _ in turns])) is None:
+    if (question := question_in([role for role, _ in turns], continues)) is None:
         return
     parts = [] if isinstance(content := turns[question][1], str | None) else content
     if not (isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):

@@ -8,6 +8,7 @@ from dflash_trt.serve.dialects.content import as_json, content_of, require_reada
 from dflash_trt.serve.dialects.conversation import MAX_MESSAGES, listed
 from dflash_trt.text.chat.history import past_call
 from dflash_trt.text.chat.tools import Json
+from dflash_trt.text.pictures import PICTURES
 from dflash_trt.text.prompts import Message
 
 
@@ -33,6 +34,10 @@ class Item(Foreign):
         )
 
     @property
+    def is_a_reference(self) -> bool:
+        return self.type == "item_reference" or self.model_fields_set == {"id"}
+
+    @property
     def is_a_result(self) -> bool:
         return self.type.endswith("_output")
 
@@ -45,16 +50,13 @@ class Item(Foreign):
             return "tool"
         return "assistant" if self.type == "reasoning" or self.type.endswith("_call") else "system"
 
-    def text(self) -> str:
-        if self.type == "message":
-            return text_of(self.content)
-        return as_json(self.model_dump(exclude_unset=True, exclude={"id", "call_id"}))
-
     def text_and_pictures(self) -> Message:
         if self.is_a_result and self.output is not None:
             has_failed = (self.model_extra or {}).get("status") == "failed"
             return content_of(self.output, prefix="Error: " if has_failed else "")
-        return content_of(self.content if self.type == "message" else self.text())
+        if self.type == "message":
+            return content_of(self.content)
+        return content_of(as_json(self.model_dump(exclude_unset=True, exclude={"id", "call_id"})))
 
     def as_call(self) -> Json:
         others = self.model_extra or {}
@@ -69,7 +71,7 @@ class _Input(Foreign):
 
 def items_of(given: object) -> list[Item]:
     items = checked_request(_Input, {"input": [{"content": given}] if isinstance(given, str) else given}).input
-    if any(item.type == "item_reference" for item in items):
+    if any(item.is_a_reference for item in items):
         raise RequestError("Nothing is stored, so `input` cannot refer to an item. Send the item itself.", "input")
     for kind in (item.type for item in items if item.type in ("configuration_update", "compaction_trigger")):
         raise RequestError(f"An item of type `{kind}` is not supported. Leave it out.", "input")
@@ -100,7 +102,10 @@ def _add_to_turn(turn: Message, item: Item) -> None:
     elif item.is_a_call:
         turn.setdefault("tool_calls", []).append(item.as_call())
     else:
-        turn["content"] += item.text()
+        said = item.text_and_pictures()
+        turn["content"] += said["content"]
+        if PICTURES in said:
+            turn[PICTURES] = turn.get(PICTURES, ()) + said[PICTURES]
 
 
 def prefix_of(namespace: str) -> str:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from dflash_trt.base.errors import RequestError
 from dflash_trt.base.options import MAX_TOOLS
-from dflash_trt.base.validation import Foreign
+from dflash_trt.base.validation import Foreign, checked_request
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, new_id
 from dflash_trt.serve.dialects.blocks import Block, BlockReply
 from dflash_trt.serve.dialects.content import as_json, content_of, require_readable_question
@@ -98,6 +98,13 @@ class _Tool(Foreign):
         return Tool(self.name, self.description + examples, self.input_schema, self.strict)
 
 
+class _ChangedTool(Foreign):
+    """What a `tool_addition` or a `tool_removal` in the history refers to."""
+
+    name: str | None = None
+    definition: _Tool | None = None
+
+
 class _ToolChoice(Foreign):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
@@ -129,7 +136,8 @@ class MessagesCall(Call):
         settings |= {"max_new_tokens": self.max_tokens, "stop": stop, "json_schema": schema}
         # A message with a tool's result is the agent's own, and the next one may be the user's again.
         turns = [("assistant" if m.blocks_of("tool_result") else m.role, _as_parts(m.content)) for m in self.messages]
-        require_readable_question(turns, "messages")
+        continues = self.messages[-1].role == "assistant"
+        require_readable_question(turns, "messages", continues)
         messages = [turn for message in self.messages for turn in message.for_template()]
         if self.system:
             messages.insert(0, {"role": "system", **content_of(_as_parts(self.system))})
@@ -137,22 +145,36 @@ class MessagesCall(Call):
         thinking = self.thinking.thinking().or_else(
             Thinking(None, self.output_config.effort, self.thinking_token_budget)
         )
-        continues = messages[-1]["role"] == "assistant"
         return Query(settings, messages=messages, use=self._tool_use(), thinking=thinking, continues=continues)
 
     def reply(self, exchange: Exchange) -> Reply:
         return _MessagesReply(exchange)
 
     def _tool_use(self) -> ToolUse:
-        for kind in (tool.type for tool in self.tools if tool.type.startswith(_UNDESCRIBED_TOOLS)):
+        defined, withdrawn = self._tools_after_the_history()
+        for kind in (tool.type for tool in defined if tool.type.startswith(_UNDESCRIBED_TOOLS)):
             raise RequestError(f"A `{kind:.40}` tool is not supported. Describe it with an `input_schema`.", "tools")
-        tools = [tool.tool() for tool in self.tools if tool.type == "custom"]
+        tools = [tool.tool() for tool in defined if tool.type == "custom"]
         choice = self.tool_choice
         if choice.type == "tool":
             return tool_use(tools, "required", False, [choice.name])
-        return tool_use(
-            tools, "required" if choice.type == "any" else choice.type, not choice.disable_parallel_tool_use
-        )
+        mode, allowed = "required" if choice.type == "any" else choice.type, {tool.name for tool in tools} - withdrawn
+        return tool_use(tools, mode, not choice.disable_parallel_tool_use, allowed)
+
+    def _tools_after_the_history(self) -> tuple[list[_Tool], set[str | None]]:
+        """Give the tools, and the names of those that are withdrawn. These stay in the prompt, and so in the cache."""
+        added, withdrawn = dict[str | None, _Tool](), set[str | None]()
+        for block in (block for message in self.messages for block in message.content):
+            if block.type in ("tool_addition", "tool_removal"):
+                changed = checked_request(_ChangedTool, (block.model_extra or {}).get("tool"), "messages")
+                name = (changed.definition or changed).name
+                if changed.definition:
+                    added[name] = changed.definition
+                if block.type == "tool_removal":
+                    withdrawn.add(name)
+                else:
+                    withdrawn.discard(name)
+        return [tool for tool in self.tools if tool.name not in added] + list(added.values()), withdrawn
 
 
 class _MessagesReply(BlockReply):
