@@ -13,6 +13,7 @@ from openai.types.responses import response_create_params as responses_params
 from dflash_trt import DFlashError
 from dflash_trt.base.validation import checked_request
 from dflash_trt.serve.app import DIALECTS
+from dflash_trt.text.pictures import pictures_in
 from tests.support.pairs import ROOT
 
 CHAT, RESPONSES, MESSAGES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions"
@@ -66,6 +67,26 @@ def test_a_text_document_is_in_the_prompt_wherever_it_stands(block):
         assert re.search("Ferry.*at nine", shown(MESSAGES, {"role": "user", "content": content}))
 
 
+@pytest.mark.parametrize(
+    ("path", "role", "part"),
+    [
+        (MESSAGES, "user", {"type": "document", "title": "Map", "source": {"type": "content", "content": [IMAGE]}}),
+        (RESPONSES, "assistant", {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}),
+    ],
+)
+def test_a_picture_stays_one_in_a_document_and_in_an_earlier_answer(path, role, part):
+    messages = read(path, [HI, {"role": role, "content": [part]}, HI])[0].messages
+    (picture,) = pictures_in(messages)
+    assert picture.encoded == "AAAA" and picture.mark in messages[1]["content"]
+    assert part.get("title", "") in messages[1]["content"]
+
+
+@pytest.mark.parametrize(("path", "fields"), [(CHAT, {"continue_final_message": True}), (MESSAGES, {})])
+def test_a_file_is_refused_in_the_question_of_a_begun_answer(path, fields):
+    with pytest.raises(DFlashError, match="only text"):
+        read(path, [{"role": "user", "content": [PDF]}, {"role": "assistant", "content": "It"}], **fields)
+
+
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 def test_a_file_is_refused_in_the_question_and_leaves_a_note_in_the_history(path):
     sent, reminder = {"role": "user", "content": [PDF]}, {"role": "system", "content": "Late."}
@@ -104,6 +125,30 @@ def test_a_tools_examples_and_chats_sampling_fields_count_in_the_other_apis():
     query, _ = read(MESSAGES, tools=[{"name": "a", "input_examples": [{"city": "Oslo"}]}], presence_penalty=1)
     assert "Oslo" in query.use.tools[0].description and query.settings["presence_penalty"] == 1
     assert read(RESPONSES, stop=["a"])[0].settings["stop"] == ["a"]
+
+
+def test_what_responses_says_about_its_tools_reaches_the_model():
+    members = [{"type": "function", "name": name, "output_schema": {"title": name * 3}} for name in "ab"]
+    found = {"type": "tool_search_output", "call_id": "a", "tools": [{"type": "function", "name": "c"}]}
+    namespace = {"type": "namespace", "name": "crm", "description": "Customers.", "tools": members}
+    first, second, third = read(RESPONSES, [HI, found], tools=[namespace])[0].use.callable
+    assert re.search("aaa.*Customers", first.description, re.DOTALL) and "bbb" in second.description
+    assert third.name == "c"
+
+
+def test_a_reference_to_an_item_is_refused_without_its_type_too():
+    with pytest.raises(DFlashError, match="Nothing is stored"):
+        read(RESPONSES, [{"id": "msg_1"}, HI])
+
+
+def test_a_history_adds_and_withdraws_tools():
+    changes = [
+        *({"type": "tool_removal", "tool": {"type": "tool_reference", "name": name}} for name in "ab"),
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "b"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "c"}}},
+    ]
+    use = read(MESSAGES, [HI, {"role": "system", "content": changes}], tools=[{"name": "a"}, {"name": "b"}])[0].use
+    assert [[tool.name for tool in tools] for tools in (use.tools, use.callable)] == [["a", "b", "c"], ["b", "c"]]
 
 
 def test_claude_codes_conversations_have_one_end_user():

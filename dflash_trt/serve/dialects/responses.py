@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Annotated, Any, Literal
@@ -15,6 +16,7 @@ from dflash_trt.runtime.answer import Update
 from dflash_trt.serve.dialects.base import Call, Exchange, Reply, TokenLimit, named_events, new_id
 from dflash_trt.serve.dialects.blocks import Block, BlockReply
 from dflash_trt.serve.dialects.choices import Alternatives
+from dflash_trt.serve.dialects.content import as_json
 from dflash_trt.serve.dialects.conversation import AnswerFormat, ThinkingSwitch, listed
 from dflash_trt.serve.dialects.items import Item, as_messages, items_of, prefix_of
 from dflash_trt.serve.dialects.logprobs import ForText
@@ -39,6 +41,8 @@ _NAMES = {
 class _Tool(Foreign):
     type: str
     name: ToolName | None = None
+    description: str = ""
+    output_schema: Any = None
     tools: Annotated[list["_Tool"], listed(MAX_TOOLS)] = Field(default_factory=list)
 
     def functions(self, namespace: str = "") -> Iterator[tuple[str, Tool]]:
@@ -48,9 +52,16 @@ class _Tool(Foreign):
         if self.type in ("function", "custom"):
             kind: Any = Function if self.type == "function" else CustomTool
             function = checked_request(kind, self.model_dump(exclude={"tools"}), "tools")
-            yield namespace, function.tool(prefix_of(namespace))
-        for tool in self.tools:
-            yield from tool.functions(self.name or "")
+            output = self.output_schema and f"Its output has this schema: {as_json(self.output_schema)}"
+            yield namespace, _with_remark(function.tool(prefix_of(namespace)), output)
+        members = (member for tool in self.tools for member in tool.functions(self.name or ""))
+        for index, (within, tool) in enumerate(members):  # templates know no namespaces, and once is enough
+            about = self.description and f"About all tools in {self.name}: {self.description}"
+            yield within, tool if index else _with_remark(tool, about)
+
+
+def _with_remark(tool: Tool, remark: str | None) -> Tool:
+    return replace(tool, description=f"{tool.description}\n{remark}".lstrip()) if remark else tool
 
 
 class _ToolChoice(Foreign):
@@ -124,7 +135,7 @@ class ResponsesCall(Call):
 
     def functions(self) -> list[tuple[str, Tool]]:
         """List the tools with their namespaces. Those that the history adds come last, and replace any namesake."""
-        added = (item.tools or [] for item in self._items if item.type == "additional_tools")
+        added = (item.tools or [] for item in self._items if item.type in ("additional_tools", "tool_search_output"))
         later = [checked_request(_Tool, {"type": "namespace", "tools": tools}, "input") for tools in added]
         functions = [function for tool in self.tools for function in tool.functions()]
         replacing = {pair[1].name: pair for tool in later for pair in tool.functions()}
