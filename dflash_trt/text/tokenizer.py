@@ -9,7 +9,7 @@ from typing import Any
 
 from dflash_trt.base.errors import DFlashError, RequestError, SettingError
 from dflash_trt.base.files import read_text
-from dflash_trt.text.prompts import Message, Prompt, message_content
+from dflash_trt.text.prompts import TEMPLATE_ROLES, Message, Prompt, message_content
 
 # Template options that would replace the template or its inputs instead of steering it.
 _RESERVED_OPTIONS = {
@@ -166,7 +166,7 @@ def as_messages(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] if prompt else []
     is_a_conversation = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict)
-    return list(map(_with_plain_content, prompt)) if is_a_conversation else []
+    return list(map(_for_templates, prompt)) if is_a_conversation else []
 
 
 def with_read_messages(prompt: Prompt) -> Prompt:
@@ -175,12 +175,14 @@ def with_read_messages(prompt: Prompt) -> Prompt:
     return as_messages(prompt) if are_messages else prompt
 
 
-def _with_plain_content(message: Any) -> Message:
-    """Make a message's content a string, since most templates would fail on a list of parts, or print it."""
+def _for_templates(message: Any) -> Message:
+    """Give a message the form that templates know. Most would fail on a list of parts, or print it."""
     fields = message_content(message.get("content") or "") if isinstance(message, dict) and "role" in message else None
     if fields is None:
         raise RequestError("Each message needs a `role`, and a `content` of text or of text and images.", "messages")
-    return message | fields
+    if call := message.get("function_call"):  # the older form of a call, whose result has the role `function`
+        fields["tool_calls"] = message.get("tool_calls") or [{"function": call}]
+    return message | fields | {"role": TEMPLATE_ROLES.get(str(message["role"]), message["role"])}
 
 
 def require_unicode(text: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from dflash_trt.base.errors import RequestError
 from dflash_trt.base.options import MAX_TOOLS
@@ -16,7 +16,7 @@ ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 class Function(Foreign):
     name: ToolName
     description: str = ""
-    parameters: Json = Field(default_factory=dict)
+    parameters: Json = Field(default_factory=dict, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
 
     def tool(self, prefix: str = "") -> Tool:
