@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise, takewhile
@@ -83,18 +84,20 @@ def with_paired_results(messages: list[Message]) -> Iterator[Message]:
             turns.append((message, []))
     for message, results in turns:
         yield from [message] if message else []
-        yield from _results_of(message.get("tool_calls", []), results)
-        yield from map(_as_text, results)
+        yield from _in_the_calls_order(message.get("tool_calls", []), results)
 
 
-def _results_of(calls: list[Json], results: list[Message]) -> Iterator[Message]:
-    """Take each call's result out of `results`: by its id, or else the next whose id is no call's."""
-    ids = [call["id"] for call in calls]
+def _in_the_calls_order(calls: list[Json], results: list[Message]) -> Iterator[Message]:
+    """Give each call its result: by its id, or else the next whose id is no call's. The others follow as text."""
+    unused, strays = dict(enumerate(results)), deque[int]()
+    by_id = {call["id"]: deque[int]() for call in calls}
+    for index, result in unused.items():
+        by_id.get(result.get("tool_call_id"), strays).append(index)
     for call in calls:
-        fitting = [answer for answer in results if answer.get("tool_call_id") == call["id"]]
-        fitting += [answer for answer in results if answer.get("tool_call_id") not in ids]
-        result = results.pop(results.index(fitting[0])) if fitting else {"role": "tool", "content": _NO_RESULT}
+        fitting = by_id[call["id"]] or strays
+        result = unused.pop(fitting.popleft()) if fitting else {"role": "tool", "content": _NO_RESULT}
         yield result | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    yield from map(_as_text, unused.values())
 
 
 def with_one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
