@@ -16,7 +16,7 @@ _HARMLESS = (
     "eos_token_id", "bos_token_id", "pad_token_id", "_", "transformers_version", "use_cache", "cache_", "output_",
     "return_dict", "compile_", "disable_compile", "assistant_", "num_assistant_", "target_lookbehind", "trust_remote_",
 )  # fmt: skip
-# These ask for nothing when they are 1. The others do so when they are 0 or empty.
+# These ask for nothing when they are 1.
 _FACTORS = (
     "num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "typical_p", "guidance_scale",
     "encoder_repetition_penalty",
@@ -53,8 +53,12 @@ class GenerationConfig(Foreign):
     def unused(self) -> list[str]:
         """Name the settings that ask for something which is not done."""
         others = {name: value for name, value in (self.model_extra or {}).items() if not name.startswith(_HARMLESS)}
-        names = [name for name, value in others.items() if (value != 1 if name in _FACTORS else value)]
+        names = [name for name, value in others.items() if _asks_for_something(name, value)]
         return names + ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in self.bad_words_ids)
+
+
+def _asks_for_something(name: str, value: object) -> bool:
+    return value != 1 if name in _FACTORS else name.endswith("_token_id") or bool(value)
 
 
 def checkpoints_sampling(bundle: Bundle) -> dict[str, Any]:

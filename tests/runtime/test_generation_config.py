@@ -36,6 +36,7 @@ def test_every_setting_that_changes_transformers_text_is_used_or_named():
     named += ["min_new_tokens", "max_new_tokens", "forced_eos_token_id", "epsilon_cutoff", "top_h", "presence_penalty"]
     config = GenerationConfig.model_validate(dict.fromkeys(named, 2) | {"bad_words_ids": [[1, 2]]})
     assert config.unused() == [*named, "bad_words_ids of several tokens"]
+    assert GenerationConfig.model_validate({"forced_eos_token_id": 0}).unused() == ["forced_eos_token_id"]
 
 
 def test_a_bundle_is_served_as_its_checkpoint_says_and_the_start_names_the_rest(own_bundle):
