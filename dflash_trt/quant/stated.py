@@ -30,6 +30,7 @@ class Stated:
     rules: _Rules  # patterns of modules' names, with the format of those
     left_out: Sequence[str]
     words: Literal["awq", "gptq", "gptq_v2"] | None = None  # what a `qweight` means
+    ngrams: MatrixFormat | None = None  # of a table of n-grams, which the rules do not cover
 
     def format_of(self, tensor: str) -> MatrixFormat | None:
         module = re.sub(r"experts\.(gate|down)(_up)?_proj", r"experts.0.\1_proj", tensor.removesuffix(".weight"))
@@ -70,7 +71,8 @@ class _BlockFp8(_Method):
 
     def stated(self) -> Stated:
         format = MatrixFormat(kind=FP8.name, group=self.weight_block_size[1] if self.weight_block_size else None)
-        return Stated([([_EVERY_LAYER], format)], self.modules_to_not_convert)
+        # Releases list a table of n-grams among what is not converted, and store it in FP8 all the same.
+        return Stated([([_EVERY_LAYER], format)], self.modules_to_not_convert, ngrams=MatrixFormat(kind=FP8.name))
 
 
 class _Awq(_Method):
@@ -174,6 +176,16 @@ class _CompressedTensors(_Method):
         return [(scheme.targets, scheme.weights.format()) for scheme in schemes if scheme.weights]
 
 
+class _ModelOptLayer(Foreign):
+    quant_algo: str
+
+
+def _modelopt_format(algorithm: str) -> MatrixFormat:
+    groups = {"NVFP4": 16, "MXFP4": 32, "FP8_PB_WO": 128, "FP8_BLOCK_SCALES": 128}
+    kind = FP4 if "FP4" in algorithm else FP8
+    return MatrixFormat(kind=kind.name, group=groups.get(algorithm.removeprefix("W4A16_")))
+
+
 class _ModelOpt(_CompressedTensors):
     """ModelOpt's config, which often names only the algorithm. Those not listed here scale or correct the inputs."""
 
@@ -188,13 +200,19 @@ class _ModelOpt(_CompressedTensors):
         "MIXED_PRECISION",
     ]
     exclude_modules: list[str] = Field(default_factory=list)
+    quantized_layers: dict[str, _ModelOptLayer] = Field(default_factory=dict)  # with mixed precision
 
     def stated(self) -> Stated:
-        rules, algorithm = self._rules(), self.quant_algo
-        if not rules and algorithm != "MIXED_PRECISION":
-            group = {"NVFP4": 16, "MXFP4": 32, "FP8_PB_WO": 128}.get(algorithm.removeprefix("W4A16_"))
-            rules = [([_EVERY_LAYER], MatrixFormat(kind=(FP4 if "FP4" in algorithm else FP8).name, group=group))]
-        return Stated(rules, [*self.ignore, *self.exclude_modules])
+        by_module = {
+            module: _modelopt_format(layer.quant_algo)
+            for module, layer in self.quantized_layers.items()
+            if not re.search(r"experts\.[1-9]", module)  # the first expert stands for all
+        }
+        rules = self._rules() or [([module], format) for module, format in by_module.items()]
+        if not rules and self.quant_algo != "MIXED_PRECISION":
+            rules = [([_EVERY_LAYER], _modelopt_format(self.quant_algo))]
+        ngrams = next((format for module, format in by_module.items() if module.endswith("ngram_embedding")), None)
+        return Stated(rules, [*self.ignore, *self.exclude_modules], ngrams=ngrams)
 
 
 _METHODS: dict[str, type[_Method]] = {

@@ -13,6 +13,7 @@ from dflash_trt import DFlashError, export_bundle
 from dflash_trt.base.device import CPU
 from dflash_trt.bench.sizes import QWEN4_35B
 from dflash_trt.bundle.manifest import NGRAMS, Bundle
+from dflash_trt.checkpoints.config import Config, target_settings
 from dflash_trt.decode.plan import PLAIN, Plan
 from dflash_trt.export.ngram_file import table_in_memory
 from dflash_trt.export.pair import Pair
@@ -208,3 +209,33 @@ def test_a_small_host_is_told_before_the_download(run, tmp_path, monkeypatch):
     assert whole["memory"]["ngrams_on_the_host_bytes"] == 160_003_200 * 128 * 2
     assert "table of 41.0 GB" in whole["deployment"]["refusal"] and "--quantize int8" in whole["deployment"]["refusal"]
     assert rounded["deployment"]["refusal"] is None and rounded["memory"]["ngrams_on_the_host_bytes"] < 12e9
+
+
+def mixed_precision(table):
+    """As NVIDIA's release of Qwen3.8-Flash-Next states it."""
+    layers = {
+        f"model.language_model.layers.{n}.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16} for n in range(48)
+    }
+    layers |= (
+        {"model.language_model.layers.1.ple.ple_embedding.ngram_embedding": {"quant_algo": "FP8"}} if table else {}
+    )
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+@pytest.mark.parametrize(
+    ("stated", "card", "advice"),
+    [({"quant_method": "fp8"}, 48, None), (mixed_precision(True), 32, None), (mixed_precision(False), 32, "int4")],
+    ids=["fp8", "mixed", "mixed with a whole table"],
+)
+def test_a_quantised_release_is_planned_as_it_comes(run, tmp_path, monkeypatch, stated, card, advice):
+    cuda.replace_everywhere(monkeypatch, "host_memory", lambda: 32 * 10**9)
+    pair = write_configs((QWEN4_35B[0] | {"quantization_config": stated}, QWEN4_35B[1]), tmp_path)
+    refusal = json.loads(run("inspect", *pair, "--gpu-memory", card, "--json").stdout)["deployment"]["refusal"]
+    assert refusal is None if advice is None else f"would fit with --quantize {advice}" in refusal
+
+
+def test_a_note_among_the_settings_of_rope_is_let_through():
+    values = json.loads((REFERENCE / SPARSE / "target" / "config.json").read_text())
+    expected = target_settings(Config(values, "plain"))
+    values.get("text_config", values)["rope_parameters"] |= {"_comment": "Hi", "original_max_position_embeddings": 64}
+    assert target_settings(Config(values, "with notes")) == expected

@@ -61,7 +61,8 @@ def planned_manifest(
     in_target = (lambda name: stated.format_of(settings.stored_name(name))) if stated else None
     # Quantised releases mostly leave their MTP head as it is, and not all say so.
     in_drafter = drafter.quantization.format_of if isinstance(drafter, Config) and drafter.quantization else None
-    manifest = manifest.model_copy(update={"ngrams_came_as": settings.ngrams and settings.ngrams.stated_format})
+    ngrams = settings.ngrams and (settings.ngrams.stated_format or (stated and stated.ngrams))
+    manifest = manifest.model_copy(update={"ngrams_came_as": ngrams})
     return manifest.with_formats(in_target, in_drafter).with_rounding(quantize)
 
 
