@@ -26,7 +26,7 @@ TRAINING_NOTES = re.compile(
 )
 
 # For each type of RoPE, the numbers that it needs and those that it may have.
-_ROPE_FIELDS = {
+ROPE_FIELDS = {
     "default": ((), ()),
     "linear": (("factor",), ()),
     "llama3": (("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"), ()),
@@ -75,7 +75,7 @@ class RopeConfig(Foreign):
 
     @model_validator(mode="after")
     def _numbers_suit_the_type(self) -> "RopeConfig":
-        needed, optional = _ROPE_FIELDS[self.rope_type]
+        needed, optional = ROPE_FIELDS[self.rope_type]
         numbers = self.numbers()
         if missing := set(needed) - numbers.keys():
             raise ValueError(f"It should have `{min(missing)}`")

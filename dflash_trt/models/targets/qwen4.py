@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from dflash_trt.models.config import ExpertsConfig, StackConfig
+from dflash_trt.models.config import ROPE_FIELDS, ExpertsConfig, StackConfig
 from dflash_trt.models.layers.attention import Step
 from dflash_trt.models.layers.delta_net import DeltaNet
 from dflash_trt.models.layers.indexer import Indexer
@@ -16,7 +16,7 @@ from dflash_trt.models.ngrams import NgramSettings
 from dflash_trt.models.settings import HeadCount, HeadSize, Width
 from dflash_trt.models.state import GroupKeys
 from dflash_trt.models.targets.base import Target
-from dflash_trt.models.targets.qwen3_5 import GatedAttention, Qwen35, Qwen35Config
+from dflash_trt.models.targets.qwen3_5 import GatedAttention, MultimodalRopeConfig, Qwen35, Qwen35Config
 from dflash_trt.models.targets.qwen3_5_moe import Qwen35Moe, WithSharedExpert
 from dflash_trt.ops.all_reduce.all_reduce import AllReduce
 from dflash_trt.ops.attention.layout import Layout, sparse_layout
@@ -27,6 +27,16 @@ from dflash_trt.text.pictures import Tile
 LayerType = Literal["linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention"]
 
 
+class TolerantRopeConfig(MultimodalRopeConfig):
+    """It passes over unknown keys, and over numbers that its type does not use, as Transformers does."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    def numbers(self) -> dict[str, float]:
+        needed, optional = ROPE_FIELDS[self.rope_type]
+        return {name: number for name, number in super().numbers().items() if name in (*needed, *optional)}
+
+
 class Qwen4Config(Qwen35Config):
     """The defaults are those of Transformers, and not the released sizes."""
 
@@ -34,6 +44,8 @@ class Qwen4Config(Qwen35Config):
 
     intermediate_size: Width = 12288
     num_key_value_heads: HeadCount = 2
+    rope_scaling: TolerantRopeConfig | None = None
+    rope_parameters: TolerantRopeConfig = TolerantRopeConfig.model_validate({})
     layer_types: list[LayerType] | None = None  # type: ignore[assignment]
     output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"  # type: ignore[assignment]
     hc_count: int = Field(4, ge=2, le=16)
