@@ -49,7 +49,7 @@ def random_models(manifest: Manifest, limits: Limits, device: torch.device) -> M
     footprint = Footprint.of(manifest).on(device)
     if (plan := footprint.plan(limits)).total_bytes > device_memory(device):
         raise DFlashError(f"It needs {plan}, which does not fit.")
-    if refusal := host_refusal(footprint, host_memory()):
+    if refusal := host_refusal(footprint, host_memory(), device_memory(device)):
         raise DFlashError(refusal)
     weights = {graph: RandomWeights(manifest, graph, device) for graph in manifest.graphs}
     tables = {name: within_reach(table, device) for name, table in random_tables(manifest).items()}

@@ -49,7 +49,7 @@ class _Resolver:
             for deployment in deployments
         }
         fitting = [deployment for deployment in deployments if self._fits(memory[str(deployment)])]
-        if fitting and (reason := host_refusal(self._footprint, self._machine.host_memory)):
+        if fitting and (reason := host_refusal(self._footprint, self._machine.host_memory, self._machine.memory)):
             return Resolution(fitting[-1:], memory, refusal=reason)
         if not fitting:
             last = deployments[-1]

@@ -74,6 +74,12 @@ def test_whatever_is_suggested_fits(inspect, memory, slots):
         assert inspect(*flags, *remedy.split())["fit"]["fits"], remedy
 
 
+def test_a_model_that_fits_only_alone_is_told_so(inspect):
+    flags = ("--quantize", "int4", "--gpu-memory", 16)
+    alone = inspect(*flags)["fit"]["would_fit_with"][0]
+    assert alone.startswith("--draft none") and inspect(*flags, *alone.split())["fit"]["fits"]
+
+
 def test_a_bundle_and_a_wrong_pair(run, exported):
     assert "longest context" in run("inspect", exported(), "--gpu-memory", 1).stdout
     drafter = REFERENCE / "qwen3" / "drafter"

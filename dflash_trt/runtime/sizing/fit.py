@@ -39,7 +39,7 @@ def refusal(footprint: Footprint, limits: Limits, available: int) -> str:
     )
 
 
-def host_refusal(footprint: Footprint, host_memory: int) -> str | None:
+def host_refusal(footprint: Footprint, host_memory: int, gpu_memory: int) -> str | None:
     """Say so if the host has no room for a table of n-grams that is to be pinned there."""
 
     def needed(candidate: Footprint) -> int:
@@ -47,7 +47,9 @@ def host_refusal(footprint: Footprint, host_memory: int) -> str | None:
 
     if not (footprint.is_on_a_gpu and footprint.ngrams_on_the_host_bytes) or needed(footprint) <= host_memory:
         return None
-    kinds = [kind.name for kind in (INT8, INT4) if needed(replace(footprint, quantization=kind.name)) <= host_memory]
+    shortest = Limits(SHORTEST_USEFUL, 1, max_total_tokens=SHORTEST_USEFUL).on_gpu()
+    rounded = (replace(footprint, quantization=kind.name) for kind in (INT8, INT4))
+    kinds = [each.quantization for each in rounded if needed(each) <= host_memory and each.fits(shortest, gpu_memory)]
     return (
         f"This model keeps a table of {footprint.ngram_bytes / 1e9:.1f} GB in the host's memory, for which the host "
         f"needs {needed(footprint) / 1e9:.0f} GB. It has {host_memory / 1e9:.1f} GB. "
@@ -67,6 +69,10 @@ def _remedies(footprint: Footprint, limits: Limits, available: int) -> list[str]
             remedies.append(f"--quantize {kind}")
             break
         remedies += [f"--quantize {kind} {flags}" for flags in _smaller_limits(smaller, limits, available)]
+    if not remedies and footprint.whole and footprint.whole.drafter:
+        alone = footprint.without_drafter()
+        further = [""] if alone.fits(limits, available) else _smaller_limits(alone, limits, available)
+        remedies += [f"--draft none {flags}".rstrip() for flags in further]
     if ranks := _fewest_gpus(footprint, limits, available):
         remedies.append(f"--tensor-parallel-size {ranks}")
     if not remedies and (ranks := _fewest_gpus(replace(footprint, quantization=INT4.name), limits, available)):

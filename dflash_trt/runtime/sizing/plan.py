@@ -89,6 +89,14 @@ class Footprint:
         """Give the footprint of a rank after the first, which holds only its shard of the target."""
         return replace(self, graphs=self.graphs[:1], states=declared_state(self.graphs[0]), table_values=0)
 
+    def without_drafter(self) -> "Footprint":
+        assert self.whole is not None
+        changes = {"drafter": None, "draft_vocab_size": None, "quantization": self.quantization}
+        alone = Footprint.of(self.whole.model_copy(update=changes).with_declared_state()).among(self.stack.ranks)
+        return replace(
+            self, graphs=alone.graphs, states=alone.states, table_values=alone.table_values, whole=alone.whole
+        )
+
     def on(self, device: torch.device) -> "Footprint":
         return replace(self, is_on_a_gpu=is_gpu(device), shares_host_memory=shares_host_memory(device))
 
