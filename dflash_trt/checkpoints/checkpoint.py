@@ -3,7 +3,7 @@
 import re
 import tempfile
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -163,9 +163,30 @@ class Checkpoint:
 
     def has_an_mtp_head(self) -> bool:
         """Judge by the names of its tensors, since a config states one even where a fine-tune has dropped it."""
-        index = self._optional_file(INDEX)
-        names = checked(_Index, read_json_object(index), index).weight_map if index else self.shapes
-        return any(name.removeprefix("model.").startswith(f"{MTP}.layers.0.") for name in names)
+        return any(name.removeprefix("model.").startswith(f"{MTP}.layers.0.") for name in self._tensor_names())
+
+    def require_an_mtp_head(self) -> None:
+        if not self.has_an_mtp_head():
+            raise DFlashError(
+                f"{self.source} has no `mtp.` tensors. Saving a model through Transformers drops them. "
+                "Give --draft a drafter, or none."
+            )
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether there is more than a config, which is enough for `inspect`."""
+        return self.on_hub or any(self.folder.glob("*.safetensors"))
+
+    def _tensor_names(self) -> Collection[str]:
+        """List them without downloading any weights."""
+        if index := self._optional_file(INDEX):
+            return checked(_Index, read_json_object(index), index).weight_map
+        if not self.on_hub or any(self.folder.glob("*.safetensors")):
+            return self.shapes
+        from huggingface_hub import get_safetensors_metadata
+
+        with self._explaining_hub_errors():
+            return get_safetensors_metadata(self.source, revision=self.revision).weight_map
 
     def stop_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
         path = self._watched(self.folder / "generation_config.json")

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, file_download
+from huggingface_hub.utils import SafetensorsRepoMetadata
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from transformers import AutoModelForCausalLM
 
 from dflash_trt import DFlashError, Options, export_bundle, load
+from dflash_trt.checkpoints.checkpoint import Checkpoint
 from tests.support.pairs import REFERENCE, recorded
 
 MODEL, COMMIT = "someone/sharded", "0123456789" * 4
@@ -71,3 +73,14 @@ def test_a_revision_is_run_by_name_and_cached_apart(snapshot, run, tmp_path, mon
     assert len(list((tmp_path / "cache" / "bundles").glob("sharded-*"))) == 2
     for command in ("inspect", "serve", "chat", "verify"):
         assert "cannot be fetched" in run(command, MODEL, "--revision", "v2", status=1).stderr
+
+
+def test_the_names_in_a_single_file_are_read_without_downloading_it(snapshot, monkeypatch):
+    def metadata(repo_id, *, revision):
+        assert (repo_id, revision) == (MODEL, COMMIT)
+        return SafetensorsRepoMetadata(None, False, {"mtp.layers.0.input_layernorm.weight": "model.safetensors"}, {})
+
+    for path in snapshot.glob("model*"):
+        path.unlink()
+    monkeypatch.setattr("huggingface_hub.get_safetensors_metadata", metadata)
+    assert Checkpoint(MODEL).has_an_mtp_head()
