@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from dflash_trt.base.errors import SettingError, require_choice
 from dflash_trt.bundle.limits import LimitArgs
+from dflash_trt.quant.kinds import QUANTIZE_CHOICES
 from dflash_trt.runtime.engine import DEFAULT_QUEUE
 from dflash_trt.runtime.loading import SPECULATIONS
 from dflash_trt.startup.bundle_cache import Variant
 
 ENGINE_BACKENDS = ("tensorrt", "trtllm")
 BACKENDS = (*ENGINE_BACKENDS, "onnxruntime", "torch")
+_COUNTS = ("max_model_len", "max_num_seqs", "max_total_tokens", "draft_window", "threads", "verify_rows", "max_queued")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +43,12 @@ class EngineArgs(LimitArgs):
     default_num_seqs: int | None = 1  # where `max_num_seqs` is not given. A server has None, and takes what fits
 
     def __post_init__(self) -> None:
+        for name in _COUNTS:
+            if not isinstance(value := getattr(self, name), Integral | None):
+                raise SettingError(f"`{name}` is {value!r}. Give a whole number.")
         super().__post_init__()
+        if self.quantize:
+            require_choice("--quantize", self.quantize, QUANTIZE_CHOICES)
         require_choice("--backend", self.backend, ("auto", *BACKENDS))
         require_choice("--speculation", self.speculation, SPECULATIONS)
         if self.threads is not None and not 1 <= self.threads <= 1024:
