@@ -106,7 +106,7 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
     from dflash_trt.verify.expected import origin
 
     opened = _bundle_to_verify(bundle, flags)
-    flags |= dict.fromkeys(("draft", "quantize", "revision", "draft_revision"))
+    flags |= dict.fromkeys(("draft", "quantize", "revision", "draft_revision", "draft_window"))
     opened.require_intact(afresh=True)
     built = engine_sets(opened)
     for engines in built:
@@ -156,11 +156,11 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
 def _bundle_to_verify(source: str, flags: dict[str, Any]) -> "Bundle":
     from dflash_trt.bundle.manifest import Bundle, is_bundle
     from dflash_trt.startup.args import EngineArgs
-    from dflash_trt.startup.bundle_cache import cached_as
+    from dflash_trt.startup.bundle_cache import Variant, cached_as
     from dflash_trt.startup.preparing import bundle_for
 
     args = EngineArgs.from_flags(flags)
-    cached = [] if args.variant.flags or is_bundle(Path(source)) else cached_as(source)
+    cached = [] if args.variant != Variant() or is_bundle(Path(source)) else cached_as(source)
     if len(cached) > 1:
         names = ", ".join(bundle.folder.name for bundle in cached)
         raise DFlashError(f"{source} is cached more than once. Name one of {names}.")

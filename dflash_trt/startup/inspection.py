@@ -22,6 +22,7 @@ from dflash_trt.runtime.sizing.choice import largest_limits
 from dflash_trt.runtime.sizing.plan import Footprint
 from dflash_trt.startup.args import ENGINE_BACKENDS, EngineArgs
 from dflash_trt.startup.autotune import Tuner
+from dflash_trt.startup.bundle_cache import CachedBundle, Variant, cached_as
 from dflash_trt.startup.machine import Machine
 from dflash_trt.startup.preparing import planned_bundle, require_as_exported, with_each_drafter
 from dflash_trt.startup.resolve import resolve
@@ -39,17 +40,13 @@ def inspection(source: str, args: EngineArgs, gpu_bytes: int | None) -> sizing.S
         require_as_exported(bundle := Bundle.open(source), replace(args.variant, quantize=None))
         summary, footprint = sizing.describe_bundle(bundle)
         draft = bundle.manifest.drafter_source.name if bundle.manifest.drafter_source else None
-    elif (checkpoint := Checkpoint(source, args.revision)).config.is_drafter and not args.draft:
-        summary, footprint = sizing.describe_drafter(checkpoint.config)
+    elif not (args.draft or cached_as(source)) and (config := Checkpoint(source, args.revision).config).is_drafter:
+        summary, footprint = sizing.describe_drafter(config)
     else:
         variant = next(with_each_drafter(source, args.variant, dtype := default_dtype(machine.gpu)))
-        bundle, draft = planned_bundle(source, variant, dtype), variant.draft
-        if draft and draft != MTP:
-            warn_of_guesses(bundle.manifest.target, Checkpoint(draft, args.draft_revision).config)
+        bundle, draft = _cached_or_planned(source, variant, dtype), variant.draft
         summary = sizing.describe_manifest(bundle.manifest)
         footprint = Footprint.of(bundle.manifest.model_copy(update={"dtype": "bfloat16"}))
-        with suppress(DFlashError):  # once it is exported, it may have engines and timings
-            bundle = replace(Bundle.open(bundle.folder), is_managed=True)
 
     if args.quantize in ROUNDED_KINDS:
         footprint = replace(footprint, quantization=args.quantize)
@@ -62,6 +59,15 @@ def inspection(source: str, args: EngineArgs, gpu_bytes: int | None) -> sizing.S
         limits = Limits.from_args(footprint.stack, replace(args, max_model_len=length, max_num_seqs=slots or 1))
     deployment = {"deployment": {"drafter": draft} | _deployment(bundle, args, machine)} if bundle else {}
     return deployment | sizing.describe_memory(footprint, limits, machine.memory if machine.gpu else None) | summary
+
+
+def _cached_or_planned(model: str, variant: Variant, dtype: str) -> Bundle:
+    with suppress(DFlashError):  # once it is exported, it may have engines and timings, and needs no checkpoint
+        return replace(Bundle.open(CachedBundle.of(model, variant, dtype).folder), is_managed=True)
+    bundle = planned_bundle(model, variant, dtype)
+    if variant.draft and variant.draft != MTP:
+        warn_of_guesses(bundle.manifest.target, Checkpoint(variant.draft, variant.draft_revision).config)
+    return bundle
 
 
 def _deployment(bundle: Bundle, args: EngineArgs, machine: Machine) -> dict[str, Any]:
