@@ -40,6 +40,11 @@ class _Weights:
         source = self.sources[name]
         return source.combine(*map(self._read, source.parts))
 
+    def require_readable(self) -> None:
+        """Read everything once, so that a fault shows before an export has begun."""
+        for name in self.sources:
+            self(name)
+
     def own(self, name: str) -> Tensor | None:
         """Read the checkpoint's EMBEDDING or HEAD, if it has one."""
         return self._read(name) if self.has(name) else None
@@ -172,6 +177,12 @@ class DrafterWeights(_Weights):
                     "implemented. Use another."
                 )
 
+    def require_readable(self) -> None:
+        super().require_readable()
+        self.checkpoint.mask_embedding(self.settings.mask_token_id, self.settings.hidden_size)
+        for read in (self.shortlist, self.head_vocabulary, self.head_tables):
+            read()
+
     def own(self, name: str) -> Tensor | None:
         table = super().own(name)
         is_whole = table is not None and len(table) == self._trained_vocab
@@ -220,11 +231,7 @@ class MtpWeights(_Weights):
     """The head among a target's tensors. It has no tables and no vocabulary of its own."""
 
     def __init__(self, checkpoint: Checkpoint, target: TargetSettings, settings: Mtp) -> None:
-        if not checkpoint.has_an_mtp_head():
-            raise DFlashError(
-                f"{checkpoint.source} has no `mtp.` tensors. Saving a model through Transformers drops them. "
-                "Give --draft a drafter, or none."
-            )
+        checkpoint.require_an_mtp_head()
         self.settings = settings
         super().__init__(checkpoint, without_weights(settings.model), {}, {}, target)
 

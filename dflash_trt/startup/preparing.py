@@ -71,22 +71,26 @@ def with_each_drafter(model: str, variant: Variant, dtype: str) -> Iterator[Vari
     if variant.draft is not None:
         yield replace(variant, draft=named_drafter(variant.draft))
         return
-    *drafted, alone = (replace(variant, draft=draft) for draft in (*known_drafters(model), MTP, None))
-    is_cached = {each: CachedBundle.of(model, each, dtype).folder.exists() for each in (*drafted, alone)}
-    yield from filter(is_cached.get, drafted)  # which needs no network, and no download that nobody has asked for
+    known = [replace(variant, draft=draft) for draft in known_drafters(model)]
+    own_head = replace(variant, draft=MTP, draft_revision=None)
+    alone = replace(own_head, draft=None, draft_window=None)
+    cached = [each for each in (*known, own_head, alone) if CachedBundle.of(model, each, dtype).folder.exists()]
+    # The cache needs no network and no download. But the MTP head may be there only since a download once failed.
+    yield from (each for each in known or [own_head] if each in cached)
     try:
         target = target_settings((checkpoint := Checkpoint(model, variant.revision)).config)
     except DFlashError:
-        if not is_cached[alone]:
+        if not cached:
             raise
+        yield from cached
     else:
-        for each in drafted[:-1]:
+        for each in known:
             with _going_on_without(each.draft):
                 drafter_for(target, Checkpoint(each.draft or "", each.draft_revision).config)
                 yield each
         with _going_on_without(MTP):
-            if isinstance(target, Qwen35) and checkpoint.has_an_mtp_head():
-                yield drafted[-1]
+            if own_head in cached or (isinstance(target, Qwen35) and checkpoint.has_an_mtp_head()):
+                yield own_head
     yield alone
 
 
@@ -100,11 +104,13 @@ def _going_on_without(draft: str | None) -> Iterator[None]:
 
 def planned_bundle(model: str, variant: Variant, dtype: str) -> Bundle:
     """Give the bundle that an export would write, from the configs alone."""
-    target = Checkpoint(model, variant.revision).config_of_a_target(variant.language_model_only)
-    draft = variant.draft
+    checkpoint, draft = Checkpoint(model, variant.revision), variant.draft
+    target = checkpoint.config_of_a_target(variant.language_model_only)
     drafter = Checkpoint(draft, variant.draft_revision).config if draft and draft != MTP else draft
     window = variant.draft_window if drafter else None
     manifest = planned_manifest(target, drafter, dtype, variant.quantize, window)
+    if draft == MTP and checkpoint.has_weights:
+        checkpoint.require_an_mtp_head()
     return Bundle(CachedBundle.of(model, variant, dtype).folder, manifest, is_managed=True)
 
 
@@ -142,9 +148,9 @@ def _exported(model: str, variant: Variant, args: EngineArgs, dtype: str) -> Bun
 def _drafter_loads(model: str, variant: Variant, planned: Manifest) -> bool:
     with _going_on_without(variant.draft):
         if isinstance(planned.drafter, Mtp):
-            MtpWeights(Checkpoint(model, variant.revision), planned.target, planned.drafter)
+            MtpWeights(Checkpoint(model, variant.revision), planned.target, planned.drafter).require_readable()
         elif planned.drafter and variant.draft:
-            DrafterWeights(Checkpoint(variant.draft, variant.draft_revision), planned.drafter)
+            DrafterWeights(Checkpoint(variant.draft, variant.draft_revision), planned.drafter).require_readable()
         return True
     return False
 
