@@ -104,7 +104,7 @@ variant_options = stacked(
         "--draft-window",
         type=click.IntRange(min=0),
         metavar="N",
-        help="The drafter sees the last N tokens; 0 is all.  [default: as many as suit its training]",
+        help="The drafter sees at most the last N tokens; 0 adds no window.  [default: as many as suit its training]",
     ),
     click.option("--language-model-only", is_flag=True, help="Leave the vision tower out, and take no pictures."),
 )
