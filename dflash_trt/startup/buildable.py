@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from dflash_trt.backends.trtllm.build import refuse_unsupported
 from dflash_trt.base.errors import DFlashError, SettingError
 from dflash_trt.bundle.engine_sets import ENGINES, EngineRecord, EngineSet
 from dflash_trt.bundle.limits import Limits
@@ -28,6 +29,8 @@ def engines_to_build(
     `limits_for` gives the limits with our kernels, or without them.
     """
     manifest = bundle.manifest
+    if backend == "trtllm" and manifest.ranks == 1:
+        refuse_unsupported(manifest)
     # A rank's shard and TensorRT-LLM's weights are in no file of the bundle.
     stripped = must_build_without_weights(bundle, machine.host_memory, backend == "tensorrt" and not bundle.whole)
     sm = _target_sm(tensorrt, sm, machine.gpu.sm if machine.gpu else None)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dflash_trt.backends.deployment import Deployment
 from dflash_trt.backends.trtllm import build as trtllm
+from dflash_trt.backends.trtllm.library import import_trtllm
 from dflash_trt.base.device import release_memory
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import require_space
@@ -25,7 +26,7 @@ def build(bundle: Bundle, deployment: Deployment, can_run: bool, model: str | Pa
     manifest, record = bundle.manifest, deployment.engines.record
     build_target = partial(_build_shards, bundle, record) if bundle.whole else None
     if deployment.backend == "trtllm":
-        trtllm.refuse_unsupported(manifest)
+        import_trtllm()
         build_target = partial(trtllm.build_target, manifest, model, record.limits)
     size = sum(manifest.files[f"{graph}.weights"].size for graph in manifest.graphs)
     require_space(bundle.folder, int((0.1 if record.stripped else 1.2) * size), "the engines")
@@ -41,7 +42,8 @@ def build(bundle: Bundle, deployment: Deployment, can_run: bool, model: str | Pa
         log.warning("%s", slowness)
     with build_engine_set(bundle, record, build_target) as staged:
         if can_run:
-            checks.check_engines(bundle, Deployment(deployment.backend, deployment.device, record.limits, staged))
+            whole = replace(deployment, limits=record.limits, engines=staged, language_model_only=False)
+            checks.check_engines(bundle, whole)
             release_memory()
         else:
             log.info("The engines have not been run. On the device, check them with `dflash-trt verify`.")

@@ -37,7 +37,6 @@ def refuse_unsupported(manifest: Manifest) -> None:
         )
     if rope.get("truncate") is False or rope.keys() & _YARN_FIELDS_IGNORED:
         raise DFlashError("TensorRT-LLM does not follow this target's YaRN settings. Use --target-backend tensorrt.")
-    import_trtllm()
 
 
 def _miscomputed(target: TargetSettings) -> str | None:
