@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK, BATCH = 128, 16  # inputs. The errors of a batch are passed on to the later ones in one product
-DAMPING = 0.1  # of the inputs' mean square, which is added to each one's
+DAMPING = 0.03  # of the inputs' mean square, which is added to each one's
 LARGEST_ROW = 4  # times the median. A text's first token has huge values, and would count for more than all the rest
 
 

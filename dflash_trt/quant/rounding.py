@@ -49,7 +49,7 @@ def _int4_scale(groups: Tensor, importance: Tensor) -> Tensor:
     """Choose each group's scale. With 16 levels, clipping the largest weight a little often beats covering it."""
     lowest, highest = groups.aminmax(dim=2, keepdim=True)
     covering = torch.maximum(highest / 7, lowest / -8).clamp(min=SMALLEST_SCALE)
-    shares = torch.tensor([1.0, 0.95, 0.9, 0.85])
+    shares = torch.tensor([1.0, 0.975, 0.95, 0.925, 0.9, 0.875, 0.85, 0.8])
     errors = [
         (groups / step).round_().clamp_(-8, 7).mul_(step).sub_(groups).square_().mul_(importance).sum(2, keepdim=True)
         for step in (covering * share for share in shares)
