@@ -141,7 +141,7 @@ class Teacher:
             scheduler.submit(sequences)
             scheduler.prefill_all()
             while scheduler.has_work and (
-                goes_on() or min(seq.generated for seq in scheduler.running()) < SHORTEST_ANSWER
+                goes_on() or any(sequence.generated < SHORTEST_ANSWER for sequence in scheduler.running())
             ):
                 scheduler.step()
             for sequence in sequences:

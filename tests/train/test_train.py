@@ -417,6 +417,14 @@ def test_a_batchs_cache_is_freed_without_waiting_for_a_collection(monkeypatch):
         gc.enable()
 
 
+def test_overlapped_rounds_give_the_same_examples_when_time_is_up(monkeypatch):
+    teacher, prompts = new_teacher(), [[1, 2, number] for number in range(8)]
+    expected = teacher.answer(prompts, 12, (), True)
+    monkeypatch.setattr("dflash_trt.runtime.scheduler.is_gpu", lambda device: True)
+    for found, example in zip(teacher.answer(prompts, 12, (), True, lambda: False), expected, strict=True):
+        torch.testing.assert_close(vars(found), vars(example))
+
+
 def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
     rows = [{"prompt_ids": row["prompt_ids"], "answer": "abc" * 9} for row in recorded("qwen3")]
     (path := tmp_path / "answered.jsonl").write_text("\n".join(map(json.dumps, rows)))
