@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-LONGEST_PART_S = 1200
+LONGEST_PART_S = 1200  # of the tests. `doctor` has many parts of its own, and limits each
 ON_DEVICE, REFERENCE = "tests/backends/test_on_device.py", "tests/backends/test_reference.py"
 # The most telling come first. Each has its files, and an expression that chooses among their tests.
 TESTS = {
     "operations in bfloat16": ("tests/ops/test_bfloat16.py", ""),
     "captured rounds": (ON_DEVICE, "torch_verifies"),
+    "overlapped rounds": (ON_DEVICE, "overlapped"),
     "pool and host tier": (ON_DEVICE, "host"),
     "server": (ON_DEVICE, "server"),
     "kernels": ("tests/ops", "not test_bfloat16"),
@@ -60,7 +61,8 @@ def run_parts(parts: Mapping[str, list[str]], folder: Path) -> list[str]:
     for name, command in parts.items():
         started, path = time.monotonic(), folder / f"{name.replace(' ', '-')}.log"
         with path.open("w") as log:
-            limited = ["timeout", "--kill-after=10", str(LONGEST_PART_S), sys.executable, "-m", *command]
+            limit = [] if name == "doctor" else ["timeout", "--kill-after=10", str(LONGEST_PART_S)]
+            limited = [*limit, sys.executable, "-m", *command]
             status = subprocess.call(limited, cwd=ROOT, env=environment, stdout=log, stderr=log)
         faults = [f"{name} ended with the status {status}; see {path}"] if status else []
         faults += faults_in(json.loads(report.read_text())) if name == "doctor" and report.exists() else []

@@ -13,6 +13,7 @@ from dflash_trt.bundle.manifest import Bundle
 from dflash_trt.bundle.shards import sharded
 from dflash_trt.cache.host import PIECE_BYTES, Offloader
 from dflash_trt.engines.library import FULL, installed_flavours
+from dflash_trt.runtime import scheduler
 from dflash_trt.verify.checks import findings
 from tests.support import device_checks
 from tests.support.pairs import HYBRID, REFERENCE, models_of, recorded
@@ -79,6 +80,20 @@ def test_the_pool_and_the_host_tier_give_the_answers_of_lone_requests(exported):
         assert engine.load().preemptions > 0 and engine.load().hits["host"] > 200
     with models.start("off", prefix_caching=False) as alone:
         assert all(result.token_ids == alone.generate(result.prompt_ids, options).token_ids for result in results)
+    device_checks.assert_runs_our_kernels(models.backend)
+
+
+def test_overlapped_rounds_and_captured_prefills_give_the_answers_of_lone_requests(exported, monkeypatch):
+    monkeypatch.setattr(scheduler, "OVERLAPPED_FROM", 2)
+    monkeypatch.setattr(scheduler, "is_gpu", lambda device: True)
+    models = models_of(exported(HYBRID), "torch", 200, 4)
+    prompts = [random.Random(length).choices(range(256), k=length) for length in (9, 100, 20, 31, 5, 70, 12)]
+    options = [Options(max_new_tokens=limit, ignore_eos=True) for limit in (40, 3, 30, 9, 25, 1, 12)]
+    with models.start("tree", serving=True) as engine:
+        results = [stream.result() for stream in list(map(engine.stream, prompts, options))]
+    with models.start("off", prefix_caching=False) as alone:
+        expected = list(map(alone.generate, prompts, options))
+    assert [result.token_ids for result in results] == [result.token_ids for result in expected]
     device_checks.assert_runs_our_kernels(models.backend)
 
 
