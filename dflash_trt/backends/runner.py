@@ -172,6 +172,7 @@ class GraphRunner:
         try:
             self._kept.append(graph := capture(work, self.stream, self._pool))
         except CaptureError as error:
+            self._kept.append(error.graph)
             self.failed_stages += (stage,)
             if not error.may_pass:
                 self._failures.write(FailedCaptures(stages=self.failed_stages))

@@ -134,7 +134,7 @@ def within_reach(table: torch.Tensor, device: torch.device) -> torch.Tensor:
     if table.nbytes < STAYS_ON_THE_HOST_BYTES or shares_host_memory(device):
         return table.to(device)
     try:
-        pinned = _pinned_copy(table)
+        pinned = _pinned(table)
     except RuntimeError as error:  # some systems, such as WSL, pin only so much
         log.warning("A table takes %.1f GB of the GPU, since it cannot be pinned: %s", table.nbytes / 1e9, error)
         return table.to(device)
@@ -143,15 +143,16 @@ def within_reach(table: torch.Tensor, device: torch.device) -> torch.Tensor:
     return view
 
 
-def _pinned_copy(table: torch.Tensor) -> torch.Tensor:
+def _pinned(table: torch.Tensor) -> torch.Tensor:
     """Pin exactly the table's bytes. torch's own allocator would round 19 GB up to 34."""
-    copy, runtime = table.clone(), torch.cuda.cudart()
-    if status := int(runtime.cudaHostRegister(copy.data_ptr(), copy.nbytes, _PORTABLE_AND_MAPPED)):
+    is_in_memory = table.untyped_storage().resizable() and table.is_contiguous()  # and not in a mapped file
+    pinned, runtime = table if is_in_memory else table.clone(), torch.cuda.cudart()
+    if status := int(runtime.cudaHostRegister(pinned.data_ptr(), pinned.nbytes, _PORTABLE_AND_MAPPED)):
         with suppress(RuntimeError):
             torch.ones(1, device="cuda")  # the next launch reports the error once more, which clears it
         raise RuntimeError(f"CUDA error {status}")
-    weakref.finalize(copy, runtime.cudaHostUnregister, copy.data_ptr()).atexit = False
-    return copy
+    weakref.finalize(pinned, runtime.cudaHostUnregister, pinned.data_ptr()).atexit = False
+    return pinned
 
 
 def upload(values: list[Any], device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -203,6 +204,10 @@ class CaptureError(RuntimeError):
 
     has_occurred = False  # in this process, for a lasting reason
 
+    def __init__(self, message: str, graph: CudaGraph) -> None:
+        super().__init__(message)
+        self.graph = graph  # which cannot be replayed
+
     @property
     def may_pass(self) -> bool:
         return bool(re.search("out of memory|ALLOC_FAILED", str(self)))
@@ -216,7 +221,7 @@ def capture(work: Callable[[], object], stream: Stream | None = None, pool: Any 
         with on_stream(current_stream()), torch.cuda.graph(graph, **recording):
             work()
     except RuntimeError as error:
-        failure = CaptureError(f"{error.__context__ or ''} {error}".strip())  # the work's own error comes first
+        failure = CaptureError(f"{error.__context__ or ''} {error}".strip(), graph)  # the work's own error comes first
         CaptureError.has_occurred |= not failure.may_pass
         raise failure from error
     return graph

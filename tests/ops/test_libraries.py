@@ -83,8 +83,8 @@ def test_a_library_that_fails_only_costs_speed_and_says_so(choose, monkeypatch, 
     [
         (OSError("No space left on device"), False),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), False),
-        (CaptureError("CUDA error: out of memory"), False),
-        (CaptureError("operation not permitted when stream is capturing"), True),
+        (CaptureError("CUDA error: out of memory", None), False),
+        (CaptureError("operation not permitted when stream is capturing", None), True),
         (None, True),  # wrong results
     ],
 )

@@ -1,6 +1,8 @@
 """What a start does after a failed capture or an illegal access, each of which spoils CUDA for its process."""
 
+import gc
 import os
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -24,7 +26,7 @@ def _in_a_sound_process(monkeypatch, tmp_path):
 
 def test_a_failed_capture_restores_the_stream_and_only_its_stage_goes_without_graphs(monkeypatch):
     """torch's own `graph` runs here, on streams that are names."""
-    current, captured = ["ours"], []
+    current, captured, alive = ["ours"], [], weakref.WeakSet()
 
     @contextmanager
     def on_stream(stream):
@@ -36,7 +38,7 @@ def test_a_failed_capture_restores_the_stream_and_only_its_stage_goes_without_gr
 
     class Graph:
         def capture_begin(self, *_, **__):
-            pass
+            alive.add(self)
 
         def capture_end(self):
             if captured[-1] == "target":
@@ -57,7 +59,11 @@ def test_a_failed_capture_restores_the_stream_and_only_its_stage_goes_without_gr
     for name, stand_in in names.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
-    assert run_both_stages().failed_stages == ("target",) and current == ["ours"] and device.CaptureError.has_occurred
+    monkeypatch.setattr("dflash_trt.backends.runner.log.disabled", True)  # whose records would keep the error
+    runner = run_both_stages()
+    assert runner.failed_stages == ("target",) and current == ["ours"] and device.CaptureError.has_occurred
+    gc.collect()
+    assert len(alive) == 2  # destroying even the failed one would free the workspace of cuBLAS
     captured.clear()
     run_both_stages()  # as the next process
     assert captured == ["target", "accept", "accept"]

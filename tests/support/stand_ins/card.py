@@ -194,7 +194,7 @@ class Card:
             monkeypatch.setattr(torch.cuda, name, stand_in)
         for name in ("tensor", "empty", "full", "ones"):
             monkeypatch.setattr(torch, name, partial(_unpinned, getattr(torch, name)))
-        monkeypatch.setattr("dflash_trt.base.device._pinned_copy", self._pin)
+        monkeypatch.setattr("dflash_trt.base.device._pinned", self._pin)
         torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
         monkeypatch.setattr("dflash_trt.ops.autotune.has_c_compiler", lambda: True)
         monkeypatch.setattr(EngineThread, "run", run_metered)
