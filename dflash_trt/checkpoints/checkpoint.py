@@ -4,14 +4,14 @@ import re
 import tempfile
 import textwrap
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import inside, read_json_object, read_text
@@ -25,6 +25,7 @@ from dflash_trt.text.tokenizer import Tokenizer
 
 INDEX = "model.safetensors.index.json"
 SHORTLIST, MASK_EMBEDDING = "shortlist.json", "mask_embedding.pt"
+TRAINING_RECORD = "training.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 PROCESSOR, IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 PROCESSORS_TEMPLATE = "chat_template.json"
@@ -54,6 +55,12 @@ class _Template(Foreign):
 
 class _Shortlist(Foreign):
     token_ids: list[NonNegativeInt] = Field(min_length=1)
+
+
+class _Training(Foreign):
+    command: str
+    answers: PositiveInt
+    answer_tokens: PositiveInt
 
 
 def is_hub_id(source: str | Path) -> bool:
@@ -95,7 +102,17 @@ class Checkpoint:
         values = read_json_object(self._watched(self.config_path))
         if not stated_quantization(values) and (beside := self._optional_file(MODELOPT_CONFIG)):
             values["quantization_config"] = stated_quantization(read_json_object(beside))
+        if "trained_length" not in values and (length := self._length_of_our_training()):
+            values["trained_length"] = length
         return values
+
+    def _length_of_our_training(self) -> int | None:
+        """Estimate it for a drafter that release 0.3.0 or an earlier one trained. They recorded only the answers."""
+        with suppress(DFlashError):
+            record = checked(_Training, read_json_object(self.folder / TRAINING_RECORD), TRAINING_RECORD)
+            if "--init" not in record.command:  # whose start may have learnt from longer texts
+                return 2 * record.answer_tokens // record.answers
+        return None
 
     def config_of_a_target(self, language_model_only: bool) -> Config:
         """Give the config with the image processor's, if the model has a vision tower that can be run."""

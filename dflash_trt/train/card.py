@@ -10,12 +10,13 @@ from typing import Any
 from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import read_json_object, sha256, write_json
 from dflash_trt.base.progress import log, visible
+from dflash_trt.checkpoints.checkpoint import TRAINING_RECORD
 from dflash_trt.checkpoints.known import SHIPPED_DRAFTER
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.train.loop import History
 from dflash_trt.train.options import TrainOptions
 
-RECORD, CARD = "training.json", "README.md"
+CARD = "README.md"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,7 @@ It drafts {settings.depth} tokens a round for that target, and is of no use with
         encoding="utf-8",
     )
     figures = dataclasses.asdict(data) | dataclasses.asdict(history)
-    write_json(folder / RECORD, {"command": command, **figures, "card_sha256": sha256(folder / CARD)})
+    write_json(folder / TRAINING_RECORD, {"command": command, **figures, "card_sha256": sha256(folder / CARD)})
 
 
 def is_published(folder: Path, history: History) -> bool:
@@ -104,13 +105,15 @@ def is_published(folder: Path, history: History) -> bool:
 def keep_edited_card(old: Path, new: Path) -> None:
     """Keep the old card if it may have been edited. Release 0.1.0 recorded no hash, so its cards are always kept."""
     if (old / CARD).is_file() and _record(old).get("card_sha256") != sha256(old / CARD):
-        log.info("Keeping %s as it is, since it may have been edited. The new figures are in %s.", CARD, RECORD)
+        log.info(
+            "Keeping %s as it is, since it may have been edited. The new figures are in %s.", CARD, TRAINING_RECORD
+        )
         shutil.copy2(old / CARD, new / CARD)
 
 
 def _record(folder: Path) -> dict[str, Any]:
     try:
-        return read_json_object(folder / RECORD)
+        return read_json_object(folder / TRAINING_RECORD)
     except DFlashError:
         return {}
 

@@ -15,19 +15,20 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import fingerprint, write_json
 from dflash_trt.base.progress import log, progress_bar
 from dflash_trt.base.staging import carry_over, remove_abandoned, require_replaceable, require_space, staged_folder
-from dflash_trt.checkpoints.checkpoint import SHORTLIST, Checkpoint
+from dflash_trt.checkpoints.checkpoint import SHORTLIST, TRAINING_RECORD, Checkpoint
 from dflash_trt.checkpoints.config import Config, drafter_for, target_settings
 from dflash_trt.checkpoints.known import named_drafter
 from dflash_trt.checkpoints.weights import TargetWeights
 from dflash_trt.export.pair import SHORTLIST_SIZE
 from dflash_trt.models.drafters.base import DrafterSettings
 from dflash_trt.text.chat.model import ChatModel
+from dflash_trt.text.pictures import pictures_in
 from dflash_trt.text.prompt_files import read_prompts
 from dflash_trt.text.prompts import Entry, SkippedRows
 from dflash_trt.text.tokenizer import Tokenizer
 from dflash_trt.train import budget, student
 from dflash_trt.train.answers import Answers, AnswerStore, StoredExamples, make_private, seconds_taken
-from dflash_trt.train.card import RECORD, DataSummary, is_published, keep_edited_card, write_card
+from dflash_trt.train.card import DataSummary, is_published, keep_edited_card, write_card
 from dflash_trt.train.group import Group, joined_group
 from dflash_trt.train.loop import History, Loop, forget_state_of_other_weights, try_the_largest_step
 from dflash_trt.train.objective import Objective, commonest_tokens, feature_scale
@@ -43,7 +44,9 @@ def train(options: TrainOptions, given: Collection[str] = (), started: float | N
     """Train a drafter. With `minutes`, options that are not `given` may change, and time counts from `started`."""
     started = time.monotonic() if started is None else started
     remove_abandoned(options.output.resolve().parent)
-    require_replaceable(options.output, (options.output / RECORD).is_file(), "a drafter trained by this command")
+    require_replaceable(
+        options.output, (options.output / TRAINING_RECORD).is_file(), "a drafter trained by this command"
+    )
     if options.cache_dir and options.cache_dir.resolve().is_relative_to(options.output.resolve()):
         raise DFlashError("--cache-dir lies in --output, which each checkpoint replaces. Put it elsewhere.")
     entries = [
@@ -194,6 +197,8 @@ def _encode(
     distinct: Answers = {}  # a repeat could end up on both sides of the split
     for entry in progress_bar("Tokenising", len(entries), iterable=entries, unit="prompt", leave=False):
         with skipped.catching():
+            if pictures_in(entry.prompt):
+                raise DFlashError(f"{entry.origin} has a picture, and drafters are trained on text. Leave it out.")
             prompt = chat.encode_entry(entry, options.raw, template)
             answer = recorded_answer(entry, prompt, chat, stop_ids, template) if options.use_answers else []
             distinct[tuple(prompt)] = answer[: options.max_new_tokens]

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_trt import DFlashError, Options, load
+from dflash_trt.checkpoints.checkpoint import Checkpoint
+from dflash_trt.checkpoints.config import drafter_settings
 from dflash_trt.export.pair import Pair
 from tests.support.driving import Driver, record_drafts, same_answer
 from tests.support.pairs import REFERENCE, ROOT, authors_run, copy_pair, edit_json, recorded, torch_models
@@ -80,6 +82,11 @@ def test_a_bundle_from_before_windows_says_how_to_gain_one(caplog):
     with load(ROOT / "tests/data/releases/0.3.0/dspark") as engine:
         engine.generate("Hi", Options(max_new_tokens=2))
     assert "has no window" in caplog.text and "export it again" in caplog.text
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
+def test_a_drafter_that_an_earlier_release_trained_on_short_texts_gets_a_short_window(release):
+    assert drafter_settings(Checkpoint(ROOT / "tests/data/releases" / release / "drafter").config).usual_window == 256
 
 
 def test_a_bundle_refuses_another_window(exported):
