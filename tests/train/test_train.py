@@ -425,6 +425,14 @@ def test_overlapped_rounds_give_the_same_examples_when_time_is_up(monkeypatch):
         torch.testing.assert_close(vars(found), vars(example))
 
 
+def test_prompts_with_pictures_are_refused_for_what_they_are(tmp_path):
+    (path := tmp_path / "pictures.jsonl").write_text(
+        json.dumps({"messages": recorded("qwen3_5-vision")[0]["messages"]})
+    )
+    with pytest.raises(DFlashError, match="trained on text"):
+        training.train(options_for(tmp_path, path))
+
+
 def test_recorded_answers_teach_what_fresh_ones_do(tmp_path, monkeypatch):
     rows = [{"prompt_ids": row["prompt_ids"], "answer": "abc" * 9} for row in recorded("qwen3")]
     (path := tmp_path / "answered.jsonl").write_text("\n".join(map(json.dumps, rows)))
