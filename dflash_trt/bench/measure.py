@@ -16,6 +16,7 @@ from dflash_trt.base.options import Options
 from dflash_trt.base.progress import progress_bar
 from dflash_trt.bench.arms import Arm, OurArm, Sample
 from dflash_trt.runtime.answer import acceptance_by_position
+from dflash_trt.text.pictures import tiles_of
 
 PLAIN_ARM = "ours, no drafter"
 Row = dict[str, Any]
@@ -23,8 +24,9 @@ Row = dict[str, Any]
 
 def warm_up(arms: Sequence[Arm], prompt: list[int], options: Options) -> None:
     """Run every arm on the prompt backwards, so that no server has a measured one in its cache."""
+    other = prompt if tiles_of(prompt) else prompt[::-1]  # only our own arms take pictures, and they cache nothing
     for arm in arms:
-        arm.answer(prompt[::-1], dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
+        arm.answer(other, dataclasses.replace(options, max_new_tokens=min(16, options.max_new_tokens or 16)))
 
 
 def interleaved(

@@ -12,7 +12,8 @@ from importlib.util import find_spec
 from itertools import cycle, islice
 from typing import Any
 
-from dflash_trt.base.errors import DFlashError, RequestError
+from dflash_trt.backends.base import Backend
+from dflash_trt.base.errors import DFlashError, RequestError, reason_of
 from dflash_trt.base.machine import processor_name
 from dflash_trt.base.options import Options
 from dflash_trt.base.progress import log
@@ -183,8 +184,18 @@ def _baselines(models: Models, settings: Settings) -> list[Arm]:
         elif not _package_runs(drafter) or settings.options.min_p:
             log.info("The authors' package is left out: it does not implement this drafter's layout, or min-p.")
         else:
-            arms.append(ReferenceArm(checkpoint(settings.draft, source, "--draft"), target, models.backend))
+            arms += _reference_if_it_runs(checkpoint(settings.draft, source, "--draft"), target, models.backend)
     return arms
+
+
+def _reference_if_it_runs(drafter: Checkpoint, target: TransformersArm, backend: Backend) -> list[Arm]:
+    arm = ReferenceArm(drafter, target, backend)
+    try:
+        arm.answer([0, 1, 2], Options(max_new_tokens=4, ignore_eos=True))
+    except Exception as error:  # it fails in its own way on each family that it does not know
+        log.info("The authors' package is left out, since it fails on this target. %s", reason_of(error))
+        return []
+    return [arm]
 
 
 def _package_runs(drafter: DrafterSettings) -> bool:

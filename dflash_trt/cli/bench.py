@@ -94,8 +94,8 @@ def bench(
         flags["max_model_len"] = longest
     slots = max(flags["concurrency"] or [1])
     others = [flags | {"draft": draft, "draft_revision": None} for draft in flags["compare_draft"]]
-    for other in others:  # so that a drafter which does not suit is refused before anything is measured
-        bundle_for(bundle, EngineArgs.from_flags(other, default_num_seqs=slots))
+    for each in [flags, *others] if others else ():  # so that a drafter which does not suit is refused at once
+        bundle_for(bundle, EngineArgs.from_flags(each, default_num_seqs=slots))
     results = run.benchmark(common.open_models(bundle, flags, slots), sets, settings)
     for other in others:  # in turn, since a card seldom holds a model twice
         release_memory()

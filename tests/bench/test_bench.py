@@ -15,7 +15,7 @@ from dflash_trt.base.options import Options
 from dflash_trt.bench import measure
 from dflash_trt.bench.arms import Sample
 from dflash_trt.bench.datasets import load_dataset
-from tests.support.pairs import HYBRID, MTP, REFERENCE
+from tests.support.pairs import HYBRID, MTP, REFERENCE, SPARSE, WITH_PICTURES, recorded
 
 PROMPTS = REFERENCE / "qwen3" / "expected.jsonl"
 
@@ -83,6 +83,22 @@ def test_an_mtp_head_is_compared_with_a_block_drafter(run, exported, tmp_path):
     page = (tmp_path / "out" / "bench.md").read_text()
     assert all(f"| expected | {name} | ours, chain |" in page for name in ("drafter", "mtp"))
     assert "name the model" in run("bench", exported(), *flags, status=1).stderr
+
+
+def test_prompts_with_pictures_are_measured(run, exported, tmp_path):
+    name = WITH_PICTURES[0]
+    (given := tmp_path / "pictures.jsonl").write_text(json.dumps({"messages": recorded(name)[0]["messages"]}))
+    flags = ("--prompts", given, "--max-new-tokens", 8, "--speculation", "chain", "--baselines", "none", "--json")
+    assert (
+        json.loads(run("bench", exported(name), *flags).stdout)["sets"]["pictures"]["ours, chain"]["same_output"] == 1
+    )
+
+
+def test_the_authors_package_is_left_out_for_a_target_that_it_cannot_run(run, exported):
+    pytest.importorskip("dflash")
+    flags = ("--prompts", PROMPTS, "--max-samples", 1, "--max-new-tokens", 4, "--speculation", "chain", "--json")
+    result = run("bench", exported(SPARSE), *flags)
+    assert "fails on this target" in result.stderr and "Transformers" in json.loads(result.stdout)["sets"]["expected"]
 
 
 def test_the_cost_of_quantising(run, exported):
