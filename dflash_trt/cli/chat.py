@@ -53,7 +53,7 @@ def chat(bundle: str, system: str | None, **flags: Any) -> None:
             if line == "/clear":
                 history, pictures = opening, []
                 continue
-            if line in ("/help", "/?"):
+            if line in ("/help", "/?", "/image"):
                 click.echo(HELP)
                 continue
             if line.startswith("/image "):
