@@ -154,13 +154,17 @@ def verify(bundle: str, prompts: str | None, raw: bool, **flags: Any) -> None:
 
 
 def _bundle_to_verify(source: str, flags: dict[str, Any]) -> "Bundle":
+    from dflash_trt.base.device import default_dtype, find_gpu
     from dflash_trt.bundle.manifest import Bundle, is_bundle
     from dflash_trt.startup.args import EngineArgs
-    from dflash_trt.startup.bundle_cache import Variant, cached_as
-    from dflash_trt.startup.preparing import bundle_for
+    from dflash_trt.startup.bundle_cache import CachedBundle, Variant, cached_as
+    from dflash_trt.startup.preparing import bundle_for, is_model, with_each_drafter
 
     args = EngineArgs.from_flags(flags)
     cached = [] if args.variant != Variant() or is_bundle(Path(source)) else cached_as(source)
+    if len(cached) > 1 and is_model(source):  # then the one that a start would take
+        variant = next(with_each_drafter(source, args.variant, dtype := default_dtype(find_gpu())))
+        cached = [taken] if (taken := CachedBundle.of(source, variant, dtype)) in cached else cached
     if len(cached) > 1:
         names = ", ".join(bundle.folder.name for bundle in cached)
         raise DFlashError(f"{source} is cached more than once. Name one of {names}.")

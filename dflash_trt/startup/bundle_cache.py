@@ -12,9 +12,11 @@ from dflash_trt.base.errors import DFlashError
 from dflash_trt.base.files import cache_folder, fingerprint, read_json_object, write_json
 from dflash_trt.base.progress import log
 from dflash_trt.base.staging import explaining_write_errors, remove_abandoned, remove_folder
+from dflash_trt.base.versions import VERSION
 from dflash_trt.bundle.manifest import Bundle, Manifest
 from dflash_trt.checkpoints.checkpoint import COMPAT_TOKENIZER, is_hub_id
 from dflash_trt.models.drafters.mtp import MTP
+from dflash_trt.quant.kinds import INT4
 
 _TARGET_NOTE = "target-files.json"
 _NAMING = 2  # part of every name since release 0.2.0. With another, all models would be exported again
@@ -90,7 +92,7 @@ class CachedBundle:
         remove_folder(self.folder)
 
     def note_target(self, identity: str) -> None:
-        write_json(self.folder / _TARGET_NOTE, {"files": identity})
+        write_json(self.folder / _TARGET_NOTE, {"files": identity, "release": VERSION})
 
     @property
     def size(self) -> int:
@@ -123,13 +125,17 @@ def target_identity(model: str) -> str:
 
 
 def bundles_of_target(model: str) -> Iterator[Bundle]:
-    """Yield the undamaged bundles that were exported from the model's files, with any drafter."""
+    """Yield the undamaged bundles that were exported from the model's files, with any drafter.
+
+    Those in int4 from another release are left out, since releases differ in how well they fit it.
+    """
     identity = target_identity(model)  # only when the first is asked for, and so after an export has opened the files
     for cached in cached_bundles():
         with suppress(DFlashError):
-            if read_json_object(cached.folder / _TARGET_NOTE).get("files") == identity:
+            if (note := read_json_object(cached.folder / _TARGET_NOTE)).get("files") == identity:
                 (bundle := Bundle.open(cached.folder)).require_intact()
-                yield bundle
+                if bundle.manifest.quantization != INT4.name or note.get("release") == VERSION:
+                    yield bundle
 
 
 def _located(source: str) -> str | Path:

@@ -17,7 +17,7 @@ from dflash_trt.checkpoints import known
 from dflash_trt.export import writer
 from dflash_trt.startup import preparing
 from dflash_trt.startup.args import EngineArgs
-from dflash_trt.startup.bundle_cache import CachedBundle, Variant, cached_bundles
+from dflash_trt.startup.bundle_cache import CachedBundle, Variant, bundles_of_target, cached_bundles
 from tests.support.pairs import ROOT, copy_pair, edit_json, recorded, snapshot
 from tests.support.stand_ins import cuda, tensorrt
 
@@ -102,6 +102,8 @@ def test_another_drafter_gets_the_weights_of_the_target_as_they_are(target, expo
     os.utime(target / "model.safetensors", (0, 0))
     bundle("none")
     assert written == ["target", "head"]
+    monkeypatch.setattr("dflash_trt.startup.bundle_cache.VERSION", "later")  # which may fit int4 better
+    assert bool(list(bundles_of_target(str(target)))) == (quantize is None)
 
 
 @pytest.mark.exhaustive
@@ -283,6 +285,8 @@ def test_verify_takes_a_models_name_and_a_folder_that_the_cache_lists(run, targe
     for name in (target, cached.folder.name):
         assert "No fault found" in run("verify", name).stdout
     assert cached_bundles() == [cached]
+    shutil.copytree(cached.folder, cached.folder.with_name("target-of.another-drafter"))
+    assert "No fault found" in run("verify", target).stdout
 
 
 def test_one_flag_means_the_same_in_every_command(run, target, tmp_path):
