@@ -90,7 +90,7 @@ def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], threads: int 
     import torch
 
     from dflash_trt.base.files import read_json_object
-    from dflash_trt.train.card import RECORD
+    from dflash_trt.checkpoints.checkpoint import TRAINING_RECORD
     from dflash_trt.train.run import train as run
 
     if threads:
@@ -100,5 +100,9 @@ def train(prompts: tuple[str, ...], more_prompts: tuple[str, ...], threads: int 
     if history.acceptance:  # under torchrun, only the first process measures it
         log.info(
             "Wrote %s. Its held-out acceptance length is %.2f, on %d answers.",
-            *(flags["output"], history.acceptance[-1][1], read_json_object(flags["output"] / RECORD)["held_out"]),
+            *(
+                flags["output"],
+                history.acceptance[-1][1],
+                read_json_object(flags["output"] / TRAINING_RECORD)["held_out"],
+            ),
         )
