@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.qwen4_moe import modeling_qwen4_moe
 
 from dflash_trt import DFlashError, export_bundle
 from dflash_trt.base.device import CPU
@@ -43,7 +44,14 @@ CONFIG = json.loads((REFERENCE / SPARSE / "target" / "config.json").read_text())
 
 @pytest.fixture(scope="module")
 def oracle():
-    return AutoModelForCausalLM.from_pretrained(REFERENCE / SPARSE / "target").requires_grad_(False)
+    """Groups often tie at a score of zero, where `topk` takes any. Here it takes the earliest, as we do."""
+
+    def select(scores, *others, real=modeling_qwen4_moe.select_compression_indices, **keywords):
+        return real(torch.where(scores > 0, scores, -1.0 - torch.arange(scores.shape[-1])), *others, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modeling_qwen4_moe, "select_compression_indices", select)
+        yield AutoModelForCausalLM.from_pretrained(REFERENCE / SPARSE / "target").requires_grad_(False)
 
 
 @pytest.fixture(scope="module", params=["torch", "onnxruntime"])
