@@ -83,6 +83,11 @@ def test_the_35b_on_24_gb(rehearse):
     assert found["limits"].max_model_len >= 65536 and found["launches"] < 950
 
 
+def test_the_35b_with_many_slots_on_an_h100(rehearse):
+    """A large vocabulary makes the logits of a round, which is run before it is captured, most of the scratch space."""
+    assert rehearse(QWEN_35B, 84, quantize="int4")["limits"].max_num_seqs >= 32
+
+
 def test_qwen4_with_131072_tokens_on_24_gb_in_a_desktop_with_32_gb(rehearse):
     found = rehearse(seeing(QWEN4_35B), 24, quantize="int4", host=32)
     assert found["limits"].max_model_len == 131072 and found["launches"] <= 1300 and 10e9 < found["pinned"] < 12e9

@@ -82,7 +82,7 @@ def sizes(deployment):
         (by_hand, "4B in float32", H100, {"backend": "torch"}, ["torch"], (4096, 1, 4096, "auto")),
         (by_hand, "8B", CPU, {}, ["torch"], (4096, 1, 4096, "auto")),
         (by_hand, "8B", H100, SERVING, ["torch"], (4096, 8, 32768, "auto")),
-        (by_name, "8B", H100, SERVING, [STORED, PYTHON, NATIVE, "torch"], (40960, 64, 303104, "auto")),
+        (by_name, "8B", H100, SERVING, [STORED, PYTHON, NATIVE, "torch"], (40960, 64, 270336, "auto")),
         (by_name, "8B", H100, {}, [STORED, PYTHON, NATIVE, "torch"], (40960, 1, 40960, "auto")),
         (by_name, "8B", H100, {"backend": "tensorrt"}, [STORED, PYTHON, NATIVE], (40960, 1, 40960, "auto")),
         (by_name, "8B", H100, {"quantize_activations": True}, ["torch"], (40960, 1, 40960, "auto")),

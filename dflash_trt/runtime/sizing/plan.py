@@ -168,7 +168,7 @@ class Footprint:
 
     def _captured_launches(self, limits: Limits) -> int:
         """Count the launches in all CUDA graphs: a round for each number of rows, batch and span, and some prefills."""
-        batches = len({captured_batch(slots + 1) for slots in range(limits.max_num_seqs)})
+        batches = len(_batches(limits))
         if not self.has_our_kernels:
             return batches * MOST_SPANS * len(_row_counts(FEWEST)) * self.stack.layers * NATIVE_LAUNCHES
         layer = OUR_LAUNCHES + EXPERTS_LAUNCHES * bool(getattr(self.stack, "experts", None))
@@ -177,7 +177,7 @@ class Footprint:
         return (batches * len(_row_counts(FEW)) + prefills) * self.stack.layers * layer + batches * 2000
 
     def _scratch_bytes(self, limits: Limits) -> int:
-        """Estimate a GPU's scratch space: what CUDA graphs keep for the largest round, and a chunk on top."""
+        """Estimate a GPU's scratch space: what CUDA graphs keep for the largest round, and other work on top."""
         stack, itemsize, rows = self.stack, self.dtype.itemsize, limits.max_num_seqs * DECODE_ROWS
         # As the head gives them, in float32, with penalties or masks, and for log-probabilities.
         logits = rows * stack.vocab_size * (itemsize + 3 * 4) * (stack.ranks == 1 or self.table_values > 0)
@@ -190,11 +190,24 @@ class Footprint:
             patches = tower.most_rows * tower.merge**2
             chunk = max(chunk, patches * (2 * tower.intermediate_size + 12 * tower.hidden_size) * itemsize)
             chunk += 2 * (patches * tower.patch_values + tower.most_rows * stack.hidden_size) * itemsize
+        kept = logits + updates + self._results_bytes(limits)
+        warm_up = logits * self.is_on_a_gpu  # a round runs once before its capture, outside the graphs' memory
         if self.has_our_kernels:
-            return logits + updates + chunk
+            return kept + max(chunk, warm_up)
         copied = max(limits.state_bytes([state], self.dtype) for state in set(self.states))  # by TensorRT's attention
         chunks_updates = 2 * limits.prefill_rows * update_width(self.states) * 4  # as the layers give them, and joined
-        return logits + updates + chunks_updates + chunk * limits.prefill_slots + copied
+        return kept + max(chunks_updates + chunk * limits.prefill_slots, warm_up) + copied
+
+    def _results_bytes(self, limits: Limits) -> int:
+        """Count the target's hidden states and taps, which captured rounds keep for each of their shapes."""
+        if not (self.is_on_a_gpu and self.whole):
+            return 0
+        rows = sum(_batches(limits)) * sum(_row_counts(FEW if self.has_our_kernels else FEWEST))
+        return rows * (self.stack.hidden_size + self.whole.tap_width) * self.dtype.itemsize
+
+
+def _batches(limits: Limits) -> set[int]:
+    return {min(captured_batch(slots + 1), limits.max_num_seqs) for slots in range(limits.max_num_seqs)}
 
 
 def _row_counts(sizes: Sizes) -> set[int]:
