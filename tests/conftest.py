@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from _pytest import runner
 from filelock import FileLock
 from hypothesis import settings
 
@@ -29,6 +30,19 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Run a test as pytest does, below one huge frame.
+
+    CPython keeps frames in chunks of 16 kB, and maps and unmaps one whenever a call crosses a chunk's end. That is a
+    tenth of the time that tracing takes. A frame that needs a large chunk leaves room in it for all those above.
+    """
+    return runner.pytest_runtest_protocol(item, nextitem)
+
+
+pytest_runtest_protocol.__code__ = pytest_runtest_protocol.__code__.replace(co_stacksize=1 << 15)
 
 
 @pytest.fixture(scope="session", autouse=True)
