@@ -492,7 +492,6 @@ def test_far_too_much_text_in_any_field_is_refused_before_it_is_tokenised(server
     assert status == 400 and "far too many tokens" in text
 
 
-@pytest.mark.exhaustive
 def test_1000_hostile_requests_leave_the_server_up_and_ordinary_answers_unchanged(exported):
     kinds = [
         (
