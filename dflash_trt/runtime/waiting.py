@@ -42,10 +42,14 @@ class WaitingQueue:
             if sequence.call is admitted.call and not sequence.generated:
                 self._move(sequence, last=True)
         self._smallest_goes_next = not self._smallest_goes_next
-        if self._smallest_goes_next and (waiting := list(self._sizes.items())):
+        if self._smallest_goes_next and (waiting := self._with_sizes()):
             (_, first_size), (smallest, size) = waiting[0], min(waiting, key=lambda item: item[1])
             if size < MUCH_SMALLER * first_size:
                 self._move(smallest, last=False)
+
+    def _with_sizes(self) -> list[tuple[Sequence, int]]:
+        """Listing the dict's items would not be atomic: making their tuples may collect garbage, and switch threads."""
+        return [(sequence, size) for sequence in self if (size := self._sizes.get(sequence)) is not None]
 
     def _move(self, sequence: Sequence, last: bool) -> None:
         with suppress(KeyError):  # it has just been cancelled
