@@ -14,6 +14,7 @@ from dflash_trt.text.pictures import MAX_PICTURE_BYTES, Picture
 
 MAX_PIXELS, MAX_SIDE = 8192 * 8192, 65535
 MAX_SCANS = 64  # of a JPEG. Each is a pass over all its pixels, however few bytes it has. Encoders write up to 20
+MAX_SEGMENTS = 2048  # of a JPEG too, with its metadata
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow has others, some of which run a program
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _START_OF_IMAGE, _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
@@ -63,8 +64,8 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         raise PictureError(f"it is over the limit of {MAX_PICTURE_BYTES >> 20} MiB. Send a smaller file")
     try:
         data = base64.urlsafe_b64decode(picture.encoded + "==")  # which takes both alphabets, padded or not
-        if data.startswith(_START_OF_IMAGE) and _has_too_many_scans(data):
-            raise PictureError(f"it has over {MAX_SCANS} scans. Save it again")
+        if data.startswith(_START_OF_IMAGE):
+            _require_few_scans(data)
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_many_pixels
@@ -79,13 +80,18 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         raise PictureError(f"it is damaged, or not one of {', '.join(FORMATS)}. Send it again") from None
 
 
-def _has_too_many_scans(jpeg: bytes) -> bool:
+def _require_few_scans(jpeg: bytes) -> None:
     """Count those of its first image. A thumbnail within it, or a video after it, may hold the same bytes."""
     scans = position = 0
-    while scans <= MAX_SCANS and (marker := _JPEG_MARKER.search(jpeg, position)) and marker[0] != _END_OF_IMAGE:
-        scans += marker[0] == _START_OF_SCAN
-        position = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
-    return scans > MAX_SCANS
+    for _ in range(MAX_SEGMENTS):
+        marker = _JPEG_MARKER.search(jpeg, position)
+        if marker is None or (marker[0] == _END_OF_IMAGE and scans):  # decoders pass over an end before any scan
+            return
+        if (scans := scans + (marker[0] == _START_OF_SCAN)) > MAX_SCANS:
+            break
+        position = marker.end()
+        position += 0 if marker[0] == _END_OF_IMAGE else int.from_bytes(jpeg[position : position + 2])
+    raise PictureError(f"it has over {MAX_SCANS} scans or {MAX_SEGMENTS:,} segments. Save it again")
 
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # our own limit is lower

@@ -43,10 +43,10 @@ def clear_in_16_bits():
     return encoded(Image.fromarray(values), transparency=1), seen
 
 
-def progressive(more_scans=0, after=b""):
+def progressive(more_scans=0, before=b"", after=b""):
     data = base64.b64decode(encoded(UPRIGHT, "JPEG", progressive=True, quality=98, subsampling=0))
     last_scan = data[data.rindex(b"\xff\xda") : -2]
-    return base64.b64encode(data[:-2] + last_scan * more_scans + data[-2:] + after).decode()
+    return base64.b64encode(before + data[:-2] + last_scan * more_scans + data[-2:] + after).decode()
 
 
 FILES = {
@@ -99,10 +99,18 @@ def test_too_many_pixels_are_refused_by_the_header(side):
         pixels.stated_size(Picture(base64.b64encode(data).decode()))
 
 
-def test_a_small_file_that_is_dear_to_decode_is_refused_by_its_headers():
-    for data, words in ((progressive(60), "over 64 scans"), (encoded(Image.new("1", (1, 65536))), "on a side")):
-        with pytest.raises(pixels.PictureError, match=words):
-            pixels.stated_size(Picture(data))
+DEAR = {
+    "scans": lambda: progressive(60),
+    "scans after an empty image": lambda: progressive(60, before=b"\xff\xd8\xff\xd9"),
+    "segments": lambda: progressive(before=b"\xff\xd8" + b"\xff\xfe\0\2" * 3000),
+    "side": lambda: encoded(Image.new("1", (1, 65536))),
+}
+
+
+@pytest.mark.parametrize("kind", DEAR)
+def test_a_small_file_that_is_dear_to_decode_is_refused_by_its_headers(kind):
+    with pytest.raises(pixels.PictureError, match=f"it has over .*{kind.split()[0]}"):
+        pixels.stated_size(Picture(DEAR[kind]()))
 
 
 def test_too_many_bytes_are_refused_unread():
