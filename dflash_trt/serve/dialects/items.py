@@ -8,7 +8,7 @@ from dflash_trt.serve.dialects.content import as_json, content_of, require_reada
 from dflash_trt.serve.dialects.conversation import MAX_MESSAGES, listed
 from dflash_trt.text.chat.history import past_call
 from dflash_trt.text.chat.tools import Json
-from dflash_trt.text.pictures import PICTURES
+from dflash_trt.text.pictures import PICTURES, pictures_in
 from dflash_trt.text.prompts import Message
 
 
@@ -81,31 +81,33 @@ def items_of(given: object) -> list[Item]:
 
 
 def as_messages(items: list[Item]) -> list[Message]:
-    messages: list[Message] = []
-    for item in items:
-        if (role := item.template_role) == "assistant":
-            # One turn of the model comes as several items, of which its reasoning is the first.
-            if not messages or messages[-1]["role"] != "assistant" or item.type == "reasoning":
-                messages.append({"role": "assistant", "content": ""})
-            _add_to_turn(messages[-1], item)
-        elif item.type != "additional_tools":
-            answered = {"tool_call_id": item.call_id} if role == "tool" else {}
-            messages.append({"role": role, **item.text_and_pictures(), **answered})
-    if not messages:
+    turns: list[list[Item]] = []
+    for item in (item for item in items if item.type != "additional_tools"):
+        # One turn of the model comes as several items, of which its reasoning is the first.
+        if turns and turns[-1][0].template_role == item.template_role == "assistant" and item.type != "reasoning":
+            turns[-1].append(item)
+        else:
+            turns.append([item])
+    if not turns:
         raise RequestError("`input` holds no message. Add one.", "input")
-    return messages
+    return [_answer(turn) if turn[0].template_role == "assistant" else _message(turn[0]) for turn in turns]
 
 
-def _add_to_turn(turn: Message, item: Item) -> None:
-    if item.type == "reasoning":
-        turn["reasoning_content"] = text_of(item.content or item.summary)
-    elif item.is_a_call:
-        turn.setdefault("tool_calls", []).append(item.as_call())
-    else:
-        said = item.text_and_pictures()
-        turn["content"] += said["content"]
-        if PICTURES in said:
-            turn[PICTURES] = turn.get(PICTURES, ()) + said[PICTURES]
+def _message(item: Item) -> Message:
+    answered = {"tool_call_id": item.call_id} if item.is_a_result else {}
+    return {"role": item.template_role, **item.text_and_pictures(), **answered}
+
+
+def _answer(turn: list[Item]) -> Message:
+    said = [item.text_and_pictures() for item in turn if not (item.type == "reasoning" or item.is_a_call)]
+    message: Message = {"role": "assistant", "content": "".join(part["content"] for part in said)}
+    if turn[0].type == "reasoning":
+        message["reasoning_content"] = text_of(turn[0].content or turn[0].summary)
+    if calls := [item.as_call() for item in turn if item.is_a_call]:
+        message["tool_calls"] = calls
+    if pictures := pictures_in(said):
+        message[PICTURES] = tuple(pictures)
+    return message
 
 
 def prefix_of(namespace: str) -> str:
