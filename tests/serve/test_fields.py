@@ -147,7 +147,10 @@ def test_a_history_adds_and_withdraws_tools():
         {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "b"}},
         {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "c"}}},
     ]
-    use = read(MESSAGES, [HI, {"role": "system", "content": changes}], tools=[{"name": "a"}, {"name": "b"}])[0].use
+    messages, offered = [HI, {"role": "system", "content": changes}], [{"name": "a"}, {"name": "b"}]
+    with pytest.raises(DFlashError, match="withdraws"):
+        read(MESSAGES, messages, tools=offered, tool_choice={"type": "tool", "name": "a"})
+    use = read(MESSAGES, messages, tools=offered)[0].use
     assert [[tool.name for tool in tools] for tools in (use.tools, use.callable)] == [["a", "b", "c"], ["b", "c"]]
 
 

@@ -156,6 +156,8 @@ class MessagesCall(Call):
             raise RequestError(f"A `{kind:.40}` tool is not supported. Describe it with an `input_schema`.", "tools")
         tools = [tool.tool() for tool in defined if tool.type == "custom"]
         choice = self.tool_choice
+        if choice.type == "tool" and choice.name in withdrawn:
+            raise RequestError("`tool_choice` names a tool that the history withdraws. Choose another.", "tool_choice")
         if choice.type == "tool":
             return tool_use(tools, "required", False, [choice.name])
         mode, allowed = "required" if choice.type == "any" else choice.type, {tool.name for tool in tools} - withdrawn
