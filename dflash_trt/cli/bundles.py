@@ -158,13 +158,13 @@ def _bundle_to_verify(source: str, flags: dict[str, Any]) -> "Bundle":
     from dflash_trt.bundle.manifest import Bundle, is_bundle
     from dflash_trt.startup.args import EngineArgs
     from dflash_trt.startup.bundle_cache import CachedBundle, Variant, cached_as
-    from dflash_trt.startup.preparing import bundle_for, is_model, with_each_drafter
+    from dflash_trt.startup.preparing import bundle_for, cached_defaults, is_model
 
     args = EngineArgs.from_flags(flags)
-    cached = [] if args.variant != Variant() or is_bundle(Path(source)) else cached_as(source)
-    if len(cached) > 1 and is_model(source):  # then the one that a start would take
-        variant = next(with_each_drafter(source, args.variant, dtype := default_dtype(find_gpu())))
-        cached = [taken] if (taken := CachedBundle.of(source, variant, dtype)) in cached else cached
+    asks_for_a_variant = args.variant != Variant() if is_model(source) else args.variant.flags
+    cached = [] if asks_for_a_variant or is_bundle(Path(source)) else cached_as(source)
+    if len(cached) > 1 and (defaults := cached_defaults(source, args.variant, dtype := default_dtype(find_gpu()))):
+        cached = [CachedBundle.of(source, defaults[0], dtype)]  # which a start would take
     if len(cached) > 1:
         names = ", ".join(bundle.folder.name for bundle in cached)
         raise DFlashError(f"{source} is cached more than once. Name one of {names}.")

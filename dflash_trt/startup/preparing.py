@@ -1,7 +1,7 @@
 """From a model's name to a bundle that is ready to run. Each step is done once."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -71,10 +71,8 @@ def with_each_drafter(model: str, variant: Variant, dtype: str) -> Iterator[Vari
     if variant.draft is not None:
         yield replace(variant, draft=named_drafter(variant.draft))
         return
-    known = [replace(variant, draft=draft) for draft in known_drafters(model)]
-    own_head = replace(variant, draft=MTP, draft_revision=None)
-    alone = replace(own_head, draft=None, draft_window=None)
-    cached = [each for each in (*known, own_head, alone) if CachedBundle.of(model, each, dtype).folder.exists()]
+    *known, own_head, alone = _default_variants(model, variant)
+    cached = cached_defaults(model, variant, dtype)
     # The cache needs no network and no download. But the MTP head may be there only since a download once failed.
     yield from (each for each in known or [own_head] if each in cached)
     try:
@@ -92,6 +90,17 @@ def with_each_drafter(model: str, variant: Variant, dtype: str) -> Iterator[Vari
             if own_head in cached or (isinstance(target, Qwen35) and checkpoint.has_an_mtp_head()):
                 yield own_head
     yield alone
+
+
+def _default_variants(model: str, variant: Variant) -> list[Variant]:
+    known = [replace(variant, draft=draft) for draft in known_drafters(model)]
+    own_head = replace(variant, draft=MTP, draft_revision=None)
+    return [*known, own_head, replace(own_head, draft=None, draft_window=None)]
+
+
+def cached_defaults(model: str, variant: Variant, dtype: str) -> list[Variant]:
+    """List the cached variants that a start with no --draft may take, the best first."""
+    return [each for each in _default_variants(model, variant) if CachedBundle.of(model, each, dtype).folder.exists()]
 
 
 @contextmanager
@@ -118,8 +127,12 @@ def _prepared(model: str, args: EngineArgs, dtype: str) -> Bundle:
     """Give a model's bundle in the cache, with the first of its drafters whose weights can be loaded."""
     for variant in with_each_drafter(model, args.variant, dtype):
         with (cached := CachedBundle.of(model, variant, dtype)).locked():
-            if bundle := _opened(cached) or _exported(model, variant, args, dtype):
-                break
+            if not (bundle := _opened(cached)):
+                can_do_without = args.draft is None and cached_defaults(model, args.variant, dtype)
+                with _going_on_without(variant.draft) if can_do_without else nullcontext():
+                    bundle = _exported(model, variant, args, dtype)
+        if bundle:
+            break
     assert bundle is not None
     names = {str(SHIPPED_DRAFTER): "the drafter that comes with dflash-trt", MTP: "the model's own MTP head"}
     drafts = names.get(variant.draft or "", variant.draft)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dflash_trt import DFlashError, load
+from dflash_trt.base.errors import DiskError
 from dflash_trt.checkpoints import known
 from dflash_trt.startup import preparing
 from dflash_trt.startup.args import EngineArgs
@@ -42,6 +43,18 @@ def test_a_cached_mtp_head_gives_way_once_the_drafter_can_be_had(target, drafter
     assert drafter_taken() == "mtp"
     drafter = fetch_the_drafter(target)
     assert drafter_taken() == str(drafter)
+
+
+def test_what_is_cached_serves_if_a_better_export_fails(target, drafter_taken, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise DiskError("The disk is full.")
+
+    assert drafter_taken() == "mtp"
+    drafter = fetch_the_drafter(target)
+    monkeypatch.setattr("dflash_trt.startup.exporting.export_pair", fail)
+    assert drafter_taken() == "mtp" and "disk is full" in caplog.text
+    with pytest.raises(DiskError):
+        drafter_taken(draft=drafter)
 
 
 def test_a_drafter_or_a_head_that_cannot_be_read_is_passed_over(target, drafter_taken):

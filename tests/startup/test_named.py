@@ -283,7 +283,7 @@ def test_verify_takes_a_models_name_and_a_folder_that_the_cache_lists(run, targe
     run("generate", target, "Hi", *CHAIN)
     (cached,) = cached_bundles()
     for name in (target, cached.folder.name):
-        assert "No fault found" in run("verify", name).stdout
+        assert "No fault found" in run("verify", name, *["--language-model-only"] * (name != target)).stdout
     assert cached_bundles() == [cached]
     shutil.copytree(cached.folder, cached.folder.with_name("target-of.another-drafter"))
     assert "No fault found" in run("verify", target).stdout
