@@ -84,7 +84,7 @@ def _kernel(api: Any, kernel: Kernel[Any], arguments: Sequence[Any]) -> tuple[st
     fixed_sizes = [size if isinstance(size, int) else None for size in planned.sizes.values()]
     parameters = (*inputs, *fixed_sizes, *outputs)
     name, ptx, shared_bytes = _compiled(
-        gpu.sm, kernel, parameters, tuple(planned.constants.items()), planned.warps, planned.stages
+        gpu.sm, kernel, parameters, tuple(planned.constants.items()), tuple(planned.options.items())
     )
     launch = api.KernelLaunchParams()
     launch.block_x, launch.shared_mem = 32 * planned.warps, shared_bytes
@@ -99,12 +99,10 @@ def _compiled(
     kernel: Kernel[Any],
     parameters: tuple[torch.dtype | int | None, ...],
     constants: tuple[tuple[str, Any], ...],
-    warps: int,
-    stages: int,
+    options: tuple[tuple[str, int], ...],
 ) -> tuple[str, str, int]:
     from dflash_trt.ops import compiling
 
-    options = {"num_warps": warps, "num_stages": stages}
-    done = compiling.compile_for(sm, kernel.function, list(parameters), dict(constants), options)
+    done = compiling.compile_for(sm, kernel.function, list(parameters), dict(constants), dict(options))
     ptx = compiling.without_scratch_parameters(done.asm["ptx"], len(parameters))
     return done.metadata.name, ptx, done.metadata.shared

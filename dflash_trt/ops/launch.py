@@ -38,6 +38,13 @@ class Launch:
     output_shapes: list[tuple[Any, ...]]
     warps: int = 4
     stages: int = 2  # tiles that are being loaded at once
+    registers: int | None = None  # that a thread may take, where the assembler would take fewer and spill
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Triton's options for compiling it."""
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        return options | ({"maxnreg": self.registers} if self.registers else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +85,7 @@ class Kernel(Generic[Spec]):
         sizes = launch.sizes
         if self.strided:
             sizes = sizes | {"row_stride": row_stride(inputs[list(self.inputs).index(self.strided)])}
-        options = {"num_warps": launch.warps, "num_stages": launch.stages}
-        self.function[launch.grid](*inputs, *sizes.values(), *outputs, **launch.constants, **options)
+        self.function[launch.grid](*inputs, *sizes.values(), *outputs, **launch.constants, **launch.options)
 
     def __call__(self, spec: Spec, strides: Mapping[str, int] | None = None, /, **given: Tensor) -> list[Tensor]:
         """Launch from torch. The outputs are new tensors, but for those that are given or are written in place.

@@ -58,5 +58,6 @@ def normed(
         GATED_HEADS=0 if gate is None else x.shape[2],
         BY_SIGMOID=by_sigmoid,
         num_warps=min(16, max(1, lanes // 512)),
+        maxnreg=128,  # left to itself, the assembler of Triton 3.6 takes 40 for sm 120, and spills
     )
     return result, total
