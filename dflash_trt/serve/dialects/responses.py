@@ -55,9 +55,11 @@ class _Tool(Foreign):
             output = self.output_schema and f"Its output has this schema: {as_json(self.output_schema)}"
             yield namespace, _with_remark(function.tool(prefix_of(namespace)), output)
         members = (member for tool in self.tools for member in tool.functions(self.name or ""))
-        for index, (within, tool) in enumerate(members):  # templates know no namespaces, and once is enough
+        if first := next(members, None):  # templates know no namespaces, and once is enough
+            within, tool = first
             about = self.description and f"About all tools in {self.name}: {self.description}"
-            yield within, tool if index else _with_remark(tool, about)
+            yield within, _with_remark(tool, about)
+        yield from members
 
 
 def _with_remark(tool: Tool, remark: str | None) -> Tool:
