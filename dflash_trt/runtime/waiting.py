@@ -38,9 +38,10 @@ class WaitingQueue:
 
     def take_turns_after(self, admitted: Sequence, took_the_last_slot: bool) -> None:
         """Choose who comes next. A call's other choices go to the back once there is no slot left for them."""
-        for sequence in self if took_the_last_slot else ():
-            if sequence.call is admitted.call and not sequence.generated:
-                self._move(sequence, last=True)
+        if took_the_last_slot:
+            for sequence in self:
+                if sequence.call is admitted.call and not sequence.generated:
+                    self._move(sequence, last=True)
         self._smallest_goes_next = not self._smallest_goes_next
         if self._smallest_goes_next and (waiting := self._with_sizes()):
             (_, first_size), (smallest, size) = waiting[0], min(waiting, key=lambda item: item[1])

@@ -73,7 +73,8 @@ def _plan_attend(spec: AttentionSpec, shapes: Shapes, machine: Machine) -> Launc
     constants |= {"SCALE": spec.scale, "WINDOW": spec.window, "RING": spec.ring, "AHEAD": spec.looks_ahead}
     constants |= {"SHORTEST_SPLIT": SHORTEST_SPLIT}
     outputs = [(slots, rows, heads, splits, size), (slots, rows, heads, splits)]
-    warps, registers = 4 if size <= 128 else 8, 255 if spec.rounded and machine.is_plugin and size > 128 else None
+    warps = 4 if size <= 128 else 8
+    registers = 255 if spec.rounded and machine.is_plugin and size > 128 else None  # Triton 3.6 spills for sm 120
     return Launch((tiles, splits, slots * kv_heads), sizes, constants, outputs, warps, stages, registers)
 
 

@@ -160,7 +160,8 @@ class MessagesCall(Call):
             raise RequestError("`tool_choice` names a tool that the history withdraws. Choose another.", "tool_choice")
         if choice.type == "tool":
             return tool_use(tools, "required", False, [choice.name])
-        mode, allowed = "required" if choice.type == "any" else choice.type, {tool.name for tool in tools} - withdrawn
+        mode = "required" if choice.type == "any" else choice.type
+        allowed = {tool.name for tool in tools} - withdrawn
         return tool_use(tools, mode, not choice.disable_parallel_tool_use, allowed)
 
     def _tools_after_the_history(self) -> tuple[list[_Tool], set[str | None]]:
